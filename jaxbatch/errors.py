@@ -1,0 +1,9 @@
+"""What jaxbatch raises."""
+
+
+class InputError(ValueError):
+    """A caller's mistake. The message names the value and the remedy."""
+
+
+class EngineError(RuntimeError):
+    """The engine is closed, or a step failed and it can serve no more requests."""

@@ -1,0 +1,40 @@
+"""What a request returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int  # 1 for the likeliest token
+    decoded_token: str | None  # None without a tokenizer
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One sample of a request or, in a stream, what the sample has gained since the last item."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None  # one entry a token, by token id
+    finish_reason: FinishReason | None  # None until the sample ends
+    stop_reason: str | int | None = None  # the stop string or stop token; None for EOS
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        if self.logprobs is None:
+            return None
+        return sum(entry[token].logprob for token, entry in zip(self.token_ids, self.logprobs))
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None  # None for a prompt of token ids
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # one entry a token, the first None
+    outputs: list[CompletionOutput]

@@ -1,0 +1,66 @@
+"""How one request chooses its tokens and when it ends."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from jaxbatch.validation import Integer, Options, Real
+
+TokenId = Annotated[Integer, Field(ge=0)]
+
+
+class SamplingParams(Options):
+    """Names, defaults and meanings follow vLLM's."""
+
+    n: Integer = Field(default=1, ge=1)
+    """Samples for the prompt. They share its pages."""
+    max_tokens: Integer | None = Field(default=16, ge=1)
+    """Most tokens in a sample. None: as many as fit."""
+    min_tokens: Integer = Field(default=0, ge=0)
+    """Tokens before EOS, a stop token or a stop string may end a sample."""
+    temperature: Real = Field(default=1.0, ge=0, le=1e6)
+    """0 is greedy."""
+    top_k: Integer = Field(default=0, ge=-1)
+    """Keep the k likeliest tokens. 0 or -1: all."""
+    top_p: Real = Field(default=1.0, gt=0, le=1)
+    """Keep the fewest likeliest tokens whose probabilities sum to this."""
+    min_p: Real = Field(default=0.0, ge=0, le=1)
+    """Drop tokens less likely than this share of the likeliest."""
+    seed: Integer | None = None
+    """None: drawn from the engine's seed and a count of submissions."""
+    presence_penalty: Real = Field(default=0.0, ge=-2, le=2)
+    """Subtracted from the logit of each token already in the output."""
+    frequency_penalty: Real = Field(default=0.0, ge=-2, le=2)
+    """Subtracted once for each time that the token is in the output."""
+    repetition_penalty: Real = Field(default=1.0, ge=1e-6, le=1e6)
+    """Divides the positive and multiplies the negative logits of tokens in prompt or output."""
+    logit_bias: dict[TokenId, Annotated[Real, Field(ge=-100, le=100)]] | None = None
+    """Added to the logits of these tokens."""
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """Strings that end a sample. The text ends before them."""
+    stop_token_ids: list[TokenId] = Field(default_factory=list)
+    """Tokens that end a sample, beside the model's EOS tokens."""
+    ignore_eos: bool = False
+    """Go on past the model's EOS tokens."""
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text."""
+    logprobs: Integer | None = Field(default=None, ge=0)
+    """Report each output token's logprob, and those of this many likeliest tokens."""
+    prompt_logprobs: Integer | None = Field(default=None, ge=0)
+    """The same for each prompt token."""
+
+    @field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        if value is None:
+            return []
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}: "
+                "lower the first or raise the second"
+            )
+        return self

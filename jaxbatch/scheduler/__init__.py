@@ -1,0 +1,1 @@
+"""Who runs next, on which pages. Plain Python: no JAX and no model names."""

@@ -1,0 +1,74 @@
+"""The scheduler's view of a request: a group of sequences."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+from jaxbatch.plan import Request
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """One sample. Its tokens are `tokens`, then `num_pending` more that only the device knows.
+
+    The first `num_computed` of them are in `pages`, or will be once the plans in flight have run.
+    """
+
+    index: int
+    tokens: list[int]
+    num_pending: int = 0
+    num_computed: int = 0
+    num_computed_before: int = 0  # the most that it had computed when it was preempted
+    pages: tuple[int, ...] = ()  # empty until the sequence starts or forks
+    num_cached_pages: int = 0  # leading pages already offered to the prefix cache
+    seat: int | None = None
+    has_sampled: bool = False  # in this seat
+    chunks_in_flight: int = 0
+    finished: bool = False
+    _digests: list[bytes] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.num_pending
+
+    def digest(self, page: int, page_size: int) -> bytes:
+        """Names all tokens up to the end of a full page."""
+        digests = self._digests
+        for index in range(len(digests), page + 1):
+            tokens = array("i", self.tokens[index * page_size : (index + 1) * page_size])
+            digests.append(hashlib.sha256((digests[-1] if index else b"") + tokens).digest())
+        return digests[page]
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """A request's sequences, which are admitted and preempted together.
+
+    The first unfinished sequence computes the prompt. The others fork from it one token before
+    the prompt's end, so that each has a token of its own to sample from.
+    """
+
+    request: Request
+    sequences: list[Sequence]
+    spare_pages: list[int] = field(default_factory=list)  # reserved, and in no sequence yet
+    num_scored: int = 0  # prompt positions whose logprobs are planned
+
+    @classmethod
+    def of(cls, request: Request) -> "Group":
+        return cls(request, [Sequence(i, list(request.prompt)) for i in range(request.params.n)])
+
+    @property
+    def unfinished(self) -> list[Sequence]:
+        return [sequence for sequence in self.sequences if not sequence.finished]
+
+    @property
+    def num_unscored(self) -> int:
+        if self.request.params.prompt_logprobs is None:
+            return 0
+        return len(self.request.prompt) - 1 - self.num_scored
+
+
+def pages_needed(prompt_length: int, lengths: list[int], page_size: int) -> int:
+    """The pages of a group whose sequences have computed `lengths` tokens."""
+    shared = (prompt_length - 1) // page_size
+    return shared + sum(-(-length // page_size) - shared for length in lengths)
