@@ -1,0 +1,207 @@
+"""Ragged paged attention in plain XLA, for every back end.
+
+The work is a packed list of items: one tile of queries against one block of its valid keys. A loop
+takes a fixed number of items a pass, so time follows the real lengths and memory is constant.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbatch.kernels.attention import (
+    MASKED,
+    BatchBounds,
+    RaggedBatch,
+    Visibility,
+    cut_tiles,
+    is_visible,
+    unpack,
+    visibility,
+)
+from jaxbatch.kernels.matmul import einsum
+
+
+class Tiling(NamedTuple):
+    tile_tokens: int
+    block_pages: int
+    pass_items: int
+
+    @classmethod
+    def of(cls, tile_tokens: int, block_keys: int, pass_keys: int, page_size: int) -> "Tiling":
+        block_pages = max(1, block_keys // page_size)
+        return cls(tile_tokens, block_pages, max(1, pass_keys // (block_pages * page_size)))
+
+
+@dataclass(frozen=True)
+class XlaAttention:
+    """For CPUs: decodes and longer chunks are tiled apart, and each loop ends with its work."""
+
+    name = "xla"
+
+    def work_sizes(self, bounds: BatchBounds) -> tuple[int, ...]:
+        return (0,)
+
+    def work_size(
+        self, bounds: BatchBounds, query_lens: np.ndarray, context_lens: np.ndarray
+    ) -> int:
+        return 0
+
+    def __call__(
+        self,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        batch: RaggedBatch,
+        first_page: jax.Array | int,
+        window: int | None,
+        work: int,
+    ) -> jax.Array:
+        num_tokens, page_size = len(queries), keys.shape[2]
+        seen = visibility(batch, num_tokens, window)
+        operands = (queries, keys, values, batch, first_page, seen)
+        decode = Tiling.of(1, 32, min(128 * num_tokens, 1024), page_size)
+        out = _attend(*operands, batch.query_lens == 1, decode, jnp.zeros_like(queries), None)
+        if num_tokens == 1:
+            return out
+        prefill = Tiling.of(min(num_tokens, 64), 128, 128, page_size)
+        return _attend(*operands, batch.query_lens > 1, prefill, out, None)
+
+
+@dataclass(frozen=True)
+class StaticXlaAttention:
+    """For GPUs, where a data-dependent loop waits on the host: `work` is the number of passes."""
+
+    name = "xla"
+
+    def work_sizes(self, bounds: BatchBounds) -> tuple[int, ...]:
+        tiling = self._tiling(bounds.tokens, bounds.sequences, bounds.page_size)
+        tiles = bounds.sequences + (bounds.tokens - bounds.sequences) // tiling.tile_tokens
+        blocks = -(-bounds.max_context // (tiling.block_pages * bounds.page_size))
+        most = -(-tiles * blocks // tiling.pass_items)
+        return (*(4**power for power in range(most.bit_length()) if 4**power < most), most)
+
+    def work_size(
+        self, bounds: BatchBounds, query_lens: np.ndarray, context_lens: np.ndarray
+    ) -> int:
+        tiling = self._tiling(bounds.tokens, bounds.sequences, bounds.page_size)
+        tiles = -(-query_lens // tiling.tile_tokens)
+        blocks = -(-context_lens // (tiling.block_pages * bounds.page_size))
+        sizes = self.work_sizes(bounds)
+        return sizes[bisect_left(sizes, -(-int(tiles @ blocks) // tiling.pass_items))]
+
+    def __call__(
+        self,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        batch: RaggedBatch,
+        first_page: jax.Array | int,
+        window: int | None,
+        work: int,
+    ) -> jax.Array:
+        tiling = self._tiling(len(queries), len(batch.query_lens), keys.shape[2])
+        seen = visibility(batch, len(queries), window)
+        operands = (queries, keys, values, batch, first_page, seen)
+        return _attend(*operands, batch.query_lens > 0, tiling, jnp.zeros_like(queries), work)
+
+    @staticmethod
+    def _tiling(tokens: int, sequences: int, page_size: int) -> Tiling:
+        tile_tokens = 1 if tokens <= sequences else 16  # only the first can be all decodes
+        return Tiling.of(tile_tokens, 256, min(1024 * tokens, 32768), page_size)
+
+
+class _Softmax(NamedTuple):
+    """An unnormalised softmax-weighted sum over some of a tile's keys."""
+
+    peak: jax.Array  # [..., kv_heads, rows] the largest score
+    total: jax.Array  # [..., kv_heads, rows] the sum of exp(score - peak)
+    weighted: jax.Array  # [..., kv_heads, rows, dim]
+
+
+def _attend(
+    queries: jax.Array,  # [tokens, heads, dim]
+    keys: jax.Array,  # [pages, kv_heads, page_size, dim]
+    values: jax.Array,  # [pages, kv_heads, page_size, dim]
+    batch: RaggedBatch,
+    first_page: jax.Array | int,
+    seen: Visibility,
+    included: jax.Array,  # [sequences] whose rows of `out` to fill
+    tiling: Tiling,
+    out: jax.Array,  # [tokens, heads, dim]
+    num_passes: int | None,  # None: as many as the batch needs
+) -> jax.Array:
+    num_tokens, heads, dim = queries.shape
+    _, kv_heads, page_size, _ = keys.shape
+    tile_tokens, block_pages, pass_items = tiling
+    group, block_keys = heads // kv_heads, block_pages * page_size
+    rows = tile_tokens * group
+    tiles = cut_tiles(batch, seen, included, tile_tokens, block_keys)
+    in_tile = jnp.arange(tile_tokens, dtype=jnp.int32)
+
+    def read(pool: jax.Array, pages: jax.Array) -> jax.Array:  # [items, kv_heads, keys, dim]
+        head = jnp.arange(kv_heads, dtype=jnp.int32)[:, None]
+        blocks = pool.at[pages[:, None], head].get(mode="promise_in_bounds")
+        return blocks.reshape(pass_items, kv_heads, block_keys, dim)
+
+    def one_pass(
+        number: jax.Array, carry: tuple[jax.Array, _Softmax]
+    ) -> tuple[jax.Array, _Softmax]:
+        out, unfinished = carry
+        items = number * pass_items + jnp.arange(pass_items, dtype=jnp.int32)
+        tile, rank, used = unpack(tiles.num_blocks, items)
+        block = jnp.where(used, tiles.first_block[tile] + rank, 0)
+        tokens = jnp.minimum(tiles.first_token[tile][:, None] + in_tile, num_tokens - 1)
+        columns = block[:, None] * block_pages + jnp.arange(block_pages, dtype=jnp.int32)
+        pages = batch.page_table.at[tiles.sequence[tile][:, None], columns].get(mode="clip")
+        pages += first_page
+
+        q = queries[tokens].reshape(pass_items, tile_tokens, kv_heads, group, dim)
+        q = q.swapaxes(1, 2).reshape(pass_items, kv_heads, rows, dim)
+        scores = einsum("ihrd,ihkd->ihrk", q, read(keys, pages)) * dim**-0.5
+        row_tokens = jnp.repeat(tokens, group, axis=1)[:, None, :, None]
+        offsets = block[:, None] * block_keys + jnp.arange(block_keys, dtype=jnp.int32)
+        visible = is_visible(jax.tree.map(lambda a: a[row_tokens], seen), offsets[:, None, None])
+        scores = jnp.where(visible, scores, MASKED)
+        peak = scores.max(-1)
+        weights = jnp.exp(scores - peak[..., None])
+        weighted = einsum("ihrk,ihkd->ihrd", weights.astype(values.dtype), read(values, pages))
+
+        sums = _merge(_Softmax(peak, weights.sum(-1), weighted), unfinished, tile, rank, used)
+        result = (sums.weighted / sums.total[..., None]).astype(out.dtype)
+        result = result.reshape(pass_items, kv_heads, tile_tokens, group, dim).swapaxes(1, 2)
+        complete = used & (rank == tiles.num_blocks[tile] - 1)
+        written = complete[:, None] & (in_tile < tiles.num_tokens[tile][:, None])
+        out = out.at[jnp.where(written, tokens, num_tokens)].set(
+            result.reshape(pass_items, tile_tokens, heads, dim), mode="drop"
+        )
+        return out, jax.tree.map(lambda a: a[-1], sums)
+
+    zeros = jnp.zeros((kv_heads, rows, dim), jnp.float32)
+    nothing = _Softmax(zeros[..., 0] + MASKED, zeros[..., 0], zeros)
+    needed = (tiles.num_blocks.sum(dtype=jnp.int32) + pass_items - 1) // pass_items
+    bound = needed if num_passes is None else np.int32(num_passes)
+    return lax.fori_loop(np.int32(0), bound, one_pass, (out, nothing))[0]
+
+
+def _merge(
+    items: _Softmax,  # [items, ...] each over one block
+    unfinished: _Softmax,  # the tile that the last pass ended in, over its blocks so far
+    tile: jax.Array,  # [items]
+    rank: jax.Array,  # [items] which of the tile's blocks
+    used: jax.Array,  # [items]
+) -> _Softmax:  # [items, ...] each item's tile, over all its blocks up to this pass's end
+    same = ((tile[:, None] == tile) & used)[:, :, None, None]
+    continues = (rank > jnp.arange(len(tile)))[:, None, None]
+    peaks = jnp.where(same, items.peak, MASKED)  # [items, items, kv_heads, rows]
+    earlier_peak = jnp.where(continues, unfinished.peak, MASKED)
+    peak = jnp.maximum(peaks.max(1), earlier_peak)
+    scale = jnp.where(same, jnp.exp(peaks - peak[:, None]), 0)
+    earlier = jnp.where(continues, jnp.exp(earlier_peak - peak), 0)
+    total = (scale * items.total).sum(1) + earlier * unfinished.total
+    weighted = einsum("ijhr,jhrd->ihrd", scale, items.weighted)
+    return _Softmax(peak, total, weighted + earlier[..., None] * unfinished.weighted)

@@ -1,0 +1,97 @@
+"""The stages of sampling. Each treats the rows apart, so a row's result ignores its neighbours."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def penalize(
+    logits: jax.Array,  # [rows, vocabulary]
+    counts: jax.Array,  # [rows, vocabulary] occurrences in the output
+    in_prompt: jax.Array,  # [rows, vocabulary]
+    repetition: jax.Array,  # [rows]
+    frequency: jax.Array,  # [rows]
+    presence: jax.Array,  # [rows]
+) -> jax.Array:
+    scaled = jnp.where(logits > 0, logits / repetition[:, None], logits * repetition[:, None])
+    logits = jnp.where(in_prompt | (counts > 0), scaled, logits)
+    return logits - frequency[:, None] * counts - presence[:, None] * (counts > 0)
+
+
+def temper(
+    logits: jax.Array,  # [rows, vocabulary]
+    temperature: jax.Array,  # [rows] above 0
+    min_p: jax.Array,  # [rows]
+) -> jax.Array:
+    # With the peak at 0, a tiny temperature cannot overflow.
+    logits = (logits - logits.max(-1, keepdims=True)) / temperature[:, None]
+    return jnp.where(logits >= jnp.log(min_p)[:, None], logits, -jnp.inf)
+
+
+def keep_top_k(logits: jax.Array, k: jax.Array) -> jax.Array:
+    """Of tempered logits [rows, vocabulary], keep k [rows] and their ties. k = 0 keeps all."""
+    return _keep_likeliest(logits, jnp.ones_like(logits), k.astype(logits.dtype), k > 0)
+
+
+def keep_top_p(logits: jax.Array, p: jax.Array) -> jax.Array:
+    """Of tempered logits [rows, vocabulary], keep the nucleus of mass p [rows], and its ties."""
+    weights = jnp.exp(logits)
+    return _keep_likeliest(logits, weights, p * weights.sum(-1), p < 1)
+
+
+def _keep_likeliest(
+    logits: jax.Array,  # [rows, vocabulary] at most 0
+    weights: jax.Array,  # [rows, vocabulary]
+    wanted: jax.Array,  # [rows] the weight to keep
+    enabled: jax.Array,  # [rows]
+) -> jax.Array:
+    """Finds the exact cut bit by bit, which is much cheaper than a sort of the vocabulary."""
+    depth = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)  # ordered as the floats are
+
+    def decide(cut: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
+        trial = cut | bit
+        above = jnp.where(depth < trial[:, None], weights, 0).sum(-1)
+        return jnp.where(above < wanted, trial, cut), None
+
+    bits = 1 << np.arange(31, dtype=np.int32)[::-1]
+    cut, _ = lax.scan(decide, jnp.zeros(len(logits), jnp.int32), bits)
+    return jnp.where((depth <= cut[:, None]) | ~enabled[:, None], logits, -jnp.inf)
+
+
+def gumbel_noise(
+    keys: jax.Array,  # [rows, 2] uint32: a hash of the seed and the sample index
+    positions: jax.Array,  # [rows]
+    token_ids: jax.Array,  # [vocabulary]
+) -> jax.Array:  # [rows, vocabulary]
+    """Noise that is a function of (key, position, token id) alone.
+
+    `jax.random` is not used, because its stream follows global flags and the array's shape.
+    """
+    positions = positions.astype(jnp.uint32)
+    first = _scramble(_scramble(positions ^ keys[:, 0]) + keys[:, 1])[:, None]
+    second = _scramble(_scramble(positions + keys[:, 1]) ^ keys[:, 0])[:, None]
+    bits = _scramble(_scramble(token_ids.astype(jnp.uint32) ^ first) + second)
+    # Winning noise comes from small uniforms, where float32 keeps all 32 bits.
+    uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return -jnp.log(-jnp.log1p(-uniform))
+
+
+def _scramble(x: jax.Array) -> jax.Array:
+    """A bijection of uint32 in which each bit affects all others: MurmurHash3's finaliser."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def score(
+    logits: jax.Array,  # [rows, vocabulary]
+    tokens: jax.Array,  # [rows]
+    num_top: int,
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The tokens' logprobs and ranks [rows], and the likeliest ids and logprobs [rows, num_top]."""
+    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)
+    normaliser = jax.nn.logsumexp(logits, axis=1, keepdims=True)
+    top_logits, top_ids = lax.top_k(logits, num_top)
+    rank = (logits > chosen).sum(1) + 1
+    return (chosen - normaliser)[:, 0], rank, top_ids, top_logits - normaliser

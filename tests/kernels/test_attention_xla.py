@@ -1,0 +1,50 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxbatch.kernels.attention import RaggedBatch
+from jaxbatch.kernels.attention_xla import StaticXlaAttention, XlaAttention
+from tests.kernels.reference import TREE, Case, error_against_reference
+
+CASES = {
+    "one decode": Case([(1, 333)], 1, 16),
+    "decodes over many passes": Case([(1, 1), (1, 2500), (1, 32), (1, 33), (1, 900)], 6, 32),
+    "chunks beside decodes": Case([(1, 70), (130, 130), (1, 5), (2, 2), (70, 600)], 256, 16),
+    "odd pages": Case([(9, 50), (1, 49), (6, 6)], 16, 7, heads=3, kv_heads=3, dim=24),
+    "pages longer than a block": Case([(1, 700), (40, 530)], 48, 512),
+    "a window": Case([(1, 500), (100, 400), (3, 3)], 128, 8, window=37),
+    "draft trees": Case([(len(TREE), 130), (40, 50), (len(TREE), 11)], 64, 4, trees=(0, 2)),
+    "a tree in a window": Case([(len(TREE), 133)], 16, 4, window=4, trees=(0,)),
+}
+
+
+@pytest.mark.parametrize("attention", [XlaAttention(), StaticXlaAttention()], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("name", CASES)
+def test_float32_matches_float64(attention, name):
+    assert error_against_reference(attention, CASES[name], np.float32) < 1e-5
+
+
+def test_bfloat16_is_within_its_rounding():
+    case = CASES["chunks beside decodes"]
+    assert error_against_reference(XlaAttention(), case, jnp.bfloat16) < 2 * 4 * 2**-9
+
+
+def trace(attention, tokens, context, work):
+    pool = jax.ShapeDtypeStruct((context // 16, 2, 16, 64), jnp.float32)
+    batch = RaggedBatch(*(jnp.zeros(shape, jnp.int32) for shape in (4, 4, (4, context // 16))))
+    queries = jax.ShapeDtypeStruct((tokens, 6, 64), jnp.float32)
+    return jax.jit(lambda *a: attention(*a, 0, None, work)).trace(queries, pool, pool, batch)
+
+
+def test_a_long_prompt_never_gets_a_tokens_by_context_matrix():
+    tokens, context = 1024, 65536
+    memory = trace(XlaAttention(), tokens, context, 0).lower().compile().memory_analysis()
+    assert memory.temp_size_in_bytes < tokens * context / 8
+
+
+def test_the_gpu_variant_has_no_data_dependent_loop():
+    assert "while[" in str(trace(XlaAttention(), 64, 4096, 0).jaxpr)
+    program = str(trace(StaticXlaAttention(), 64, 4096, 4).jaxpr)
+    assert "while[" not in program
+    assert "cond[" not in program
