@@ -1,0 +1,3 @@
+from jaxbatch.frontends.cli import main
+
+main()

@@ -1,0 +1,142 @@
+"""The caller's end of a request."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from jaxbatch.engine.transcript import Transcript
+from jaxbatch.errors import EngineError
+from jaxbatch.outputs import CompletionOutput, RequestOutput
+from jaxbatch.plan import ChunkResult
+
+
+class Channel:
+    """A transcript that the engine's thread writes and any thread reads."""
+
+    def __init__(self, transcript: Transcript) -> None:
+        self.transcript = transcript
+        self.lock = threading.Lock()
+        self.listeners: list[Callable[[], None]] = []  # called at each change, under the lock
+        self.closed = threading.Event()
+        self.failure: BaseException | None = None
+
+    def record(self, index: int, result: ChunkResult) -> bool:
+        with self.lock:
+            ended = self.transcript.record(index, result)
+            self._notify()
+        return ended
+
+    def abort(self) -> list[int]:
+        """End the unfinished samples, and say which they were."""
+        with self.lock:
+            samples = self.transcript.samples
+            aborted = [i for i, sample in enumerate(samples) if sample.finish_reason is None]
+            for index in aborted:
+                samples[index].finish("abort")
+        return aborted
+
+    def close(self, failure: BaseException | None = None) -> None:
+        with self.lock:
+            self.failure = failure
+            self.closed.set()
+            self._notify()
+
+    def raise_failure(self) -> None:
+        if self.failure is not None:
+            raise EngineError(f"the engine failed: {self.failure!r}") from self.failure
+
+    @contextmanager
+    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
+        with self.lock:
+            self.listeners.append(listener)
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.listeners.remove(listener)
+
+    def _notify(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+
+class RequestHandle:
+    """A submitted request: wait for it with `result` or `await`, iterate it, or abort it.
+
+    Iterating, with `for` or `async for`, yields what a sample has gained since its last item.
+    """
+
+    def __init__(self, channel: Channel, abort: Callable[[int], object]) -> None:
+        self._channel, self._abort = channel, abort
+
+    def done(self) -> bool:
+        """Whether the request has ended, and holds no page and no work on the device."""
+        return self._channel.closed.is_set()
+
+    def result(self, timeout: float | None = None) -> RequestOutput:
+        """Wait for the end. After `timeout` seconds, raise TimeoutError; the request goes on."""
+        if not self._channel.closed.wait(timeout):
+            raise TimeoutError(f"the request did not end within {timeout} s")
+        self._channel.raise_failure()
+        return self._channel.transcript.output()
+
+    def abort(self) -> None:
+        """End the request soon. It keeps its tokens so far, with the finish reason "abort"."""
+        self._abort(self._channel.transcript.request.id)
+
+    def __iter__(self) -> Iterator[CompletionOutput]:
+        changed, cursors = threading.Event(), self._cursors()
+        with self._channel.listening(changed.set):
+            while True:
+                changed.clear()
+                deltas, done = self._read(cursors)
+                yield from deltas
+                if done:
+                    return
+                changed.wait()
+
+    async def __aiter__(self) -> AsyncIterator[CompletionOutput]:
+        changed, cursors, loop = asyncio.Event(), self._cursors(), asyncio.get_running_loop()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the caller's loop has closed
+                loop.call_soon_threadsafe(changed.set)
+
+        with self._channel.listening(wake):
+            while True:
+                changed.clear()
+                deltas, done = self._read(cursors)
+                for delta in deltas:
+                    yield delta
+                if done:
+                    return
+                try:
+                    await changed.wait()
+                except asyncio.CancelledError:
+                    self.abort()
+                    raise
+
+    def __await__(self) -> Generator[Any, None, RequestOutput]:
+        async def wait() -> RequestOutput:
+            async for _ in self:
+                pass
+            return self.result()
+
+        return wait().__await__()
+
+    def _cursors(self) -> dict[int, int]:
+        """The tokens read of each sample whose end has not been read."""
+        return dict.fromkeys(range(len(self._channel.transcript.samples)), 0)
+
+    def _read(self, cursors: dict[int, int]) -> tuple[list[CompletionOutput], bool]:
+        with self._channel.lock:
+            self._channel.raise_failure()
+            deltas = [self._channel.transcript.completion(*cursor) for cursor in cursors.items()]
+            done = self.done()
+        for delta in deltas:
+            cursors[delta.index] += len(delta.token_ids)
+            if delta.finish_reason:
+                del cursors[delta.index]
+        return [delta for delta in deltas if delta.token_ids or delta.finish_reason], done

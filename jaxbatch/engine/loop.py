@@ -1,0 +1,143 @@
+"""The step loop: schedule, launch, commit. It runs in a thread while any request is open."""
+
+import atexit
+import threading
+import weakref
+from collections import ChainMap, deque
+from dataclasses import asdict
+
+from jaxbatch.engine.handle import Channel
+from jaxbatch.errors import EngineError
+from jaxbatch.runtime.runtime import Launch, Runtime
+from jaxbatch.scheduler.scheduler import Scheduler
+
+
+class StepLoop:
+    """Only the loop's thread touches the scheduler. Other threads post arrivals and aborts."""
+
+    def __init__(self, scheduler: Scheduler, runtime: Runtime) -> None:
+        self.scheduler, self.runtime = scheduler, runtime
+        self.steps = self.generated_tokens = 0
+        self._channels: dict[int, Channel] = {}  # by request id
+        self._in_flight: deque[Launch] = deque()
+        self._runtime_lock = threading.Lock()
+        self._lock = threading.Lock()  # guards the four below, and changes to the channels
+        self._thread: threading.Thread | None = None
+        self._arrivals: dict[int, Channel] = {}
+        self._aborts: list[int] = []
+        self._refusal: str | None = None
+        _LOOPS.add(self)
+
+    def submit(self, channels: list[Channel]) -> None:
+        with self._lock:
+            self._check_open()
+            # In this order, a KeyboardInterrupt between any two lines leaves nothing stuck.
+            if self._thread is None:
+                thread = threading.Thread(target=self._run, name="jaxbatch", daemon=True)
+                thread.start()
+                self._thread = thread
+            self._arrivals |= {channel.transcript.request.id: channel for channel in channels}
+
+    def abort(self, *request_ids: int) -> list[Channel]:
+        """Returns those of the requests that were still open. They will end soon."""
+        with self._lock:
+            channels = self._open_channels()
+            open_ids = [i for i in request_ids if i in channels]
+            self._aborts += open_ids
+            return [channels[i] for i in open_ids]
+
+    def warmup(self) -> None:
+        self._check_open()
+        with self._runtime_lock:
+            self.runtime.warmup()
+
+    def close(self) -> None:
+        """Abort all requests, wait for the device, and free its memory."""
+        with self._lock:
+            self._refusal = self._refusal or "the engine is closed"
+            self._aborts += self._open_channels()
+            thread = self._thread
+        if thread:
+            thread.join()
+        with self._runtime_lock:
+            self.runtime.close()
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "steps": self.steps,
+            "generated_tokens": self.generated_tokens,
+            "compilations": len(self.runtime.programs.compiled),
+            "scheduled_tokens": self.runtime.scheduled_tokens,
+            "padded_tokens": self.runtime.padded_tokens,
+            "pages_in_use": self.scheduler.reservations.pool.num_held,
+            "num_pages": self.runtime.capacity.num_pages,
+            **asdict(self.scheduler.counters),
+        }
+
+    def _open_channels(self) -> ChainMap[int, Channel]:
+        return ChainMap(self._channels, self._arrivals)
+
+    def _check_open(self) -> None:
+        if self._refusal:
+            raise EngineError(self._refusal)
+
+    def _run(self) -> None:
+        try:
+            while self._take_mail():
+                with self._runtime_lock:
+                    self._step()
+        except BaseException as failure:  # the pools may be lost, so no request can go on
+            with self._lock:
+                self._refusal = f"the engine failed earlier: {failure!r}"
+                for channel in self._open_channels().values():
+                    channel.close(failure)
+                self._thread = None
+
+    def _take_mail(self) -> bool:
+        """Take in what other threads have posted. False, and the thread ends, if all is done."""
+        with self._lock:
+            if self._thread is not threading.current_thread():  # its start was interrupted
+                return False
+            if not (self._channels or self._arrivals):
+                self._thread = None
+                return False
+            arrivals, self._arrivals = self._arrivals, {}
+            self._channels |= arrivals
+            aborts, self._aborts = self._aborts, []
+        for channel in arrivals.values():
+            self.scheduler.add(channel.transcript.request)
+        for request_id in aborts:
+            if aborted := self._channels.get(request_id):
+                for index in aborted.abort():
+                    self.scheduler.finish(request_id, index)
+        return True
+
+    def _step(self) -> None:
+        if plan := self.scheduler.schedule():
+            self._in_flight.append(self.runtime.launch(plan))
+            self.steps += 1
+        if len(self._in_flight) >= (self.runtime.depth if plan else 1):
+            self._commit(self._in_flight.popleft())
+        for request_id in self.scheduler.take_ended():
+            with self._lock:
+                self._channels.pop(request_id).close()
+
+    def _commit(self, launch: Launch) -> None:
+        for chunk, result in zip(launch.plan.chunks, launch.read()):
+            channel, index = self._channels[chunk.request.id], chunk.sample_index
+            self.scheduler.commit(chunk, result.token)
+            if channel.transcript.samples[index].finish_reason is not None:
+                continue  # planned before the sample was known to have ended
+            self.generated_tokens += chunk.samples
+            if channel.record(index, result):
+                self.scheduler.finish(chunk.request.id, index)
+
+
+_LOOPS: weakref.WeakSet[StepLoop] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is still inside XLA when Python exits would crash the process."""
+    for loop in list(_LOOPS):
+        loop.close()

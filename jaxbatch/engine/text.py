@@ -1,0 +1,114 @@
+"""Text in: prompts and conversations to token ids."""
+
+import re
+import secrets
+import threading
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jaxbatch.errors import InputError
+
+
+class Tokenizer:
+    """transformers' tokenizer, safe to call from several threads."""
+
+    def __init__(self, folder: Path, max_tokens: int) -> None:
+        from transformers import AutoTokenizer
+
+        remedy = "to work with token ids alone, pass skip_tokenizer_init=True"
+        if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+            raise InputError(f"{folder} holds no tokenizer; {remedy}")
+        try:
+            self.inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise InputError(f"cannot load the tokenizer in {folder}: {error}; {remedy}") from error
+        self._max_tokens = max_tokens
+        self._lock = threading.Lock()
+        added = self.inner.added_tokens_decoder
+        self.special_ids = {i for i, token in added.items() if token.special}
+        self._special_by_text = {added[i].content: i for i in self.special_ids}
+        longest_first = sorted(self._special_by_text, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def encode(
+        self, text: str, add_special_tokens: bool = True, as_text: bool = False
+    ) -> list[int]:
+        """`as_text`: even the spelling of a special token is ordinary text."""
+        # Tokenising is slow, so a text that cannot possibly fit is refused by its length.
+        if len(text) > 16 * self._max_tokens and len(text) > self._longest_token * self._max_tokens:
+            raise InputError(
+                f"a prompt of {len(text)} characters cannot fit in "
+                f"max_model_len={self._max_tokens} tokens: shorten it"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid Unicode: {error}") from None
+        with self._lock:
+            return self.inner.encode(
+                text,
+                add_special_tokens=add_special_tokens,
+                split_special_tokens=as_text,
+                verbose=False,
+            )
+
+    def encode_chat(self, messages: Any, **options: Any) -> tuple[str, list[int]]:
+        """The rendered conversation and its ids. Only the template can write special tokens."""
+        if not isinstance(messages, list | tuple) or not messages:
+            raise InputError(f"a conversation must be a list of messages, not {messages!r:.80}")
+        if not (options.get("chat_template") or self.inner.chat_template):
+            raise InputError("the model has no chat template: pass chat_template, or use generate")
+
+        # While the template runs, a special token's spelling in a message hides behind its id.
+        mark = secrets.token_hex(8)
+        hidden = re.compile(rf"{mark}(\d+);")
+
+        def hide(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._special.sub(lambda m: f"{mark}{self._special_by_text[m[0]]};", value)
+            if isinstance(value, Mapping):
+                return {key: hide(item) for key, item in value.items()}
+            return [hide(item) for item in value] if isinstance(value, list | tuple) else value
+
+        def reveal(text: str) -> str:
+            return hidden.sub(lambda m: self.inner.convert_ids_to_tokens(int(m[1])), text)
+
+        conversation = hide([_plain_message(message) for message in messages])
+        try:
+            rendered = self.inner.apply_chat_template(conversation, tokenize=False, **options)
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"the chat template refused the conversation: {error}") from error
+        if mark not in rendered:
+            return rendered, self.encode(rendered, add_special_tokens=False)
+        ids = []
+        for index, part in enumerate(self._special.split(rendered)):
+            if index % 2:
+                ids.append(self._special_by_text[part])
+            else:
+                ids += self.encode(reveal(part), add_special_tokens=False, as_text=True)
+        return reveal(rendered), ids
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.inner.get_vocab()))
+
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def _plain_message(message: Any) -> dict[str, Any]:
+    """The message, with OpenAI's list of text parts joined into one string."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError(f"a message must be a dict with a role and content, not {message!r:.80}")
+    content = message.get("content")
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "\n".join(part["text"] for part in content)
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if not isinstance(content, str):
+        raise InputError(f"a message's content must be text, not {content!r:.80}")
+    return {**message, "content": content}

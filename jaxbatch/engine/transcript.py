@@ -1,0 +1,98 @@
+"""What a request has produced so far, and the rules that end a sample."""
+
+import math
+from dataclasses import dataclass, field
+
+from jaxbatch.engine.detokenizer import Detokenizer, TokenBytes
+from jaxbatch.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
+from jaxbatch.plan import ChunkResult, Request, Scores
+
+
+@dataclass(slots=True)
+class Sample:
+    detokenizer: Detokenizer | None
+    tokens: list[int] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)  # the text that each token released
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    tail: str = ""  # the text released at the end
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+    def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        self.tail = self.detokenizer.flush() if self.detokenizer else ""
+
+
+class Transcript:
+    def __init__(self, request: Request, text: str | None, token_bytes: TokenBytes | None) -> None:
+        self.request, self._text, self._token_bytes = request, text, token_bytes
+        params = request.params
+        self.samples = [
+            Sample(
+                None
+                if token_bytes is None
+                else Detokenizer(token_bytes, params.stop, params.skip_special_tokens)
+            )
+            for _ in range(params.n)
+        ]
+        self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
+
+    def record(self, index: int, result: ChunkResult) -> bool:
+        """Add a chunk's result to an unfinished sample. True if that ends the sample."""
+        request, params, sample = self.request, self.request.params, self.samples[index]
+        for scores in result.prompt_scores:
+            target = request.prompt[len(self._prompt_logprobs)]
+            self._prompt_logprobs.append(self._entry(target, scores, params.prompt_logprobs or 0))
+        if (token := result.token) is None:
+            return False
+
+        sample.tokens.append(token)
+        if params.logprobs is not None and result.scores is not None:
+            sample.logprobs.append(self._entry(token, result.scores, params.logprobs))
+        if token in request.stop_token_ids:
+            sample.finish("stop", token if token in params.stop_token_ids else None)
+            return True
+        if sample.detokenizer is not None:
+            piece, stop = sample.detokenizer.add(token, len(sample.tokens) > params.min_tokens)
+            sample.pieces.append(piece)
+            if stop is not None:
+                sample.finish("stop", stop)
+                return True
+        if len(sample.tokens) == request.max_tokens:
+            sample.finish("length")
+            return True
+        return False
+
+    def completion(self, index: int, start: int = 0) -> CompletionOutput:
+        """A sample from its token `start` on."""
+        sample = self.samples[index]
+        return CompletionOutput(
+            index,
+            "".join(sample.pieces[start:]) + sample.tail,
+            sample.tokens[start:],
+            None if self.request.params.logprobs is None else sample.logprobs[start:],
+            sample.finish_reason,
+            sample.stop_reason,
+        )
+
+    def output(self) -> RequestOutput:
+        request = self.request
+        return RequestOutput(
+            str(request.id),
+            self._text,
+            list(request.prompt),
+            None if request.params.prompt_logprobs is None else list(self._prompt_logprobs),
+            [self.completion(index) for index in range(len(self.samples))],
+        )
+
+    def _entry(self, token: int, scores: Scores, num_top: int) -> dict[int, Logprob]:
+        entry = {token: Logprob(scores.logprob, scores.rank, self._spell(token))}
+        for rank, (other, logprob) in enumerate(zip(scores.top_ids[:num_top], scores.top_logprobs)):
+            if other != token and logprob > -math.inf:
+                entry[other] = Logprob(logprob, rank + 1, self._spell(other))
+        return entry
+
+    def _spell(self, token: int) -> str | None:
+        if self._token_bytes is None:
+            return None
+        return self._token_bytes[token].decode(errors="replace")

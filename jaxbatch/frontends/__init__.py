@@ -1,0 +1,1 @@
+"""Ways in from outside Python: the command line and its benchmark."""

@@ -1,0 +1,118 @@
+"""The `jaxbatch` command."""
+
+import json
+import os
+import statistics
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jaxbatch.config import EngineConfig, read_config_file
+from jaxbatch.errors import EngineError, InputError
+from jaxbatch.frontends import bench as workloads
+from jaxbatch.frontends.flags import given, with_flags
+from jaxbatch.llm import LLM
+from jaxbatch.sampling_params import SamplingParams
+
+app = typer.Typer(
+    help="An LLM inference engine in JAX.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+ConfigFile = Annotated[
+    Path | None, typer.Option(help="A YAML file of engine options. Flags override it.")
+]
+
+
+@app.command()
+@with_flags(EngineConfig, "Engine", skip={"skip_tokenizer_init"})
+@with_flags(SamplingParams, "Sampling", skip={"seed", "max_tokens"})
+def generate(
+    prompts: Annotated[
+        list[str] | None, typer.Argument(help="Default: the lines of standard input.")
+    ] = None,
+    config: ConfigFile = None,
+    chat: Annotated[
+        bool | None,
+        typer.Option(help="Put prompts in the chat template. Default: if the model has one."),
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print each whole result as a line of JSON.")
+    ] = False,
+    max_tokens: Annotated[
+        int, typer.Option(help="Most tokens in a sample.", rich_help_panel="Sampling")
+    ] = 256,
+    **flags: Any,
+) -> None:
+    """Answer prompts."""
+    # --seed is the engine's, so that equal prompts still get different samples.
+    params = SamplingParams(max_tokens=max_tokens, **given(SamplingParams, flags | {"seed": None}))
+    options = _engine_options(config, flags)
+    prompts = prompts or _read_prompts()
+    with LLM(**options) as llm:
+        progress = sys.stderr.isatty()
+        if llm.get_tokenizer().chat_template if chat is None else chat:
+            conversations = [[{"role": "user", "content": prompt}] for prompt in prompts]
+            results = llm.chat(conversations, params, use_tqdm=progress)
+        else:
+            results = llm.generate(prompts, params, use_tqdm=progress)
+    for prompt, result in zip(prompts, results):
+        if as_json:
+            print(json.dumps(asdict(result)))
+            continue
+        for output in result.outputs:
+            print(f"> {prompt}\n{output.text}\n" if prompts[1:] or params.n > 1 else output.text)
+
+
+@app.command()
+@with_flags(EngineConfig, "Engine")
+def bench(
+    config: ConfigFile = None,
+    workload: workloads.WorkloadName = "mixed",
+    repeats: Annotated[int, typer.Option(min=1, help="Timed runs; the median counts.")] = 3,
+    **flags: Any,
+) -> None:
+    """Measure output tokens a second, after warm-up. Prints one line of JSON."""
+    with LLM(**workloads.ENGINE_OPTIONS | _engine_options(config, flags)) as llm:
+        requests = workloads.make_workload(workload, llm._engine.checker.vocab_size)
+        llm.warmup()
+        seconds = [workloads.time_workload(llm, requests) for _ in range(repeats)]
+        stats = llm.stats()
+    report = {
+        "workload": workload,
+        "tokens_per_second": workloads.output_tokens(requests) / statistics.median(seconds),
+        "seconds": seconds,
+        "padding": stats["padded_tokens"] / (stats["padded_tokens"] + stats["scheduled_tokens"]),
+    }
+    print(json.dumps(report))
+
+
+def _engine_options(config: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
+    options = (read_config_file(config) if config else {}) | given(EngineConfig, flags)
+    if "model" not in options:
+        raise InputError("no model is named: give --model, or --config with a file that has one")
+    return options
+
+
+def _read_prompts() -> list[str]:
+    try:
+        text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"standard input is not UTF-8: {error}") from None
+    if prompts := [line.removesuffix("\r") for line in text.split("\n") if line.strip()]:
+        return prompts
+    raise InputError("there is no prompt: give some as arguments, or as lines of standard input")
+
+
+def main() -> None:
+    # Or transformers announces that PyTorch is missing, which jaxbatch does not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    try:
+        app()
+    except (InputError, EngineError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

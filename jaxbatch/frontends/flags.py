@@ -1,0 +1,64 @@
+"""Command-line flags made from the fields of the option objects, so that neither can lag."""
+
+import inspect
+import json
+import types
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import typer
+
+from jaxbatch.errors import InputError
+from jaxbatch.validation import Options
+
+Command = Callable[..., None]
+
+
+def with_flags(options: type[Options], panel: str, skip: Collection[str] = ()) -> Any:
+    """Give a command that takes `**flags` one flag for each field. A flag not given is None."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        for name, field in options.model_fields.items():
+            if name in skip:
+                continue
+            kind, text = _flag_type(field.annotation), field.description or ""
+            if kind is dict:
+                kind, text = str, f"{text} As JSON."
+            shown = field.default if isinstance(field.default, str | int | float) else False
+            default = shown is not False and str(shown)
+            option = typer.Option(help=text, rich_help_panel=panel, show_default=default)
+            annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+            parameters.append(
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+                )
+            )
+            command.__annotations__[name] = annotation
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def given(options: type[Options], flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that the user gave for the fields of `options`."""
+    values = {}
+    for name, field in options.model_fields.items():
+        if (value := flags.get(name)) is None:
+            continue
+        try:
+            values[name] = json.loads(value) if _flag_type(field.annotation) is dict else value
+        except ValueError as error:
+            raise InputError(f"--{name.replace('_', '-')} must be JSON: {error}") from None
+    return values
+
+
+def _flag_type(annotation: Any) -> Any:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Annotated, Union, types.UnionType):
+        return _flag_type(arguments[0])
+    if origin is list:
+        return list[str] if _flag_type(arguments[0]) is str else list[int]
+    return annotation if origin in (None, Literal) else origin

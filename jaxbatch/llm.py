@@ -1,0 +1,149 @@
+"""The public face of the engine."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from tqdm.auto import tqdm
+
+from jaxbatch.config import EngineConfig, read_config_file
+from jaxbatch.engine.handle import RequestHandle
+from jaxbatch.errors import InputError
+from jaxbatch.outputs import CompletionOutput, RequestOutput
+from jaxbatch.sampling_params import SamplingParams
+
+Prompt = str | Mapping[str, Any]  # text, or {"prompt_token_ids": [...]}
+Conversation = Sequence[Mapping[str, Any]]
+OneOrEach = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model on a device, ready for requests. `options` are the fields of `EngineConfig`."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        config = EngineConfig(**{"model": model} | options)
+        from jaxbatch.engine.engine import Engine  # imports JAX, which takes a second
+
+        self._engine = Engine(config)
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        """From a YAML file of options."""
+        options = read_config_file(path) | overrides
+        if "model" not in options:
+            raise InputError(f"the config file {path} names no model: add a line 'model: NAME'")
+        return cls(**options)
+
+    def submit(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> RequestHandle:
+        """Start one request and return at once. Any thread may call this."""
+        return self._engine.submit(*self._check([prompt], sampling_params))
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: OneOrEach = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """One result a prompt, in order. If any prompt is refused, none is started."""
+        single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+        requests = self._check([prompts] if single else list(prompts), sampling_params)
+        with self._engine.running(requests) as handles:
+            if use_tqdm:
+                self._show_progress(handles)
+            return [handle.result() for handle in handles]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: OneOrEach = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """`generate`, for one conversation or a list of them, through the chat template."""
+        tokenizer = self._engine.checker.require_tokenizer("conversations")
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+        } | (chat_template_kwargs or {})
+        several = isinstance(messages, list | tuple) and all(
+            isinstance(item, list | tuple) for item in messages
+        )
+        rendered = [
+            tokenizer.encode_chat(c, **options) for c in (messages if several else [messages])
+        ]
+        prompts = [{"prompt": text, "prompt_token_ids": ids} for text, ids in rendered]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> Iterator[CompletionOutput]:
+        """Yield a sample's new text and tokens as they come. Leaving early aborts the request."""
+        requests = self._check([prompt], sampling_params)
+
+        def deltas() -> Iterator[CompletionOutput]:
+            with self._engine.running(requests) as (handle,):
+                yield from handle
+
+        return deltas()
+
+    def warmup(self) -> None:
+        """Compile every program now. Otherwise each is compiled when it is first needed."""
+        self._engine.loop.warmup()
+
+    def stats(self) -> dict[str, int]:
+        """Counters since the start, and the gauge `pages_in_use`."""
+        return self._engine.loop.stats()
+
+    def get_tokenizer(self) -> Any:
+        """The model's transformers tokenizer."""
+        return self._engine.checker.require_tokenizer("calls of get_tokenizer").inner
+
+    def close(self) -> None:
+        """Abort open requests and free the device's memory."""
+        self._engine.loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check(self, prompts: list[Any], params: OneOrEach) -> list[Any]:
+        if not isinstance(params, list | tuple):
+            params = [SamplingParams() if params is None else params] * len(prompts)  # type: ignore[list-item]
+        if len(params) != len(prompts):
+            raise InputError(
+                f"there are {len(prompts)} prompts and {len(params)} SamplingParams: "
+                "give one for all, or one for each"
+            )
+        requests = []
+        for index, pair in enumerate(zip(prompts, params)):
+            try:
+                requests.append(self._engine.checker.check(*pair))
+            except InputError as error:
+                raise InputError(f"prompt {index}: {error}" if prompts[1:] else error) from None
+        return requests
+
+    def _show_progress(self, handles: list[RequestHandle]) -> None:
+        start, before = time.perf_counter(), self.stats()["generated_tokens"]
+        with tqdm(total=len(handles), desc="Generating", unit="prompt") as bar:
+            while handles:
+                with suppress(TimeoutError):
+                    handles[-1].result(timeout=0.25)
+                handles = [handle for handle in handles if not handle.done()]
+                rate = (self.stats()["generated_tokens"] - before) / (time.perf_counter() - start)
+                bar.set_postfix_str(f"{rate:.1f} tokens/s", refresh=False)
+                bar.n = bar.total - len(handles)
+                bar.refresh()

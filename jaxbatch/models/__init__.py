@@ -1,0 +1,1 @@
+"""Flax NNX layers, model families and checkpoint loading."""

@@ -1,0 +1,50 @@
+"""Opens a model by name: its config, its empty module and the source of its weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxbatch.models.causal_lm import CausalLM
+from jaxbatch.models.families import parse_config
+from jaxbatch.models.folder import ModelFolder
+from jaxbatch.models.weights import Checkpoint, DummyWeights, Weights, describe
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    folder: ModelFolder
+    family: type[CausalLM]
+    config: Any  # transformers' config object
+
+    @classmethod
+    def open(
+        cls, model: str, revision: str | None = None, overrides: dict[str, Any] | None = None
+    ) -> "ModelSource":
+        folder = ModelFolder.open(model, revision)
+        return cls(folder, *parse_config(folder.read_json("config.json") | (overrides or {})))
+
+    def eos_token_ids(self) -> frozenset[int]:
+        named = [self.config.eos_token_id]
+        if (self.folder.path / "generation_config.json").exists():
+            named.append(self.folder.read_json("generation_config.json").get("eos_token_id"))
+        ids = [i for entry in named for i in (entry if isinstance(entry, list) else [entry])]
+        return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < self.config.vocab_size)
+
+    def describe(self, dtype: jnp.dtype) -> CausalLM:
+        """The module for activations of `dtype`, with a `Tensor` in place of each array."""
+        return describe(self.family(self.config, dtype))
+
+    def weights(self, described: CausalLM, dummy_seed: int | None = None) -> Weights:
+        if dummy_seed is not None:
+            return DummyWeights(dummy_seed)
+        checkpoint = Checkpoint(self.folder.weight_files())
+        checkpoint.check(described)
+        return checkpoint
+
+    def load(self, dtype: jnp.dtype) -> CausalLM:
+        """The whole module, for use without the engine."""
+        described = self.describe(dtype)
+        weights = self.weights(described)
+        return jax.tree.map(lambda tensor: jnp.asarray(weights.read(tensor), dtype), described)

@@ -1,0 +1,113 @@
+"""Where weights come from: safetensors files, or a seed."""
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from safetensors import SafetensorError, safe_open
+
+from jaxbatch.errors import InputError
+from jaxbatch.models.causal_lm import CausalLM
+
+_FLOAT_TYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One weight of a model, and its place in a checkpoint."""
+
+    name: str
+    shape: tuple[int, ...]  # in the model
+    transposed: bool
+
+
+def describe(model: CausalLM) -> CausalLM:
+    """A copy of an empty model whose leaves are `Tensor`s. Mapping over them loads it."""
+    graph, state = nnx.split(model)
+
+    def name(path: tuple[Any, ...], weight: Any) -> Any:
+        shape = weight.get_value().shape
+        return weight.replace(Tensor(model.tensor_name(path), shape, weight.transposed))
+
+    return nnx.merge(graph, nnx.map_state(name, state))
+
+
+class Weights(Protocol):
+    def dtype(self, tensor: Tensor) -> np.dtype: ...
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        """In the model's layout."""
+
+
+class Checkpoint:
+    """Safetensors files. Only their headers are read until a tensor is asked for."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        for file in files:
+            try:
+                with safe_open(file, "numpy") as tensors:
+                    for name in tensors.keys():  # noqa: SIM118 (not a mapping)
+                        header = tensors.get_slice(name)
+                        self._headers[name] = file, tuple(header.get_shape()), header.get_dtype()
+            except (SafetensorError, OSError) as error:
+                raise InputError(
+                    f"{file} is truncated or corrupt ({error}): download or copy it again"
+                ) from None
+
+    def check(self, model: CausalLM) -> None:
+        """Raise unless the files hold exactly the weights of a described model."""
+        tensors: list[Tensor] = jax.tree.leaves(model)
+        for tensor in tensors:
+            if tensor.name not in self._headers:
+                raise InputError(f"the checkpoint lacks {tensor.name}, which config.json implies")
+            _, shape, dtype = self._headers[tensor.name]
+            expected = tensor.shape[::-1] if tensor.transposed else tensor.shape
+            if shape != expected:
+                raise InputError(f"{tensor.name} is {shape}, but config.json implies {expected}")
+            if dtype not in _FLOAT_TYPES:
+                raise InputError(
+                    f"{tensor.name} is {dtype}; only BF16, F16 and F32 are implemented"
+                )
+        for name in sorted(self._headers.keys() - {tensor.name for tensor in tensors}):
+            if name == "lm_head.weight":  # some tied checkpoints store the table twice
+                if not np.array_equal(self._read(name), self._read("model.embed_tokens.weight")):
+                    raise InputError(
+                        "config.json ties lm_head.weight to the embedding, but they differ: "
+                        "pass hf_overrides={'tie_word_embeddings': False}"
+                    )
+            elif not name.endswith("rotary_emb.inv_freq"):
+                raise InputError(f"the checkpoint holds {name}, for which config.json has no place")
+
+    def dtype(self, tensor: Tensor) -> np.dtype:
+        return np.dtype(_FLOAT_TYPES[self._headers[tensor.name][2]])
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        array = self._read(tensor.name)
+        return array.T if tensor.transposed else array
+
+    def _read(self, name: str) -> np.ndarray:
+        # Opened each time, so that the mapped file does not stay in the process's memory.
+        with safe_open(self._headers[name][0], "numpy") as tensors:
+            return tensors.get_tensor(name)
+
+
+class DummyWeights:
+    """Random bfloat16 weights, cut from one block of noise so that billions come quickly."""
+
+    def __init__(self, seed: int) -> None:
+        noise = np.random.default_rng(seed % 2**64).standard_normal(1_000_003, np.float32)
+        self._noise = (0.02 * noise).astype(jnp.bfloat16)
+
+    def dtype(self, tensor: Tensor) -> np.dtype:
+        return self._noise.dtype
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        if tensor.name.endswith("norm.weight"):
+            return np.ones(tensor.shape, self._noise.dtype)
+        return np.resize(np.roll(self._noise, zlib.crc32(tensor.name.encode())), tensor.shape)

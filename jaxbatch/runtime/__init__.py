@@ -1,0 +1,1 @@
+"""Runs plans on the device: buckets, packing, state pools, the step and the sampler."""

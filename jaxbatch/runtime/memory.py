@@ -1,0 +1,59 @@
+"""Sizes the pool from free memory, and refuses what cannot fit."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from jaxbatch.errors import InputError
+
+# On a CPU the pool shares memory with everything else, so the default does not take it all.
+_CPU_POOL_BYTES = 1 << 30
+
+
+class Footprint(NamedTuple):
+    weight_bytes: int
+    working_bytes: int  # the sampler's tables and the temporaries of the largest step
+    page_bytes: int  # one page, in all layers
+
+
+def free_bytes(device: Any) -> int:
+    if (stats := device.memory_stats()) and "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
+
+
+def pages_that_fit(device: Any, utilization: float, footprint: Footprint, wanted: int) -> int:
+    """How many pages fit beside the weights. Raises if that is fewer than `wanted`."""
+    free = free_bytes(device)
+    room = int(free * utilization) - footprint.weight_bytes - footprint.working_bytes
+    if room < wanted * footprint.page_bytes:
+        remedy = "lower num_pages" if room >= footprint.page_bytes else "use a smaller model"
+        raise InputError(
+            f"the model does not fit in the memory of {device}: it needs "
+            f"{_size(footprint.weight_bytes)} for weights, {_size(footprint.working_bytes)} to "
+            f"work in and {_size(wanted * footprint.page_bytes)} for num_pages={wanted}, but may "
+            f"use gpu_memory_utilization={utilization} of the {_size(free)} that are free; "
+            f"{remedy}, lower max_num_seqs or max_num_batched_tokens, or use dtype='bfloat16'"
+        )
+    return room // footprint.page_bytes
+
+
+def default_num_pages(
+    device: Any, fitting: int, page_bytes: int, sequence_pages: int, num_seats: int
+) -> int:
+    # Free memory wavers from run to run. Rounding keeps the programs' shapes, and so their cache.
+    step = 1 << max(fitting.bit_length() - 5, 0)
+    limits = [fitting // step * step, sequence_pages * num_seats]
+    if device.platform == "cpu":
+        limits.append(max(_CPU_POOL_BYTES // page_bytes, sequence_pages))
+    return min(limits)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

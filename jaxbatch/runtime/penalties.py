@@ -1,0 +1,62 @@
+"""Penalties, biases and banned stop tokens, from tables that the device keeps for each seat."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbatch.kernels.sampling import penalize
+from jaxbatch.plan import Chunk
+from jaxbatch.runtime.rows import Rows
+
+
+class SeatTables(NamedTuple):
+    """Each is [seats, vocabulary]. A seat's row is stale unless its request adjusts logits."""
+
+    counts: Any  # occurrences in the output
+    bias: Any
+    in_prompt: Any
+    is_stop: Any
+
+    @classmethod
+    def empty(cls, seats: int, vocab_size: int) -> "SeatTables":
+        types = (np.int32, np.float32, np.bool_, np.bool_)
+        return cls(*(np.zeros((seats, vocab_size), dtype) for dtype in types))
+
+
+def seat_rows(chunk: Chunk, vocab_size: int) -> SeatTables:
+    """The tables of one seat, for the first chunk that samples in it."""
+    rows, request = SeatTables.empty(1, vocab_size), chunk.request
+    np.add.at(rows.counts[0], list(chunk.history or ()), 1)
+    bias = request.params.logit_bias or {}
+    rows.bias[0, list(bias)] = list(bias.values())
+    rows.in_prompt[0, list(request.prompt)] = True
+    rows.is_stop[0, list(request.stop_token_ids)] = True
+    return rows
+
+
+def set_seat(tables: SeatTables, seat: jax.Array, rows: SeatTables) -> SeatTables:
+    return jax.tree.map(lambda table, row: table.at[seat].set(row[0], mode="drop"), tables, rows)
+
+
+def adjust(
+    logits: jax.Array,  # [rows, vocabulary]
+    packed: jax.Array,
+    tables: SeatTables,
+    last_tokens: jax.Array,  # [seats]
+) -> tuple[jax.Array, SeatTables]:
+    rows = Rows.view(packed)
+    counts = tables.counts.at[rows.seat, last_tokens[rows.seat]].add(rows.has_sampled, mode="drop")
+    tables = tables._replace(counts=counts)
+    own = jax.tree.map(lambda table: table[rows.seat], tables)
+    adjusted = penalize(
+        logits + own.bias,
+        own.counts,
+        own.in_prompt,
+        rows.repetition_penalty,
+        rows.frequency_penalty,
+        rows.presence_penalty,
+    )
+    adjusted = jnp.where(own.is_stop & (rows.bans_stops[:, None] > 0), -jnp.inf, adjusted)
+    return jnp.where(rows.uses_tables[:, None] > 0, adjusted, logits), tables

@@ -1,0 +1,79 @@
+"""Compiles the runtime's programs, counts them, and keeps them on disk between processes."""
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+
+class Flat:
+    """A pytree flattened once. Flattening modules at every launch would cost milliseconds."""
+
+    def __init__(self, leaves: Any, structure: Any) -> None:
+        self.leaves, self.structure = leaves, structure
+
+    @classmethod
+    def of(cls, tree: Any) -> "Flat":
+        return cls(*jax.tree.flatten(tree))
+
+
+class Programs:
+    """Runs functions on one device. Keywords are static; each set of them is one program."""
+
+    def __init__(self, device: Any) -> None:
+        self.sharding = jax.sharding.SingleDeviceSharding(device)
+        self.compiled: dict[Any, jax.stages.Compiled] = {}
+        # XLA's default order for a CPU widens all of a layer's weights first, and they fall out of
+        # the cache before they are used.
+        cpu = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+        self._options = cpu if device.platform == "cpu" else {}
+
+    def run(
+        self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any
+    ) -> Any:
+        """The shapes of `args` must follow from `static` and the shapes of the bare arrays."""
+        key = (function, *static.values(), *(getattr(arg, "shape", None) for arg in args))
+        arrays = [arg.leaves if isinstance(arg, Flat) else arg for arg in args]
+        if key not in self.compiled:
+            jitted = jax.jit(
+                bind(function, args, static),
+                in_shardings=self.sharding,
+                out_shardings=self.sharding,
+                donate_argnums=donate,
+            )
+            self.compiled[key] = jitted.lower(*arrays).compile(self._options)
+        return self.compiled[key](*arrays)
+
+
+def bind(
+    function: Callable[..., Any], args: tuple[Any, ...], static: dict[str, Any]
+) -> Callable[..., Any]:
+    """`function` of its arrays alone, taking each `Flat` argument as its leaves."""
+    structures = [arg.structure if isinstance(arg, Flat) else None for arg in args]
+
+    def bound(*arrays: Any) -> Any:
+        trees = [a if s is None else jax.tree.unflatten(s, a) for s, a in zip(structures, arrays)]
+        return function(*trees, **static)
+
+    bound.__name__ = function.__name__  # the program's name in profiles
+    return bound
+
+
+def enable_disk_cache() -> None:
+    """Turn on JAX's persistent cache for this process, in the user's folder if they chose one."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxbatch"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            warnings.warn(f"programs will not be cached on disk: {error}", stacklevel=2)
+            return
+        compilation_cache.set_cache_dir(str(folder))
+        compilation_cache.reset_cache()  # JAX decides at its first compilation whether to use one
+    # JAX skips programs that compile within a second, which is most of ours.
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,0 +1,58 @@
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from jaxbatch import LLM
+from tests import tiny_models
+
+# An engine in one test must not take the whole card from the next.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+TINY_OPTIONS = {
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 32,
+    "page_size": 4,
+    "num_pages": 256,
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_compilation_cache(tmp_path_factory):
+    """Tests share programs with each other, and not with the user or an earlier run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", folder := str(tmp_path_factory.mktemp("cache")))
+        import jax
+
+        jax.config.update("jax_compilation_cache_dir", folder)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return cache(lambda name: tiny_models.write_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def make_llm(tiny_folder):
+    return lambda name="llama", **options: LLM(tiny_folder(name), **TINY_OPTIONS | options)
+
+
+@pytest.fixture(scope="session")
+def llm(make_llm):
+    """The tiny Llama, for tests that leave nothing open."""
+    return make_llm()
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return LLM(tiny_models.SMOL, dtype="float32", max_num_batched_tokens=64, num_pages=64)
+
+
+@pytest.fixture(scope="session")
+def record():
+    return lambda name: json.loads((Path(__file__).parent / "records" / f"{name}.json").read_text())

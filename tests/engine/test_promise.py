@@ -1,0 +1,93 @@
+"""The layout never changes the answer."""
+
+import numpy as np
+import pytest
+
+from jaxbatch import SamplingParams
+from tests.helpers import chosen, greedy, prompt_logprobs, run, tokens_of
+from tests.tiny_models import random_prompt
+
+SHARED = random_prompt(24)
+PROMPTS = [random_prompt(n) for n in (1, 8, 45, 3)] + [
+    SHARED + random_prompt(n) for n in (0, 0, 1, 9)
+]
+PARAMS = [
+    SamplingParams(max_tokens=24, seed=seed, logprobs=0, **options)
+    for seed, options in enumerate(
+        [
+            {"temperature": 0},
+            {"n": 3, "top_k": 20, "frequency_penalty": 0.5},
+            {"top_p": 0.9, "prompt_logprobs": 1},
+            {"n": 2, "stop_token_ids": range(30), "min_tokens": 4},
+            {"temperature": 0, "repetition_penalty": 1.3},
+            {"n": 2, "temperature": 1.5, "prompt_logprobs": 0},
+            {"min_p": 0.05},
+            {"temperature": 0.5, "logit_bias": {5: 3}},
+        ]
+    )
+]
+
+
+@pytest.fixture(scope="module")
+def alone(make_llm):
+    llm = make_llm(max_num_batched_tokens=64, page_size=16, enable_prefix_caching=False)
+    return [run(llm, [prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS)]
+
+
+def assert_same(results, expected):
+    assert tokens_of(results) == tokens_of(expected)
+    for result, other in zip(results, expected):
+        if other.prompt_logprobs:
+            np.testing.assert_allclose(prompt_logprobs(result), prompt_logprobs(other), atol=1e-4)
+        for a, b in zip(result.outputs, other.outputs):
+            assert a.finish_reason == b.finish_reason
+            np.testing.assert_allclose(
+                chosen(a.token_ids, a.logprobs), chosen(b.token_ids, b.logprobs), atol=1e-4
+            )
+
+
+def test_among_seven_others_in_either_order_and_from_the_cache(llm, alone):
+    assert_same(run(llm, PROMPTS, PARAMS), alone)
+    hits = llm.stats()["prefix_hit_tokens"]
+    assert_same(run(llm, PROMPTS[::-1], PARAMS[::-1])[::-1], alone)
+    assert llm.stats()["prefix_hit_tokens"] > hits
+    assert len({tuple(tokens) for tokens in tokens_of(alone)[1]}) == 3
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"max_num_batched_tokens": 1},
+        {"max_num_batched_tokens": 5, "page_size": 1, "max_num_seqs": 3},
+        {"max_num_batched_tokens": 4, "page_size": 7, "unroll_layers": True},
+    ],
+    ids=str,
+)
+def test_however_it_is_chunked_and_paged(make_llm, alone, layout):
+    assert_same(run(make_llm(**layout), PROMPTS, PARAMS), alone)
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_preempted_again_and_again(make_llm, alone, caching):
+    llm = make_llm(num_pages=24, enable_prefix_caching=caching)
+    assert_same(run(llm, PROMPTS * 2, PARAMS * 2), alone * 2)
+    stats = llm.stats()
+    assert stats["preemptions"] >= 5
+    assert stats["recomputed_tokens"] > 0
+    assert stats["pages_in_use"] == 0
+
+
+def test_a_cached_prompt_that_ends_on_a_page_boundary(llm):
+    prompt = random_prompt(16, seed=77)
+    first = run(llm, [prompt], greedy(6, logprobs=0))
+    hits = llm.stats()["prefix_hit_tokens"]
+    assert_same(run(llm, [prompt], greedy(6, logprobs=0)), first)
+    assert llm.stats()["prefix_hit_tokens"] - hits == 12  # the last page is needed for its logits
+
+
+def test_submitted_while_others_run(llm, alone):
+    handles = []
+    for prompt, params in zip(PROMPTS, PARAMS):
+        handles.append(llm.submit({"prompt_token_ids": prompt}, params))
+        next(iter(handles[-1]))
+    assert_same([handle.result() for handle in handles], alone)

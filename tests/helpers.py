@@ -1,0 +1,28 @@
+from jaxbatch import SamplingParams
+
+
+def ids(prompt):
+    return {"prompt_token_ids": prompt}
+
+
+def greedy(max_tokens, **options):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **{"ignore_eos": True} | options)
+
+
+def run(llm, prompts, params):
+    return llm.generate([ids(prompt) for prompt in prompts], params, use_tqdm=False)
+
+
+def tokens_of(results):
+    return [[output.token_ids for output in result.outputs] for result in results]
+
+
+def chosen(tokens, entries):
+    """The logprob of each token in its entry."""
+    assert len(tokens) == len(entries)
+    return [entry[token].logprob for token, entry in zip(tokens, entries)]
+
+
+def prompt_logprobs(result):
+    assert result.prompt_logprobs[0] is None
+    return chosen(result.prompt_token_ids[1:], result.prompt_logprobs[1:])

@@ -1,0 +1,77 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxbatch import LLM
+from jaxbatch.models.loading import ModelSource
+from tests.helpers import chosen, greedy, prompt_logprobs, run
+from tests.tiny_models import CONFIGS, SMOL
+
+
+def assert_matches(llm, cases):
+    params = greedy(len(cases[0]["greedy"]), logprobs=0, prompt_logprobs=0)
+    for case, result in zip(cases, run(llm, [case["prompt"] for case in cases], params)):
+        (output,) = result.outputs
+        assert output.token_ids == case["greedy"]
+        logprobs = prompt_logprobs(result) + chosen(output.token_ids, output.logprobs)
+        np.testing.assert_allclose(logprobs, case["logprobs"], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_tiny_float32_tokens_and_logprobs(make_llm, record, name):
+    assert_matches(make_llm(name), record(name)["cases"])
+
+
+def test_unrolled_layers_of_two_kinds(make_llm, record):
+    llm = make_llm("qwen2", unroll_layers=True, max_num_batched_tokens=4)
+    assert_matches(llm, record("qwen2")["cases"])
+
+
+def test_smollm2_float32_tokens_and_logprobs(smol, record):
+    assert_matches(smol, record("smollm2")["cases"])
+
+
+def test_smollm2_chat_template(smol, record):
+    expected = record("smollm2")
+    chats = [[{"role": "user", "content": question}] for question in expected["questions"]]
+    results = smol.chat(chats, greedy(1), use_tqdm=False)
+    assert [r.prompt_token_ids for r in results] == [case["prompt"] for case in expected["cases"]]
+
+
+@pytest.mark.parametrize("budget", [1, 32], ids=["decoded", "prefilled"])
+@pytest.mark.parametrize("name", [*CONFIGS, "smollm2"])
+def test_bfloat16_strays_at_most_one_and_a_half_times_as_far(make_llm, record, name, budget):
+    options = {"dtype": "bfloat16", "max_num_batched_tokens": budget}
+    cases = record(name)["cases"]
+    if name == "smollm2":
+        llm = LLM(SMOL, num_pages=32, **options)
+        cases = cases[:2] if budget == 1 else cases  # a token at a time is slow
+    else:
+        llm = make_llm(name, **options)
+    results = run(llm, [c["prompt"] + c["greedy"] for c in cases], greedy(1, prompt_logprobs=0))
+    exact = np.concatenate([case["logprobs"] for case in cases])
+    theirs = np.concatenate([case["bfloat16_logprobs"] for case in cases])
+    ours = np.concatenate([prompt_logprobs(result) for result in results])
+    ratio = np.linalg.norm(ours - exact) / np.linalg.norm(theirs - exact)
+    print(f"{name}: root-mean-square error {ratio:.2f} times transformers'")
+    assert 0.1 < ratio <= 1.5  # next to no error would mean that it had run in float32
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_plain_attention_matches_and_is_differentiable(tiny_folder, record, name):
+    model = ModelSource.open(str(tiny_folder(name))).load(jnp.dtype("float32"))
+    case = record(name)["cases"][2]
+    tokens = jnp.array([case["prompt"] + case["greedy"]] * 2)
+
+    def loss(model):
+        logprobs = jax.nn.log_softmax(model(tokens)[:, :-1])
+        picked = jnp.take_along_axis(logprobs, tokens[:, 1:, None], axis=2)[..., 0]
+        return -picked.mean(), picked
+
+    step = jax.jit(jax.value_and_grad(loss, has_aux=True))
+    (before, picked), gradients = step(model)
+    np.testing.assert_allclose(picked[1], case["logprobs"], rtol=0, atol=1e-3)
+    assert all(np.abs(gradient).max() > 0 for gradient in jax.tree.leaves(gradients))
+    (after, _), _ = step(jax.tree.map(lambda w, g: w - 0.01 * g, model, gradients))
+    assert after < before

@@ -1,0 +1,88 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jaxbatch import LLM, InputError, SamplingParams
+from tests.conftest import TINY_OPTIONS
+from tests.helpers import greedy, run, tokens_of
+from tests.tiny_models import write_model
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "named"),
+    [
+        ("llama", {"model_type": "gpt2"}, "gpt2.*llama, mistral"),
+        ("llama", {"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("llama", {"rope_scaling": {"rope_type": "default", "mrope_section": [4]}}, "mrope_sec"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "low_freq_factor"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"sliding_window": 8}, "sliding_window"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping.*hf_overrides"),
+        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads=3"),
+        ("llama", {"num_hidden_layers": 0}, "num_hidden_layers=0"),
+        ("llama", {"hidden_size": "wide"}, "hidden_size"),
+        ("mistral", {"layer_types": ["full_attention"] * 2}, "layer_types"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
+        ("llama", {"num_hidden_layers": 3}, "lacks model.layers.2"),
+        ("llama", {"num_hidden_layers": 1}, "holds model.layers.1"),
+        ("llama", {"intermediate_size": 100}, r"\(64, 96\).*\(64, 100\)"),
+        ("llama", {"tie_word_embeddings": True}, "ties lm_head.weight"),
+    ],
+)
+def test_what_is_not_implemented_or_does_not_fit_is_refused_by_name(make_llm, name, change, named):
+    with pytest.raises(InputError, match=named):
+        make_llm(name, hf_overrides=change)
+
+
+@pytest.mark.parametrize("kept", [0, 0.001, 0.999])
+def test_a_truncated_checkpoint_names_its_file(tmp_path, kept):
+    shard = write_model(tmp_path, "mistral") / "model-00002-of-00003.safetensors"
+    shard.write_bytes(shard.read_bytes()[: int(shard.stat().st_size * kept)])
+    with pytest.raises(InputError, match=f"{shard.name} is truncated"):
+        LLM(tmp_path, **TINY_OPTIONS)
+
+
+@pytest.mark.parametrize("name", ["model-00003-of-00003.safetensors", "config.json"])
+def test_a_missing_file_is_named(tmp_path, name):
+    (write_model(tmp_path, "mistral") / name).unlink()
+    with pytest.raises(InputError, match=name):
+        LLM(tmp_path, **TINY_OPTIONS)
+
+
+def test_a_missing_folder_or_tokenizer_is_named(tmp_path, make_llm):
+    with pytest.raises(InputError, match="nowhere' is not a folder"):
+        LLM(tmp_path / "nowhere")
+    with pytest.raises(InputError, match=r"no tokenizer.*skip_tokenizer_init"):
+        make_llm(skip_tokenizer_init=False)
+
+
+def test_integer_weights_are_refused(tmp_path):
+    file = write_model(tmp_path, "qwen3") / "model.safetensors"
+    save_file(load_file(file) | {"model.norm.weight": np.ones(64, np.int8)}, file)
+    with pytest.raises(InputError, match=r"model\.norm\.weight is I8"):
+        LLM(tmp_path, **TINY_OPTIONS)
+
+
+def test_every_eos_of_both_config_files_stops(tmp_path):
+    write_model(tmp_path, "llama", eos_token_id=[5, 6])
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [6, 7]}))
+    params = [SamplingParams(max_tokens=3, logit_bias={token: 100}) for token in (5, 6, 7, 8)]
+    results = run(LLM(tmp_path, **TINY_OPTIONS), [[9]] * 4, params)
+    assert tokens_of(results) == [[[5]], [[6]], [[7]], [[8, 8, 8]]]
+    assert [r.outputs[0].finish_reason for r in results] == ["stop"] * 3 + ["length"]
+
+
+def test_dummy_weights_need_only_the_config_and_follow_the_seed(tmp_path):
+    (write_model(tmp_path, "llama") / "model.safetensors").unlink()
+    first, again, other = (
+        tokens_of(run(LLM(tmp_path, load_format="dummy", seed=s, **TINY_OPTIONS), [[3]], greedy(8)))
+        for s in (0, 0, 1)
+    )
+    assert first == again != other

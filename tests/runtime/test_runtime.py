@@ -1,0 +1,137 @@
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxbatch import LLM, InputError, SamplingParams
+from jaxbatch.config import EngineConfig
+from jaxbatch.frontends import bench
+from jaxbatch.kernels.attention import BatchBounds
+from jaxbatch.kernels.attention_hopper import HopperAttention
+from jaxbatch.kernels.attention_xla import StaticXlaAttention
+from jaxbatch.runtime import memory, setup
+from jaxbatch.runtime.packing import pack
+from jaxbatch.runtime.step import step
+from tests.conftest import TINY_OPTIONS
+from tests.helpers import run, tokens_of
+from tests.tiny_models import VOCAB, random_prompt, write_model
+
+
+@pytest.mark.parametrize("gpu_variant", [False, True])
+def test_nothing_is_traced_or_compiled_after_warmup(make_llm, monkeypatch, llm, gpu_variant):
+    options = [
+        {"temperature": 0},
+        {"top_k": 4, "logprobs": 0},
+        {"top_p": 0.5, "n": 3, "logprobs": 7},
+        {"temperature": 0, "presence_penalty": 1, "prompt_logprobs": 1},
+        {"min_tokens": 3, "logit_bias": {4: 1}, "prompt_logprobs": 20},
+    ]
+    params = [SamplingParams(max_tokens=4 + i, seed=i, **o) for i, o in enumerate(options)]
+    prompts = [random_prompt(length) for length in (300, 1, 18, 70, 5)]
+    expected = tokens_of(run(llm, prompts, params))
+    if gpu_variant:
+        monkeypatch.setattr(setup, "choose_attention", lambda *args: StaticXlaAttention())
+    fresh = make_llm(max_num_seqs=4, max_num_batched_tokens=8)
+    events = []
+
+    def listen(event, duration, **details):
+        if "/compile/" in event:
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        fresh.warmup()
+        before, compilations = len(events), fresh.stats()["compilations"]
+        assert tokens_of(run(fresh, prompts, params)) == expected
+        for prompt, p in zip(prompts, params):
+            run(fresh, [prompt], p)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert len(events) == before > 0
+    assert fresh.stats()["compilations"] == compilations > 0
+
+
+def test_a_second_process_takes_its_programs_from_disk(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    program = """
+import collections, json, sys, jax, jaxbatch
+jax.numpy.ones(3)  # JAX has compiled something before the engine starts
+events = collections.Counter()
+jax.monitoring.register_event_listener(lambda name, **_: events.update([name.split("/")[-1]]))
+llm = jaxbatch.LLM(sys.argv[1], skip_tokenizer_init=True)
+llm.generate({"prompt_token_ids": [3, 4]}, use_tqdm=False)
+print(json.dumps(events))
+"""
+    command = [sys.executable, "-c", program, tiny_folder("llama")]
+    first, second = (json.loads(subprocess.check_output(command)) for _ in range(2))
+    assert second["cache_hits"] == first["cache_misses"] > 3
+    assert "cache_misses" not in second
+    assert list((tmp_path / "jaxbatch").iterdir())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("name", "unroll"), [("llama", False), ("qwen2", False), ("qwen2", True)])
+def test_temporary_memory_does_not_grow_with_the_pool(make_llm, name, unroll, dtype):
+    def temporaries(num_pages):
+        llm = make_llm(name, num_pages=num_pages, dtype=dtype, unroll_layers=unroll)
+        run(llm, [[3, 4, 5]], SamplingParams(n=2, max_tokens=2))
+        compiled = llm._engine.loop.runtime.programs.compiled
+        assert {"step", "copy_page"} <= {key[0].__name__ for key in compiled}
+        return [program.memory_analysis().temp_size_in_bytes for program in compiled.values()]
+
+    assert temporaries(128) == temporaries(8192)
+
+
+def test_padding_is_under_a_tenth_on_the_mixed_workload(tiny_folder):
+    llm = LLM(tiny_folder("llama"), skip_tokenizer_init=True, **bench.ENGINE_OPTIONS)
+    bench.time_workload(llm, bench.make_workload("mixed", VOCAB))
+    assert 0 < llm.stats()["padded_tokens"] < 0.1 * llm.stats()["scheduled_tokens"]
+
+
+def test_a_model_too_large_for_the_device_is_refused_before_its_weights_are_read(make_llm):
+    huge = {"hidden_size": 65536, "intermediate_size": 262144, "num_hidden_layers": 100}
+    with pytest.raises(InputError, match=r"does not fit.*GiB for weights.*smaller model"):
+        make_llm(hf_overrides=huge)
+    with pytest.raises(InputError, match=r"num_pages=10000000000.*lower num_pages"):
+        make_llm(num_pages=10**10)
+
+
+def test_the_default_pool_fills_free_memory_and_ignores_its_wavering():
+    def pages(in_use):
+        stats = {"bytes_limit": 80 * 2**30, "bytes_in_use": in_use}
+        gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+        fitting = memory.pages_that_fit(gpu, 0.9, memory.Footprint(16 * 2**30, 2**30, 2**23), 1)
+        return memory.default_num_pages(gpu, fitting, 2**23, 128, 256)
+
+    assert pages(0) == pages(50 * 2**20)
+    assert 0.93 * 55 * 2**30 < pages(0) * 2**23 <= 55 * 2**30
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+@pytest.mark.parametrize("bounds", [BatchBounds(8, 8, 64, 512), BatchBounds(256, 8, 16, 512)])
+@pytest.mark.parametrize(
+    "attention", [HopperAttention(), StaticXlaAttention()], ids=lambda a: a.name
+)
+def test_the_whole_step_lowers_for_cuda(tmp_path, attention, bounds, unroll):
+    folder = write_model(tmp_path, "qwen2", head_dim=128, num_attention_heads=8)
+    options = TINY_OPTIONS | {"dtype": "bfloat16", "unroll_layers": unroll}
+    described = setup.Setup.of(EngineConfig(model=folder, **options)).described
+    ends, stage = jax.tree.map(lambda t: jax.ShapeDtypeStruct(t.shape, jnp.bfloat16), described)
+    static = {"attention": attention, "num_pages": 64, "bounds": bounds}
+    static["work"] = attention.work_sizes(bounds)[-1]
+    traced = jax.jit(lambda *args: step(*args, **static)).trace(
+        ends,
+        stage,
+        stage.pool_shapes(64, bounds.page_size, jnp.bfloat16),
+        jnp.zeros((256, 64), jnp.bfloat16),
+        np.zeros(8, np.int32),
+        pack((), bounds),
+    )
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert ("mosaic_gpu" in program) == (attention.name == "hopper")
