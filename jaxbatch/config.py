@@ -46,8 +46,8 @@ class EngineConfig(Options):
     """Seats: most sequences running at once. Default: 64 on a CPU, else 256."""
     max_num_batched_tokens: Integer | None = Field(default=None, ge=1)
     """Most tokens in a step. Default: 256 on a CPU, else 4096."""
-    page_size: Integer | None = Field(default=None, ge=1)
-    """Tokens in a KV page. Default: 32 on a CPU, else 64."""
+    page_size: Integer = Field(default=64, ge=1)
+    """Tokens in a KV page."""
     num_pages: Integer | None = Field(default=None, ge=1)
     """Pages in the KV pool. Default: sized from free memory."""
     gpu_memory_utilization: Real = Field(default=0.9, gt=0, le=1)

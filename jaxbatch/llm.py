@@ -23,7 +23,8 @@ class LLM:
     """A model on a device, ready for requests. `options` are the fields of `EngineConfig`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        config = EngineConfig(**{"model": model} | options)
+        options["model"] = model
+        config = EngineConfig(**options)
         from jaxbatch.engine.engine import Engine  # imports JAX, which takes a second
 
         self._engine = Engine(config)

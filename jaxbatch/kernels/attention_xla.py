@@ -64,11 +64,11 @@ class XlaAttention:
         num_tokens, page_size = len(queries), keys.shape[2]
         seen = visibility(batch, num_tokens, window)
         operands = (queries, keys, values, batch, first_page, seen)
-        decode = Tiling.of(1, 32, min(128 * num_tokens, 1024), page_size)
+        decode = Tiling.of(1, 64, min(128 * num_tokens, 2048), page_size)
         out = _attend(*operands, batch.query_lens == 1, decode, jnp.zeros_like(queries), None)
         if num_tokens == 1:
             return out
-        prefill = Tiling.of(min(num_tokens, 64), 128, 128, page_size)
+        prefill = Tiling.of(min(num_tokens, 32), 128, 512, page_size)
         return _attend(*operands, batch.query_lens > 1, prefill, out, None)
 
 
@@ -118,9 +118,9 @@ class StaticXlaAttention:
 class _Softmax(NamedTuple):
     """An unnormalised softmax-weighted sum over some of a tile's keys."""
 
-    peak: jax.Array  # [..., kv_heads, rows] the largest score
-    total: jax.Array  # [..., kv_heads, rows] the sum of exp(score - peak)
-    weighted: jax.Array  # [..., kv_heads, rows, dim]
+    peak: jax.Array  # [kv_heads, rows] the largest score
+    total: jax.Array  # [kv_heads, rows] the sum of exp(score - peak)
+    weighted: jax.Array  # [kv_heads, rows, dim]
 
 
 def _attend(
@@ -143,17 +143,12 @@ def _attend(
     tiles = cut_tiles(batch, seen, included, tile_tokens, block_keys)
     in_tile = jnp.arange(tile_tokens, dtype=jnp.int32)
 
-    def read(pool: jax.Array, pages: jax.Array) -> jax.Array:  # [items, kv_heads, keys, dim]
-        head = jnp.arange(kv_heads, dtype=jnp.int32)[:, None]
-        blocks = pool.at[pages[:, None], head].get(mode="promise_in_bounds")
-        return blocks.reshape(pass_items, kv_heads, block_keys, dim)
-
     def one_pass(
         number: jax.Array, carry: tuple[jax.Array, _Softmax]
     ) -> tuple[jax.Array, _Softmax]:
-        out, unfinished = carry
-        items = number * pass_items + jnp.arange(pass_items, dtype=jnp.int32)
-        tile, rank, used = unpack(tiles.num_blocks, items)
+        out, earlier = carry  # `earlier`: the tile that the last pass ended in, so far
+        in_pass = jnp.arange(pass_items, dtype=jnp.int32)
+        tile, rank, used = unpack(tiles.num_blocks, number * pass_items + in_pass)
         block = jnp.where(used, tiles.first_block[tile] + rank, 0)
         tokens = jnp.minimum(tiles.first_token[tile][:, None] + in_tile, num_tokens - 1)
         columns = block[:, None] * block_pages + jnp.arange(block_pages, dtype=jnp.int32)
@@ -162,24 +157,31 @@ def _attend(
 
         q = queries[tokens].reshape(pass_items, tile_tokens, kv_heads, group, dim)
         q = q.swapaxes(1, 2).reshape(pass_items, kv_heads, rows, dim)
-        scores = einsum("ihrd,ihkd->ihrk", q, read(keys, pages)) * dim**-0.5
+        scores = einsum("ihrd,ihkd->ihrk", q, _read_blocks(keys, pages)) * dim**-0.5
         row_tokens = jnp.repeat(tokens, group, axis=1)[:, None, :, None]
         offsets = block[:, None] * block_keys + jnp.arange(block_keys, dtype=jnp.int32)
         visible = is_visible(jax.tree.map(lambda a: a[row_tokens], seen), offsets[:, None, None])
         scores = jnp.where(visible, scores, MASKED)
-        peak = scores.max(-1)
-        weights = jnp.exp(scores - peak[..., None])
-        weighted = einsum("ihrk,ihkd->ihrd", weights.astype(values.dtype), read(values, pages))
 
-        sums = _merge(_Softmax(peak, weights.sum(-1), weighted), unfinished, tile, rank, used)
-        result = (sums.weighted / sums.total[..., None]).astype(out.dtype)
+        # Each item gets the softmax of its whole tile, up to the end of this pass.
+        same_tile = (tile[:, None] == tile) & used
+        continues = (rank > in_pass)[:, None, None]
+        earlier_peak = jnp.where(continues, earlier.peak, MASKED)
+        peak = jnp.maximum(_max_among(same_tile, scores.max(-1)), earlier_peak)
+        weights = jnp.exp(scores - peak[..., None])
+        decay = jnp.where(continues, jnp.exp(earlier_peak - peak), 0)
+        total = _sum_among(same_tile, weights.sum(-1)) + decay * earlier.total
+        mixed = einsum("ihrk,ihkd->ihrd", weights.astype(values.dtype), _read_blocks(values, pages))
+        weighted = _sum_among(same_tile, mixed) + decay[..., None] * earlier.weighted
+
+        result = (weighted / total[..., None]).astype(out.dtype)
         result = result.reshape(pass_items, kv_heads, tile_tokens, group, dim).swapaxes(1, 2)
         complete = used & (rank == tiles.num_blocks[tile] - 1)
         written = complete[:, None] & (in_tile < tiles.num_tokens[tile][:, None])
         out = out.at[jnp.where(written, tokens, num_tokens)].set(
             result.reshape(pass_items, tile_tokens, heads, dim), mode="drop"
         )
-        return out, jax.tree.map(lambda a: a[-1], sums)
+        return out, _Softmax(peak[-1], total[-1], weighted[-1])
 
     zeros = jnp.zeros((kv_heads, rows, dim), jnp.float32)
     nothing = _Softmax(zeros[..., 0] + MASKED, zeros[..., 0], zeros)
@@ -188,20 +190,27 @@ def _attend(
     return lax.fori_loop(np.int32(0), bound, one_pass, (out, nothing))[0]
 
 
-def _merge(
-    items: _Softmax,  # [items, ...] each over one block
-    unfinished: _Softmax,  # the tile that the last pass ended in, over its blocks so far
-    tile: jax.Array,  # [items]
-    rank: jax.Array,  # [items] which of the tile's blocks
-    used: jax.Array,  # [items]
-) -> _Softmax:  # [items, ...] each item's tile, over all its blocks up to this pass's end
-    same = ((tile[:, None] == tile) & used)[:, :, None, None]
-    continues = (rank > jnp.arange(len(tile)))[:, None, None]
-    peaks = jnp.where(same, items.peak, MASKED)  # [items, items, kv_heads, rows]
-    earlier_peak = jnp.where(continues, unfinished.peak, MASKED)
-    peak = jnp.maximum(peaks.max(1), earlier_peak)
-    scale = jnp.where(same, jnp.exp(peaks - peak[:, None]), 0)
-    earlier = jnp.where(continues, jnp.exp(earlier_peak - peak), 0)
-    total = (scale * items.total).sum(1) + earlier * unfinished.total
-    weighted = einsum("ijhr,jhrd->ihrd", scale, items.weighted)
-    return _Softmax(peak, total, weighted + earlier[..., None] * unfinished.weighted)
+def _read_blocks(
+    pool: jax.Array,  # [pages, kv_heads, page_size, dim]
+    pages: jax.Array,  # [items, block_pages]
+) -> jax.Array:  # [items, kv_heads, keys, dim]
+    _, kv_heads, _, dim = pool.shape
+    index = pages[:, None] * kv_heads + jnp.arange(kv_heads, dtype=jnp.int32)[:, None]
+    flat = pool.reshape(len(pool) * kv_heads, -1).at[index.ravel()].get(mode="promise_in_bounds")
+    # Fused with the reshape, the gather would run over rows of `dim`, and XLA copies such short
+    # rows a number at a time on a CPU.
+    return lax.optimization_barrier(flat).reshape(len(pages), kv_heads, -1, dim)
+
+
+def _max_among(among: jax.Array, x: jax.Array) -> jax.Array:
+    """For each item i, the largest of `x[j]` [items, ...] where `among[i, j]`."""
+    if len(x) == 1:
+        return x
+    return jnp.where(among[:, None], x.reshape(len(x), -1).T, MASKED).max(-1).reshape(x.shape)
+
+
+def _sum_among(among: jax.Array, x: jax.Array) -> jax.Array:
+    """The same for the sum. Unlike a scatter on a GPU, a product adds in a fixed order."""
+    if len(x) == 1:
+        return x
+    return einsum("ij,jn->in", among.astype(x.dtype), x.reshape(len(x), -1)).reshape(x.shape)

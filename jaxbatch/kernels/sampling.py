@@ -1,5 +1,7 @@
 """The stages of sampling. Each treats the rows apart, so a row's result ignores its neighbours."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -82,6 +84,16 @@ def _scramble(x: jax.Array) -> jax.Array:
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
+
+
+def argmax(logits: jax.Array) -> jax.Array:
+    """Of [rows, vocabulary]. A reduction that carries an index is slow on a CPU, so a plain one
+    first finds the block that holds the peak."""
+    rows, size = logits.shape
+    blocks = logits.reshape(rows, -1, math.gcd(size, 256))
+    block = jnp.argmax(blocks.max(-1), axis=1)
+    within = jnp.argmax(blocks[jnp.arange(rows), block], axis=1)
+    return (block * blocks.shape[-1] + within).astype(jnp.int32)
 
 
 def score(

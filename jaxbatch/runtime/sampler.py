@@ -159,7 +159,7 @@ def _draw(
         keys = jnp.stack([rows.key_low, rows.key_high], axis=1).astype(jnp.uint32)
         noise = sampling.gumbel_noise(keys, rows.position, jnp.arange(logits.shape[1]))
         logits += jnp.where(rows.temperature[:, None] > 0, noise, 0)
-    tokens = jnp.argmax(logits, axis=1).astype(jnp.int32)
+    tokens = sampling.argmax(logits)
     return tokens, last_tokens.at[rows.seat].set(tokens, mode="drop")
 
 

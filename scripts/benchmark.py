@@ -1,0 +1,142 @@
+"""jaxbatch beside its peers: throughput, cold start and peak memory, on SmolLM2-135M-Instruct.
+
+    scripts/setup_peers && scripts/run python scripts/benchmark.py
+
+The engines take turns within one run, so that a machine whose speed wavers treats them alike.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import jax
+
+from jaxbatch import LLM
+from jaxbatch.frontends import bench
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB_SIZE = 49152
+SCRIPTS = Path(__file__).resolve().parent
+PEERS = SCRIPTS.parent / ".venv-peers"
+
+Timer = Callable[[bench.Workload], float]
+
+FIRST_TOKEN = f"""
+import os, jaxbatch
+llm = jaxbatch.LLM({MODEL!r}, dtype="float32")
+next(llm.stream("The capital of France is"))
+os._exit(0)
+"""
+MEMORY = f"""
+import jax, jaxbatch
+from jaxbatch.frontends import bench
+llm = jaxbatch.LLM({MODEL!r}, dtype="float32", **bench.ENGINE_OPTIONS)
+llm.warmup()
+bench.time_workload(llm, bench.make_workload("mixed", {VOCAB_SIZE}))
+runtime = llm._engine.loop.runtime
+for held in (runtime._ends.leaves + runtime._stage.leaves, jax.tree.leaves(runtime._pools)):
+    print(sum(array.nbytes for array in held))
+print(next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if "VmHWM" in line))
+"""
+
+
+def start_peer(name: str, stack: ExitStack) -> Timer:
+    python = PEERS / name / "bin" / "python"
+    if not python.exists():
+        sys.exit(f"{python} is missing: run scripts/setup_peers")
+    model = PEERS / "openvino-model" if name == "openvino" else MODEL
+    command = [python, SCRIPTS / "benchmark_peer.py", name, model]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    peer = stack.enter_context(subprocess.Popen(command, **pipes))
+
+    def time_workload(workload: bench.Workload) -> float:
+        print(json.dumps(workload), file=peer.stdin, flush=True)
+        for line in peer.stdout:
+            if line.startswith("seconds "):
+                return float(line.split()[1])
+        sys.exit(f"{name} has died")
+
+    return time_workload
+
+
+def throughput(args: argparse.Namespace) -> None:
+    with ExitStack() as stack:
+        engines, timers = {}, {}
+        for dtype in args.dtypes:
+            llm = stack.enter_context(LLM(MODEL, dtype=dtype, **bench.ENGINE_OPTIONS))
+            llm.warmup()
+            engines[f"jaxbatch {dtype}"] = llm
+            timers[f"jaxbatch {dtype}"] = partial(bench.time_workload, llm)
+        timers |= {name: start_peer(name, stack) for name in args.peers}
+        for timer in timers.values():
+            timer([(prompt, 4) for prompt, _ in bench.make_workload("uniform", VOCAB_SIZE)])
+
+        for name in args.workloads:
+            workload = bench.make_workload(name, VOCAB_SIZE)
+            before = {engine: llm.stats() for engine, llm in engines.items()}
+            runs = [{e: timer(workload) for e, timer in timers.items()} for _ in range(args.repeats)]
+            rates = {e: [bench.output_tokens(workload) / run[e] for run in runs] for e in timers}
+            ours = statistics.median(next(iter(rates.values())))
+            for engine, each in rates.items():
+                rate = statistics.median(each)
+                line = f"{name:8}{engine:18}{rate:7.1f} tokens/s ({min(each):.1f}-{max(each):.1f})"
+                if engine in engines:
+                    now = engines[engine].stats()
+                    padded, real, compiled = (
+                        now[key] - before[engine][key]
+                        for key in ("padded_tokens", "scheduled_tokens", "compilations")
+                    )
+                    line += f"  padding {padded / (padded + real):.1%}, {compiled} compilations"
+                else:
+                    line += f"  jaxbatch {args.dtypes[0]} is {ours / rate:.2f}x"
+                print(line, flush=True)
+
+
+def cold_start(repeats: int) -> None:
+    seconds = []
+    for _ in range(1 + repeats):  # the first fills the disk cache
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-c", FIRST_TOKEN], check=True)
+        seconds.append(time.perf_counter() - start)
+    print(f"first token {statistics.median(seconds[1:]):.1f} s after the process starts")
+
+
+def peak_memory() -> None:
+    output = subprocess.check_output([sys.executable, "-c", MEMORY], text=True)
+    weights, pool, peak = (int(count) / 1e9 for count in output.split())
+    print(
+        f"peak memory {peak:.2f} GB: weights {weights:.2f}, pool {pool:.2f}, "
+        f"the rest {peak - weights - pool:.2f}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    peers = ["openvino", "transformers"]
+    parser.add_argument("--workloads", nargs="*", choices=bench.SHAPES, default=list(bench.SHAPES))
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cores", type=int, default=2, help="all engines are pinned to these")
+    parser.add_argument("--skip-start", action="store_true", help="no cold start or memory")
+    args = parser.parse_args()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
+    os.environ["JAX_PLATFORMS"] = "cpu"  # where the peers run
+    jax.config.update("jax_platforms", "cpu")
+    if args.workloads:
+        throughput(args)
+    if not args.skip_start:
+        cold_start(args.repeats)
+        peak_memory()
+
+
+if __name__ == "__main__":
+    main()
