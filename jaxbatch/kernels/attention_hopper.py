@@ -7,7 +7,7 @@ softmax. A long context is split into several items, and XLA merges their result
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -120,7 +120,9 @@ class HopperAttention:
         index = (item[..., None, None], jnp.arange(kv_heads)[:, None], row[:, None, None])
         weights = jax.nn.softmax(jnp.where(written, log_totals[index], MASKED), axis=1)
         terms = jnp.where(written[..., None], weights[..., None] * partials[index], 0)
-        return terms.sum(1).reshape(queries.shape).astype(queries.dtype)
+        # XLA fuses the gather into a sum of 16 terms. For 32, it first writes them all to memory.
+        sums = [terms[:, start : start + 16].sum(1) for start in range(0, max_splits, 16)]
+        return reduce(jnp.add, sums).reshape(queries.shape).astype(queries.dtype)
 
     def _launch(
         self,

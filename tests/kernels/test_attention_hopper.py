@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -47,6 +49,12 @@ def interpreter_that_watches_wgmma(monkeypatch):
 def test_kernel_matches_float64_without_races(name):
     assert error_against_reference(interpreted(), CASES[name], jnp.bfloat16) < TOLERANCE
     assert not interpreter.get_races().races_found
+
+
+def test_a_context_split_into_more_runs_than_one_sum_merges():
+    attention = replace(interpreted(), target_blocks=18, min_split_blocks=1)
+    case = Case([(1, 18 * attention_hopper.BLOCK_KEYS)], 1, 64, kv_heads=1, heads=2)
+    assert error_against_reference(attention, case, jnp.bfloat16) < TOLERANCE
 
 
 @pytest.mark.parametrize("omitted", ["commit_smem", "barrier_wait"])
