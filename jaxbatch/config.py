@@ -45,7 +45,7 @@ class EngineConfig(Options):
     max_num_seqs: Integer | None = Field(default=None, ge=1)
     """Seats: most sequences running at once. Default: 64 on a CPU, else 256."""
     max_num_batched_tokens: Integer | None = Field(default=None, ge=1)
-    """Most tokens in a step. Default: 256 on a CPU, else 4096."""
+    """Most tokens in a step. Default: 512 on a CPU, else 4096."""
     page_size: Integer = Field(default=64, ge=1)
     """Tokens in a KV page."""
     num_pages: Integer | None = Field(default=None, ge=1)

@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import psutil
 
 from jaxbatch import LLM
 from jaxbatch.frontends import bench
@@ -82,7 +83,14 @@ def throughput(args: argparse.Namespace) -> None:
         for name in args.workloads:
             workload = bench.make_workload(name, VOCAB_SIZE)
             before = {engine: llm.stats() for engine, llm in engines.items()}
-            runs = [{e: timer(workload) for e, timer in timers.items()} for _ in range(args.repeats)]
+            times = psutil.cpu_times()
+            runs = [
+                {e: timer(workload) for e, timer in timers.items()} for _ in range(args.repeats)
+            ]
+            stolen = (psutil.cpu_times().steal - times.steal) / (
+                sum(psutil.cpu_times()) - sum(times)
+            )
+            print(f"{name:8}the hypervisor took {stolen:.1%} of the cores' time")
             rates = {e: [bench.output_tokens(workload) / run[e] for run in runs] for e in timers}
             ours = statistics.median(next(iter(rates.values())))
             for engine, each in rates.items():

@@ -3,6 +3,7 @@ import os
 from functools import cache
 from pathlib import Path
 
+import jax
 import pytest
 
 from jaxbatch import LLM
@@ -26,8 +27,6 @@ def private_compilation_cache(tmp_path_factory):
     """Tests share programs with each other, and not with the user or an earlier run."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_COMPILATION_CACHE_DIR", folder := str(tmp_path_factory.mktemp("cache")))
-        import jax
-
         jax.config.update("jax_compilation_cache_dir", folder)
         yield
 

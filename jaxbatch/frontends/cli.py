@@ -21,6 +21,7 @@ app = typer.Typer(
     help="An LLM inference engine in JAX.",
     add_completion=False,
     no_args_is_help=True,
+    rich_markup_mode=None,  # its tables cut long flags short
     pretty_exceptions_enable=False,
 )
 ConfigFile = Annotated[
@@ -29,8 +30,8 @@ ConfigFile = Annotated[
 
 
 @app.command()
-@with_flags(EngineConfig, "Engine", skip={"skip_tokenizer_init"})
-@with_flags(SamplingParams, "Sampling", skip={"seed", "max_tokens"})
+@with_flags(EngineConfig, skip={"skip_tokenizer_init"})
+@with_flags(SamplingParams, skip={"seed", "max_tokens"})
 def generate(
     prompts: Annotated[
         list[str] | None, typer.Argument(help="Default: the lines of standard input.")
@@ -43,9 +44,7 @@ def generate(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print each whole result as a line of JSON.")
     ] = False,
-    max_tokens: Annotated[
-        int, typer.Option(help="Most tokens in a sample.", rich_help_panel="Sampling")
-    ] = 256,
+    max_tokens: Annotated[int, typer.Option(help="Most tokens in a sample.")] = 256,
     **flags: Any,
 ) -> None:
     """Answer prompts."""
@@ -69,7 +68,7 @@ def generate(
 
 
 @app.command()
-@with_flags(EngineConfig, "Engine")
+@with_flags(EngineConfig)
 def bench(
     config: ConfigFile = None,
     workload: workloads.WorkloadName = "mixed",

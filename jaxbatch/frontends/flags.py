@@ -14,7 +14,7 @@ from jaxbatch.validation import Options
 Command = Callable[..., None]
 
 
-def with_flags(options: type[Options], panel: str, skip: Collection[str] = ()) -> Any:
+def with_flags(options: type[Options], skip: Collection[str] = ()) -> Any:
     """Give a command that takes `**flags` one flag for each field. A flag not given is None."""
 
     def decorate(command: Command) -> Command:
@@ -26,9 +26,9 @@ def with_flags(options: type[Options], panel: str, skip: Collection[str] = ()) -
             kind, text = _flag_type(field.annotation), field.description or ""
             if kind is dict:
                 kind, text = str, f"{text} As JSON."
-            shown = field.default if isinstance(field.default, str | int | float) else False
-            default = shown is not False and str(shown)
-            option = typer.Option(help=text, rich_help_panel=panel, show_default=default)
+            if isinstance(field.default, str | int | float):
+                text += f"  [default: {field.default}]"
+            option = typer.Option(help=text)
             annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
             parameters.append(
                 inspect.Parameter(

@@ -64,7 +64,7 @@ class XlaAttention:
         num_tokens, page_size = len(queries), keys.shape[2]
         seen = visibility(batch, num_tokens, window)
         operands = (queries, keys, values, batch, first_page, seen)
-        decode = Tiling.of(1, 64, min(128 * num_tokens, 2048), page_size)
+        decode = Tiling.of(1, 64, min(64 * max(num_tokens, 2), 2048), page_size)
         out = _attend(*operands, batch.query_lens == 1, decode, jnp.zeros_like(queries), None)
         if num_tokens == 1:
             return out
@@ -160,6 +160,7 @@ def _attend(
         scores = einsum("ihrd,ihkd->ihrk", q, _read_blocks(keys, pages)) * dim**-0.5
         row_tokens = jnp.repeat(tokens, group, axis=1)[:, None, :, None]
         offsets = block[:, None] * block_keys + jnp.arange(block_keys, dtype=jnp.int32)
+        offsets = jnp.where(used[:, None], offsets, -1)  # an unused item sees nothing
         visible = is_visible(jax.tree.map(lambda a: a[row_tokens], seen), offsets[:, None, None])
         scores = jnp.where(visible, scores, MASKED)
 

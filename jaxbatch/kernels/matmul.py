@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 # A CPU widens or repacks a matrix before it multiplies. In tiles, the copy stays in its cache.
-_TILE_ELEMENTS = 1 << 20
+_TILE_ELEMENTS = 1 << 21
 
 
 def einsum(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:

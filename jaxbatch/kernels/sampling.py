@@ -56,7 +56,7 @@ def _keep_likeliest(
         above = jnp.where(depth < trial[:, None], weights, 0).sum(-1)
         return jnp.where(above < wanted, trial, cut), None
 
-    bits = 1 << np.arange(31, dtype=np.int32)[::-1]
+    bits = 1 << jnp.arange(30, -1, -1, dtype=jnp.int32)
     cut, _ = lax.scan(decide, jnp.zeros(len(logits), jnp.int32), bits)
     return jnp.where((depth <= cut[:, None]) | ~enabled[:, None], logits, -jnp.inf)
 

@@ -29,7 +29,9 @@ class Rope:
     max_positions: int
 
     def __call__(self, positions: jax.Array) -> Rotation:  # [..., tokens]
-        angles = positions[..., None, None].astype(jnp.float32) * np.float32(self.frequencies)
+        angles = positions[..., None, None].astype(jnp.float32) * np.array(
+            self.frequencies, np.float32
+        )
         return Rotation(jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude)
 
     @classmethod

@@ -58,7 +58,7 @@ def kernel_error(kernel: PagedAttention, device: Any, shape: HeadShape, page_siz
     bounds = BatchBounds(64, len(query_lens), page_size, int(context_lens.max()))
     rng = np.random.default_rng(0)
     num_pages = bounds.sequences * -(-bounds.max_context // page_size)
-    table = rng.permutation(num_pages).astype(np.int32).reshape(bounds.sequences, -1)
+    table: Any = rng.permutation(num_pages).astype(np.int32).reshape(bounds.sequences, -1)
     pool = (num_pages, shape.kv_heads, page_size, shape.dim)
     arrays = [
         rng.standard_normal(size, np.float32).astype(jnp.bfloat16)

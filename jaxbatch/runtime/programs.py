@@ -9,6 +9,12 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+_CPU_OPTIONS: dict[str, Any] = {
+    # The default order widens all of a layer's weights first, and they leave the cache unused.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_cpu_prefer_vector_width": 512,
+}
+
 
 class Flat:
     """A pytree flattened once. Flattening modules at every launch would cost milliseconds."""
@@ -27,10 +33,7 @@ class Programs:
     def __init__(self, device: Any) -> None:
         self.sharding = jax.sharding.SingleDeviceSharding(device)
         self.compiled: dict[Any, jax.stages.Compiled] = {}
-        # XLA's default order for a CPU widens all of a layer's weights first, and they fall out of
-        # the cache before they are used.
-        cpu = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-        self._options = cpu if device.platform == "cpu" else {}
+        self._options = _CPU_OPTIONS if device.platform == "cpu" else {}
 
     def run(
         self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any
@@ -65,7 +68,7 @@ def bind(
 
 def enable_disk_cache() -> None:
     """Turn on JAX's persistent cache for this process, in the user's folder if they chose one."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    if jax.config.jax_compilation_cache_dir is None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxbatch"
         try:
             folder.mkdir(parents=True, exist_ok=True)

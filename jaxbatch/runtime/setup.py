@@ -51,7 +51,7 @@ class Setup:
                 f"max_model_len={max_model_len} exceeds the model's {limit} positions: lower it"
             )
         num_seats = config.max_num_seqs or (64 if on_cpu else 256)
-        max_tokens = config.max_num_batched_tokens or (256 if on_cpu else 4096)
+        max_tokens = config.max_num_batched_tokens or (512 if on_cpu else 4096)
         page_size = config.page_size
         heads = HeadShape(shape.num_attention_heads, shape.num_key_value_heads, head_dim(shape))
         attention = choose_attention(config.attention_backend, device, dtype, heads, page_size)

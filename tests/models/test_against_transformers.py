@@ -15,7 +15,9 @@ def assert_matches(llm, cases):
         (output,) = result.outputs
         assert output.token_ids == case["greedy"]
         logprobs = prompt_logprobs(result) + chosen(output.token_ids, output.logprobs)
-        np.testing.assert_allclose(logprobs, case["logprobs"], rtol=0, atol=1e-3)
+        error = np.abs(np.subtract(logprobs, case["logprobs"])).max()
+        print(f"largest logprob error {error:.1e}")
+        assert error < 1e-3
 
 
 @pytest.mark.parametrize("name", CONFIGS)

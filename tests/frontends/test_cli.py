@@ -1,0 +1,63 @@
+import io
+import json
+import sys
+
+import pytest
+
+from jaxbatch.frontends.cli import main
+from tests.tiny_models import SMOL
+
+SMALL = ["--model", SMOL, "--max-num-batched-tokens", "1", "--num-pages", "8", "--temperature", "0"]
+
+
+@pytest.fixture
+def jaxbatch(monkeypatch, capsys):
+    def call(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["jaxbatch", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_generate_answers_through_the_chat_template(jaxbatch):
+    code, out, _ = jaxbatch("generate", *SMALL, "What is the capital of France?")
+    assert (code, out) == (0, "The capital of France is Paris.\n")
+
+
+def test_generate_reads_lines_and_prints_json(jaxbatch):
+    flags = ["--no-chat", "--json", "--max-tokens", 2, "--logit-bias", '{"100": 100}', "--n", 2]
+    stdin = "\ufeff[bold]é\r\n\r\na\u2028b".encode()
+    code, out, _ = jaxbatch("generate", *SMALL, *flags, stdin=stdin)
+    rows = [json.loads(line) for line in out.splitlines()]
+    assert (code, [row["prompt"] for row in rows]) == (0, ["[bold]é", "a\u2028b"])
+    assert [output["token_ids"] for output in rows[0]["outputs"]] == [[100, 100]] * 2
+
+
+def test_bench_takes_a_config_file_and_flags_override_it(jaxbatch, tiny_folder, tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(f"model: {tiny_folder('llama')}\nskip_tokenizer_init: true\nmax_model_len: 9")
+    flags = ["--max-model-len", 128, "--max-num-seqs", 1, "--max-num-batched-tokens", 2]
+    code, out, _ = jaxbatch("bench", "--config", config, "--workload", "single", *flags)
+    report = json.loads(out)
+    assert code == 0
+    assert report["tokens_per_second"] == 64 / sorted(report["seconds"])[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["hi"], "--model"),
+        (["--model", SMOL], "no prompt"),
+        (["--model", SMOL, "--top-p", "nan", "hi"], "top_p=nan"),
+        (["--model", SMOL, "--hf-overrides", "{", "hi"], "--hf-overrides must be JSON"),
+        (["--config", "nowhere.yaml", "hi"], "nowhere.yaml"),
+        (["--model", SMOL, "--colour", "hi"], "No such option"),
+    ],
+)
+def test_a_mistake_is_a_message_and_status_2(jaxbatch, arguments, reason):
+    code, out, err = jaxbatch("generate", *arguments)
+    assert (code, out) == (2, "")
+    assert reason in err
