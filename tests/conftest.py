@@ -16,7 +16,7 @@ TINY_OPTIONS = {
     "dtype": "float32",
     "skip_tokenizer_init": True,
     "max_num_seqs": 8,
-    "max_num_batched_tokens": 32,
+    "max_num_batched_tokens": 8,
     "page_size": 4,
     "num_pages": 256,
 }
@@ -49,7 +49,7 @@ def llm(make_llm):
 
 @pytest.fixture(scope="session")
 def smol():
-    return LLM(tiny_models.SMOL, dtype="float32", max_num_batched_tokens=64, num_pages=64)
+    return LLM(tiny_models.SMOL, dtype="float32", max_num_batched_tokens=48, num_pages=64)
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,7 @@ class Programs:
     """Runs functions on one device. Keywords are static; each set of them is one program."""
 
     def __init__(self, device: Any) -> None:
-        self.sharding = jax.sharding.SingleDeviceSharding(device)
+        self.sharding = jax.sharding.make_single_device_sharding(device)
         self.compiled: dict[Any, jax.stages.Compiled] = {}
         self._options = _CPU_OPTIONS if device.platform == "cpu" else {}
 

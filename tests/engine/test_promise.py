@@ -30,7 +30,7 @@ PARAMS = [
 
 @pytest.fixture(scope="module")
 def alone(make_llm):
-    llm = make_llm(max_num_batched_tokens=64, page_size=16, enable_prefix_caching=False)
+    llm = make_llm(max_num_batched_tokens=48, page_size=16, enable_prefix_caching=False)
     return [run(llm, [prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS)]
 
 

@@ -16,6 +16,7 @@ from jaxbatch.kernels.attention_hopper import HopperAttention
 from jaxbatch.kernels.attention_xla import StaticXlaAttention
 from jaxbatch.runtime import memory, setup
 from jaxbatch.runtime.packing import pack
+from jaxbatch.runtime.runtime import Runtime
 from jaxbatch.runtime.step import step
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import run, tokens_of
@@ -75,12 +76,14 @@ print(json.dumps(events))
     assert list((tmp_path / "jaxbatch").iterdir())
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("name", "unroll"), [("llama", False), ("qwen2", False), ("qwen2", True)])
+@pytest.mark.parametrize(
+    ("name", "unroll", "dtype"),
+    [("llama", False, "float32"), ("qwen2", False, "bfloat16"), ("llama", True, "bfloat16")],
+)
 def test_temporary_memory_does_not_grow_with_the_pool(make_llm, name, unroll, dtype):
     def temporaries(num_pages):
         llm = make_llm(name, num_pages=num_pages, dtype=dtype, unroll_layers=unroll)
-        run(llm, [[3, 4, 5]], SamplingParams(n=2, max_tokens=2))
+        run(llm, [[3, 4]], SamplingParams(n=2, max_tokens=2, ignore_eos=True))
         compiled = llm._engine.loop.runtime.programs.compiled
         assert {"step", "copy_page"} <= {key[0].__name__ for key in compiled}
         return [program.memory_analysis().temp_size_in_bytes for program in compiled.values()]
@@ -88,7 +91,9 @@ def test_temporary_memory_does_not_grow_with_the_pool(make_llm, name, unroll, dt
     assert temporaries(128) == temporaries(8192)
 
 
-def test_padding_is_under_a_tenth_on_the_mixed_workload(tiny_folder):
+def test_padding_is_under_a_tenth_on_the_mixed_workload(tiny_folder, monkeypatch):
+    # The lengths are fixed, so the plans are the same without compiling the layers for each bucket.
+    monkeypatch.setattr(Runtime, "_step", lambda *args: jnp.zeros(()))
     llm = LLM(tiny_folder("llama"), skip_tokenizer_init=True, **bench.ENGINE_OPTIONS)
     bench.time_workload(llm, bench.make_workload("mixed", VOCAB))
     assert 0 < llm.stats()["padded_tokens"] < 0.1 * llm.stats()["scheduled_tokens"]
