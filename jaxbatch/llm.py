@@ -108,8 +108,8 @@ class LLM:
         return self._engine.loop.stats()
 
     def get_tokenizer(self) -> Any:
-        """The model's transformers tokenizer."""
-        return self._engine.checker.require_tokenizer("calls of get_tokenizer").inner
+        """A copy of the model's transformers tokenizer."""
+        return self._engine.checker.require_tokenizer("calls of get_tokenizer").callers_copy
 
     def close(self) -> None:
         """Abort open requests and free the device's memory."""

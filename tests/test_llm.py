@@ -156,6 +156,17 @@ def test_leaving_a_stream_aborts_it(llm, gate):
     assert llm.stats()["pages_in_use"] == 0
 
 
+def test_a_stream_collected_in_the_engines_thread_does_not_deadlock(llm, monkeypatch, expected):
+    streams, read = [], Launch.read
+    monkeypatch.setattr(Launch, "read", lambda launch: streams.clear() or read(launch))
+    stream = llm.stream(ids(PROMPT), greedy(400))
+    next(stream)
+    streams.append(stream)
+    del stream
+    assert llm.submit(ids(PROMPT), greedy(4)).result(60).outputs[0].token_ids == expected[:4]
+    assert not streams
+
+
 def test_cancelling_an_await_aborts(llm, gate):
     handle = llm.submit(ids(PROMPT), greedy(400))
     with pytest.raises(TimeoutError):

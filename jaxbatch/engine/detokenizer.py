@@ -22,16 +22,16 @@ class TokenBytes(dict[int, bytes]):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.special_ids = tokenizer.special_ids
-        self._inner = tokenizer.inner
+        self._tokenizer = tokenizer
         # Decoded after another token, since some decoders strip a text's leading space.
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
 
     def __missing__(self, token: int) -> bytes:
-        spelling = self._inner.convert_ids_to_tokens(token)
+        spelling, decode = self._tokenizer.spelling(token), self._tokenizer.decode
         if spelling is None:  # the model's vocabulary is padded beyond the tokenizer's
             spelling = text = ""
         else:
-            text = self._decode([*self._anchor, token])[len(self._decode(self._anchor)) :]
+            text = decode([*self._anchor, token])[len(decode(self._anchor)) :]
         self[token] = text.encode()
         if "\ufffd" in text:  # part of a character
             if byte := _BYTE_TOKEN.fullmatch(spelling):
@@ -39,9 +39,6 @@ class TokenBytes(dict[int, bytes]):
             elif all(letter in _ALPHABET for letter in spelling):
                 self[token] = bytes(_ALPHABET[letter] for letter in spelling)
         return self[token]
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._inner.decode(tokens, clean_up_tokenization_spaces=False)
 
 
 class Detokenizer:

@@ -42,13 +42,17 @@ class Engine:
     @contextmanager
     def running(self, requests: list[CheckedRequest]) -> Iterator[list[RequestHandle]]:
         """Submit requests together. However the block is left, they have ended afterwards."""
-        channels = self._open(requests)
+        channels, patience = self._open(requests), None
         try:
             self.loop.submit(channels)
             yield [RequestHandle(channel, self.loop.abort) for channel in channels]
+        except GeneratorExit:
+            # The garbage collector may be closing a dropped stream in the loop's own thread.
+            patience = 2.0
+            raise
         finally:
             for channel in self.loop.abort(*(c.transcript.request.id for c in channels)):
-                channel.closed.wait()
+                channel.closed.wait(patience)
 
     def _open(self, requests: list[CheckedRequest]) -> list[Channel]:
         with self._lock:

@@ -17,7 +17,7 @@ class Channel:
 
     def __init__(self, transcript: Transcript) -> None:
         self.transcript = transcript
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # the garbage collector can end an iteration anywhere
         self.listeners: list[Callable[[], None]] = []  # called at each change, under the lock
         self.closed = threading.Event()
         self.failure: BaseException | None = None
@@ -58,7 +58,7 @@ class Channel:
                 self.listeners.remove(listener)
 
     def _notify(self) -> None:
-        for listener in self.listeners:
+        for listener in tuple(self.listeners):
             listener()
 
 

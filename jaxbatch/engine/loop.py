@@ -21,7 +21,9 @@ class StepLoop:
         self._channels: dict[int, Channel] = {}  # by request id
         self._in_flight: deque[Launch] = deque()
         self._runtime_lock = threading.Lock()
-        self._lock = threading.Lock()  # guards the four below, and changes to the channels
+        # Guards the four below, and changes to the channels. Reentrant, because the garbage
+        # collector can close a stream, and so call `abort`, anywhere.
+        self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._arrivals: dict[int, Channel] = {}
         self._aborts: list[int] = []

@@ -1,5 +1,6 @@
 """Text in: prompts and conversations to token ids."""
 
+import copy
 import re
 import secrets
 import threading
@@ -73,7 +74,7 @@ class Tokenizer:
             return [hide(item) for item in value] if isinstance(value, list | tuple) else value
 
         def reveal(text: str) -> str:
-            return hidden.sub(lambda m: self.inner.convert_ids_to_tokens(int(m[1])), text)
+            return hidden.sub(lambda m: self.spelling(int(m[1])) or "", text)
 
         conversation = hide([_plain_message(message) for message in messages])
         try:
@@ -89,6 +90,21 @@ class Tokenizer:
             else:
                 ids += self.encode(reveal(part), add_special_tokens=False, as_text=True)
         return reveal(rendered), ids
+
+    def decode(self, tokens: list[int]) -> str:
+        with self._lock:
+            return self.inner.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def spelling(self, token: int) -> str | None:
+        """The token as the vocabulary lists it, if it does."""
+        with self._lock:
+            return self.inner.convert_ids_to_tokens(token)
+
+    @cached_property
+    def callers_copy(self) -> Any:
+        """One that callers may reconfigure without affecting the engine."""
+        with self._lock:
+            return copy.deepcopy(self.inner)
 
     @cached_property
     def _longest_token(self) -> int:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxbatch.errors import InputError
-from jaxbatch.kernels.matmul import einsum
+from jaxbatch.kernels.matmul import project
 from jaxbatch.models.rope import Rotation
 
 
@@ -39,7 +39,7 @@ class Linear(nnx.Module):
         self.bias = weight(outputs) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = einsum("...i,io->...o", x, self.weight[...])
+        y = project(x, self.weight[...])
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
@@ -112,8 +112,8 @@ class Attention(nnx.Module):
 
     def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
         queries, keys, values = (
-            project(x).reshape(*x.shape[:-1], -1, self.dim)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
+            linear(x).reshape(*x.shape[:-1], -1, self.dim)
+            for linear in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm is not None and self.k_norm is not None:
             queries, keys = self.q_norm(queries), self.k_norm(keys)

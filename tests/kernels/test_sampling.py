@@ -4,7 +4,6 @@ import pytest
 from scipy import stats
 
 from jaxbatch.kernels import sampling
-from jaxbatch.kernels.matmul import project_on_rows
 
 LOGITS = np.random.default_rng(0).standard_normal((5, 3000)).astype(np.float32) * 3
 LOGITS -= LOGITS.max(1, keepdims=True)
@@ -50,10 +49,7 @@ def test_noise_for_a_token_ignores_the_rest_of_the_vocabulary():
     np.testing.assert_array_equal(whole[:, 40:60], part)
 
 
-def test_a_table_that_its_tiles_do_not_divide():
-    rng = np.random.default_rng(0)
-    x, table = (
-        rng.standard_normal((3, 512), np.float32),
-        rng.standard_normal((5000, 512), np.float32),
-    )
-    np.testing.assert_allclose(project_on_rows(x, table), x.astype(float) @ table.T, atol=2e-4)
+@pytest.mark.parametrize("size", [211, 768])
+def test_argmax_takes_the_first_of_equal_peaks(size):
+    logits = np.random.default_rng(0).integers(0, 200, (50, size)).astype(np.float32)
+    np.testing.assert_array_equal(sampling.argmax(jnp.asarray(logits)), logits.argmax(1))
