@@ -25,6 +25,17 @@ IGNORED_VLLM_OPTIONS = frozenset(
         "use_tqdm_on_load",
     }
 )
+# vLLM scripts often spell out these defaults, which ask for nothing.
+_NEUTRAL_VLLM_VALUES = {
+    "download_dir": None,
+    "enable_prefix_caching": None,
+    "hf_overrides": None,
+    "kv_cache_dtype": "auto",
+    "load_format": "safetensors",
+    "quantization": None,
+    "seed": None,
+    "tokenizer": None,
+}
 
 
 class EngineConfig(Options):
@@ -82,7 +93,12 @@ class EngineConfig(Options):
             return values
         for name in sorted(IGNORED_VLLM_OPTIONS & values.keys()):
             warnings.warn(f"the vLLM option {name!r} has no effect in jaxbatch", stacklevel=5)
-        return {name: value for name, value in values.items() if name not in IGNORED_VLLM_OPTIONS}
+        return {
+            name: value
+            for name, value in values.items()
+            if name not in IGNORED_VLLM_OPTIONS
+            and (name, value) not in _NEUTRAL_VLLM_VALUES.items()
+        }
 
     @field_validator("model", mode="before")
     @classmethod

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from jaxbatch import EngineError, InputError, SamplingParams
+from jaxbatch.runtime.programs import Programs
 from jaxbatch.runtime.runtime import Launch, Runtime
 from tests.helpers import greedy, ids, run, tokens_of
 from tests.tiny_models import VOCAB, random_prompt
@@ -22,6 +23,14 @@ PROMPT = random_prompt(7)
 @pytest.fixture
 def expected(record):
     return record("llama")["cases"][1]["greedy"]
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A process that was started in the background ignores it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture
@@ -176,14 +185,25 @@ def test_cancelling_an_await_aborts(llm, gate):
 
 @pytest.mark.parametrize("use_tqdm", [False, True])
 def test_ctrl_c_leaves_no_page_held(llm, expected, gate, use_tqdm):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=lambda: gate.wait(60) and os.kill(os.getpid(), signal.SIGINT)).start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            llm.generate([ids(PROMPT)] * 30, greedy(400, n=2), use_tqdm=use_tqdm)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([ids(PROMPT)] * 30, greedy(400, n=2), use_tqdm=use_tqdm)
     assert llm.stats()["pages_in_use"] == 0
+    assert tokens_of(run(llm, [PROMPT], greedy(4))) == [[expected[:4]]]
+
+
+def test_ctrl_c_in_warmup_leaves_the_engine_usable(make_llm, expected, monkeypatch):
+    llm, run_program, sent = make_llm(), Programs.run, []
+
+    def interrupt_after_donating(*args, **options):
+        result = run_program(*args, **options)
+        if not sent:
+            sent.append(os.kill(os.getpid(), signal.SIGINT))
+        return result
+
+    monkeypatch.setattr(Programs, "run", interrupt_after_donating)
+    with pytest.raises(KeyboardInterrupt):
+        llm.warmup()
     assert tokens_of(run(llm, [PROMPT], greedy(4))) == [[expected[:4]]]
 
 

@@ -59,7 +59,7 @@ def test_a_bad_engine_option_is_named(make_llm, options, reason):
 
 def test_harmless_vllm_options_warn(make_llm):
     with pytest.warns(UserWarning, match="enforce_eager") as caught:
-        make_llm(enforce_eager=True, tensor_parallel_size=1)
+        make_llm(enforce_eager=True, tensor_parallel_size=1, quantization=None, seed=None)
     assert caught[0].filename.endswith("conftest.py")  # the caller's line
 
 

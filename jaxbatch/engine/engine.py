@@ -47,8 +47,8 @@ class Engine:
             self.loop.submit(channels)
             yield [RequestHandle(channel, self.loop.abort) for channel in channels]
         except GeneratorExit:
-            # The garbage collector may be closing a dropped stream in the loop's own thread.
-            patience = 2.0
+            # The garbage collector may be closing a dropped stream, where the loop cannot go on.
+            patience = 0 if self.loop.in_own_thread() else 2.0
             raise
         finally:
             for channel in self.loop.abort(*(c.transcript.request.id for c in channels)):

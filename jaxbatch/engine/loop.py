@@ -4,6 +4,7 @@ import atexit
 import threading
 import weakref
 from collections import ChainMap, deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 from jaxbatch.engine.handle import Channel
@@ -49,9 +50,24 @@ class StepLoop:
             return [channels[i] for i in open_ids]
 
     def warmup(self) -> None:
+        """In a thread, which Ctrl-C cannot stop between donating a pool and storing the next."""
         self._check_open()
-        with self._runtime_lock:
-            self.runtime.warmup()
+        interrupted = threading.Event()
+
+        def run() -> None:
+            with self._runtime_lock:
+                for _ in self.runtime.warmup():
+                    if interrupted.is_set():
+                        return
+
+        with ThreadPoolExecutor(1) as worker:
+            try:
+                worker.submit(run).result()
+            finally:
+                interrupted.set()
+
+    def in_own_thread(self) -> bool:
+        return self._thread is threading.current_thread()
 
     def close(self) -> None:
         """Abort all requests, wait for the device, and free its memory."""
@@ -98,7 +114,7 @@ class StepLoop:
     def _take_mail(self) -> bool:
         """Take in what other threads have posted. False, and the thread ends, if all is done."""
         with self._lock:
-            if self._thread is not threading.current_thread():  # its start was interrupted
+            if not self.in_own_thread():  # its start was interrupted
                 return False
             if not (self._channels or self._arrivals):
                 self._thread = None

@@ -22,7 +22,9 @@ class Tokenizer:
         if not any((folder / name).exists() for name in _VOCABULARY_FILES):
             raise InputError(f"{folder} holds no tokenizer; {remedy}")
         try:
-            self.inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.inner: Any = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, mistral_format=False
+            )
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"cannot load the tokenizer in {folder}: {error}; {remedy}") from error
         self._max_tokens = max_tokens
@@ -56,27 +58,28 @@ class Tokenizer:
             )
 
     def encode_chat(self, messages: Any, **options: Any) -> tuple[str, list[int]]:
-        """The rendered conversation and its ids. Only the template can write special tokens."""
+        """The rendered conversation and its ids. Messages and tools cannot write special tokens."""
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError(f"a conversation must be a list of messages, not {messages!r:.80}")
         if not (options.get("chat_template") or self.inner.chat_template):
             raise InputError("the model has no chat template: pass chat_template, or use generate")
 
         # While the template runs, a special token's spelling in a message hides behind its id.
-        mark = secrets.token_hex(8)
+        mark = str(10**18 + secrets.randbelow(10**18))  # digits survive a change of case
         hidden = re.compile(rf"{mark}(\d+);")
 
         def hide(value: Any) -> Any:
             if isinstance(value, str):
                 return self._special.sub(lambda m: f"{mark}{self._special_by_text[m[0]]};", value)
             if isinstance(value, Mapping):
-                return {key: hide(item) for key, item in value.items()}
+                return {hide(key): hide(item) for key, item in value.items()}
             return [hide(item) for item in value] if isinstance(value, list | tuple) else value
 
         def reveal(text: str) -> str:
             return hidden.sub(lambda m: self.spelling(int(m[1])) or "", text)
 
         conversation = hide([_plain_message(message) for message in messages])
+        options |= {name: hide(options[name]) for name in ("tools", "documents") if name in options}
         try:
             rendered = self.inner.apply_chat_template(conversation, tokenize=False, **options)
         except Exception as error:  # a template can raise anything

@@ -170,10 +170,13 @@ def _attend(
         earlier_peak = jnp.where(continues, earlier.peak, MASKED)
         peak = jnp.maximum(_max_among(same_tile, scores.max(-1)), earlier_peak)
         weights = jnp.exp(scores - peak[..., None])
-        decay = jnp.where(continues, jnp.exp(earlier_peak - peak), 0)
-        total = _sum_among(same_tile, weights.sum(-1)) + decay * earlier.total
+        decay = jnp.exp(earlier_peak - peak)
+        total = _sum_among(same_tile, weights.sum(-1)) + jnp.where(
+            continues, decay * earlier.total, 0
+        )
         mixed = einsum("ihrk,ihkd->ihrd", weights.astype(values.dtype), _read_blocks(values, pages))
-        weighted = _sum_among(same_tile, mixed) + decay[..., None] * earlier.weighted
+        carried = jnp.where(continues[..., None], decay[..., None] * earlier.weighted, 0)
+        weighted = _sum_among(same_tile, mixed) + carried
 
         result = (weighted / total[..., None]).astype(out.dtype)
         result = result.reshape(pass_items, kv_heads, tile_tokens, group, dim).swapaxes(1, 2)
@@ -214,4 +217,6 @@ def _sum_among(among: jax.Array, x: jax.Array) -> jax.Array:
     """The same for the sum. Unlike a scatter on a GPU, a product adds in a fixed order."""
     if len(x) == 1:
         return x
-    return einsum("ij,jn->in", among.astype(x.dtype), x.reshape(len(x), -1)).reshape(x.shape)
+    # One sequence's NaN must not reach the others as 0 * NaN. Its own tile ends as 0 / 0.
+    finite = jnp.where(jnp.isfinite(x), x, 0).reshape(len(x), -1)
+    return einsum("ij,jn->in", among.astype(x.dtype), finite).reshape(x.shape)

@@ -13,16 +13,25 @@ from jaxbatch.models.qwen3 import Qwen3
 
 FAMILIES = {family.model_type: family for family in (Llama, Mistral, Qwen2, Qwen3)}
 
-# Keys that every family reads, though not every config class declares them. Most are old spellings.
-_SHARED_KEYS = {"head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta", "torch_dtype"}
+# Keys that every family reads, though not every config class declares them.
+_SHARED_KEYS = {"head_dim", "partial_rotary_factor", "torch_dtype"}
 # Keys that say nothing about the forward pass. So do those that begin with "_" or "unsloth".
 _METADATA_KEYS = {
+    "attn_implementation",
+    "do_sample",
     "gradient_checkpointing",
     "is_llama_config",
     "max_length",
+    "max_new_tokens",
     "max_sequence_length",
     "model_type",
+    "output_past",
     "pretraining_tp",
+    "repetition_penalty",
+    "temperature",
+    "tokenizer_class",
+    "top_k",
+    "top_p",
     "transformers.js_config",
     "use_flash_attn",
 }
@@ -37,10 +46,11 @@ _SIZES = (
 )
 
 
-def parse_config(values: dict[str, Any]) -> tuple[type[CausalLM], Any]:
+def parse_config(values: dict[str, Any], overrides: dict[str, Any]) -> tuple[type[CausalLM], Any]:
     """The family, and transformers' config object with its defaults filled in."""
     from transformers import CONFIG_MAPPING
 
+    values = _override(values, overrides)
     model_type = values.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise InputError(
@@ -55,20 +65,25 @@ def parse_config(values: dict[str, Any]) -> tuple[type[CausalLM], Any]:
     known = (
         {field.name for field in dataclasses.fields(config_class)} | _SHARED_KEYS | _METADATA_KEYS
     )
-    for key, value in values.items():
-        is_set = value is False if key == "is_causal" else bool(value)
-        if is_set and key not in known and not key.startswith(("_", "unsloth")):
-            raise InputError(
-                f"config.json sets {key}={value!r}, which is not implemented for {model_type}; "
-                f"if it does not affect the model's output, pass hf_overrides={{{key!r}: None}}"
-            )
+    unknown = {
+        key: value
+        for key, value in values.items()
+        if (value is False if key == "is_causal" else value)
+        and key not in known
+        and not key.startswith(("_", "unsloth"))
+    }
+    if unknown:
+        raise InputError(
+            f"config.json sets {unknown}, which is not implemented for {model_type}; if it does "
+            f"not affect the model's output, pass hf_overrides={dict.fromkeys(unknown)}"
+        )
     try:
         config = config_class(**copy.deepcopy(values))
     except Exception as error:  # transformers' validators raise many types
         raise InputError(f"config.json is not valid: {error}") from error
 
-    for key in (*_SIZES, "sliding_window"):
-        if (size := getattr(config, key, None)) is not None and size < 1:
+    for key in (*_SIZES, "sliding_window", "head_dim", "rms_norm_eps"):
+        if (size := getattr(config, key, None)) is not None and not size > 0:
             raise InputError(f"config.json sets {key}={size}, which must be positive")
     if config.num_attention_heads % config.num_key_value_heads:
         raise InputError(
@@ -76,3 +91,23 @@ def parse_config(values: dict[str, Any]) -> tuple[type[CausalLM], Any]:
             f"of num_key_value_heads={config.num_key_value_heads}"
         )
     return family, config
+
+
+def _override(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """An override of RoPE wins in either spelling. A new scaling keeps the file's `rope_theta`."""
+
+    def scaling(config: dict[str, Any]) -> dict[str, Any]:
+        found = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        if not isinstance(found, dict):
+            raise InputError(f"rope_scaling or rope_parameters must be a mapping, not {found!r}")
+        return found
+
+    rescaled = overrides.keys() & {"rope_scaling", "rope_parameters"}
+    rope = dict(scaling(overrides if rescaled else values))
+    for source in (values, scaling(values), overrides, scaling(overrides)):
+        if "rope_theta" in source:
+            rope["rope_theta"] = source["rope_theta"]
+    merged = values | overrides | {"rope_parameters": rope}
+    return {
+        key: value for key, value in merged.items() if key not in ("rope_scaling", "rope_theta")
+    }

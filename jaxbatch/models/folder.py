@@ -1,6 +1,7 @@
 """Finds a model's files, on disk or on the Hugging Face hub."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,9 @@ class ModelFolder:
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> "ModelFolder":
         path = Path(model).expanduser()
-        if path.is_dir():
+        if os.path.isdir(path):
             return cls(path)
-        if path.exists() or model.startswith(("/", ".", "~")):
+        if os.path.exists(path) or model.startswith(("/", ".", "~")):
             raise InputError(f"model={model!r} is not a folder: give a model's folder or hub name")
         return cls(_download(model, revision, _SMALL_FILES), model, revision)
 
@@ -48,8 +49,11 @@ class ModelFolder:
 
     def weight_files(self) -> list[Path]:
         names, index = ["model.safetensors"], "model.safetensors.index.json"
-        if (self.path / index).exists():
-            names = sorted(set(self.read_json(index).get("weight_map", {}).values()))
+        if (self.path / index).exists() and not (self.path / names[0]).exists():
+            files = self.read_json(index).get("weight_map")
+            if not isinstance(files, dict):
+                raise InputError(f"{self.path / index} has no weight_map")
+            names = sorted(set(map(str, files.values())))
         path = self.path
         if self.hub_name and not all((path / name).exists() for name in names):
             path = _download(self.hub_name, self.revision, names)

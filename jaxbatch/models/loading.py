@@ -23,7 +23,7 @@ class ModelSource:
         cls, model: str, revision: str | None = None, overrides: dict[str, Any] | None = None
     ) -> "ModelSource":
         folder = ModelFolder.open(model, revision)
-        return cls(folder, *parse_config(folder.read_json("config.json") | (overrides or {})))
+        return cls(folder, *parse_config(folder.read_json("config.json"), overrides or {}))
 
     def eos_token_ids(self) -> frozenset[int]:
         named = [self.config.eos_token_id]

@@ -38,14 +38,20 @@ class Rope:
     def of(cls, config: Any, dim: int) -> "Rope":
         options = {k: v for k, v in config.rope_parameters.items() if v is not None}
         options.pop("type", None)  # the old spelling of rope_type, which transformers has copied
-        kind, theta = options.pop("rope_type"), options.pop("rope_theta")
+        kind, theta = options.pop("rope_type"), options.pop("rope_theta", None)
         if kind not in _SCALINGS:
             raise InputError(
                 f"rope_type={kind!r} is not implemented; these are: {', '.join(_SCALINGS)}"
             )
+        numbers = {k: v for k, v in options.items() if k.endswith(("factor", "embeddings"))}
+        for key, value in (numbers | {"rope_theta": theta}).items():
+            if not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise InputError(f"RoPE's {key}={value!r} must be a positive number")
         if options.get("partial_rotary_factor") == 1:
             del options["partial_rotary_factor"]
         max_positions = config.max_position_embeddings
+        if kind == "linear":
+            max_positions = int(max_positions * max(options["factor"], 1))
         if kind == "yarn":
             original = options["original_max_position_embeddings"]
             factor = options.setdefault("factor", max_positions / original)
@@ -56,7 +62,10 @@ class Rope:
         base = 1 / (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
         frequencies, magnitude = _SCALINGS[kind](base, theta, options)
         if options:
-            raise InputError(f"with rope_type={kind!r}, {options} is not implemented")
+            raise InputError(
+                f"with rope_type={kind!r}, {options} is not implemented; "
+                "to run without it, give rope_parameters in hf_overrides"
+            )
         return cls(tuple(frequencies.tolist()), float(magnitude), max_positions)
 
 

@@ -45,13 +45,18 @@ def pages_that_fit(device: Any, utilization: float, footprint: Footprint, wanted
 
 
 def default_num_pages(
-    device: Any, fitting: int, page_bytes: int, sequence_pages: int, num_seats: int
+    device: Any,
+    fitting: int,
+    page_bytes: int,
+    sequence_pages: int,
+    num_seats: int,
+    length_given: bool,
 ) -> int:
     # Free memory wavers from run to run. Rounding keeps the programs' shapes, and so their cache.
     step = 1 << max(fitting.bit_length() - 5, 0)
     limits = [fitting // step * step, sequence_pages * num_seats]
     if device.platform == "cpu":
-        limits.append(max(_CPU_POOL_BYTES // page_bytes, sequence_pages))
+        limits.append(max(_CPU_POOL_BYTES // page_bytes, sequence_pages if length_given else 1))
     return min(limits)
 
 

@@ -1,5 +1,6 @@
 """Launches plans on the device, and reads their results later."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, chain, islice
 from typing import Any
@@ -98,13 +99,14 @@ class Runtime:
             tokens.copy_to_host_async()
         return Launch(plan, done, tokens, scores, self._score_prompts(plan, ends))
 
-    def warmup(self) -> None:
-        """Compile and run every program, on padding, which changes no state."""
+    def warmup(self) -> Iterator[None]:
+        """Compile and run every program on padding, which changes no state. Yields between them."""
         self._copy_page(0, 0)
         for bounds in map(self.bounds, self.capacity.buckets):
             for work in self.setup.attention.work_sizes(bounds):
                 self._step(pack((), bounds), bounds, work).block_until_ready()
-        self._sampler.warmup(self._ends, self._activations)
+                yield
+        yield from self._sampler.warmup(self._ends, self._activations)
 
     def close(self) -> None:
         """Free the device's memory now, whoever still refers to this object."""

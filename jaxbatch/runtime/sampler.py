@@ -4,6 +4,7 @@ Sampling is a chain of small programs. The host leaves out the links that no row
 add programs rather than multiply them, and the device never branches on data.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -95,7 +96,7 @@ class Sampler:
             for block in np.split(pairs, pairs.shape[1] // SCORE_ROWS, axis=1)
         ]
 
-    def warmup(self, ends: Flat, activations: jax.Array) -> None:
+    def warmup(self, ends: Flat, activations: jax.Array) -> Iterator[None]:
         """Run every program on padding alone, which changes no seat."""
         self._set_seat(self._num_seats, SeatTables.empty(1, self._vocab_size))
         for num_top in self._top_sizes:
@@ -105,6 +106,7 @@ class Sampler:
             for everything, num_top in zip((False, True), self._top_sizes):
                 links = Links(everything, everything, everything, everything, num_top)
                 jax.block_until_ready(self._sample(ends, activations, rows, links))
+                yield
 
     def _set_seat(self, seat: int, rows: SeatTables) -> None:
         self.tables = self._run(set_seat, self.tables, np.int32(seat), rows, donate=(0,))

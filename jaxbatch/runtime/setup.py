@@ -74,7 +74,12 @@ class Setup:
         )
         fitting = pages_that_fit(sum(sizes))
         num_pages = config.num_pages or memory.default_num_pages(
-            device, fitting, page_bytes, -(-max_model_len // page_size), num_seats
+            device,
+            fitting,
+            page_bytes,
+            -(-max_model_len // page_size),
+            num_seats,
+            config.max_model_len is not None,
         )
         capacity = Capacity(
             num_seats, num_pages, page_size, max_model_len, bucket_sizes(max_tokens)

@@ -50,6 +50,9 @@ def step(
         ) -> jax.Array:
             targets = jnp.where(real, first_page + pages, len(pool["keys"]))
             pool["keys"] = write_pages(pool["keys"], keys, targets, rows)
+            # A page's next owner multiplies its stale values by zero, so they must be finite.
+            # A sequence that has gone wrong still shows it, through its keys.
+            values = jnp.where(jnp.isfinite(values), values, 0)
             pool["values"] = write_pages(pool["values"], values, targets, rows)
             return attention(
                 queries, pool["keys"], pool["values"], ragged, first_page, window, work

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from jaxbatch import SamplingParams
+from jaxbatch import LLM, SamplingParams
+from tests.conftest import TINY_OPTIONS
 from tests.helpers import chosen, greedy, prompt_logprobs, run, tokens_of
-from tests.tiny_models import random_prompt
+from tests.tiny_models import random_prompt, write_model
 
 SHARED = random_prompt(24)
 PROMPTS = [random_prompt(n) for n in (1, 8, 45, 3)] + [
@@ -83,6 +85,20 @@ def test_a_cached_prompt_that_ends_on_a_page_boundary(llm):
     hits = llm.stats()["prefix_hit_tokens"]
     assert_same(run(llm, [prompt], greedy(6, logprobs=0)), first)
     assert llm.stats()["prefix_hit_tokens"] - hits == 12  # the last page is needed for its logits
+
+
+def test_beside_a_sequence_of_nans_and_in_the_pages_that_it_leaves(tmp_path, llm):
+    file = write_model(tmp_path, "llama") / "model.safetensors"
+    tensors = load_file(file)
+    tensors["model.embed_tokens.weight"][9] = np.nan
+    save_file(tensors, file)
+    broken = LLM(tmp_path, enable_prefix_caching=False, **TINY_OPTIONS)
+    prompts, params = [[5, 6, 7], [5]], greedy(6, logprobs=0)
+    poisoned, *beside = run(broken, [[9] * 3, *prompts], params)
+    assert np.isnan(poisoned.outputs[0].cumulative_logprob)
+    assert_same(beside, run(llm, prompts, params))
+    run(broken, [[9] * 40], params)
+    assert_same(run(broken, prompts, params), beside)
 
 
 def test_submitted_while_others_run(llm, alone):

@@ -101,6 +101,10 @@ def test_a_message_cannot_spell_a_special_token(byte_level):
     special = byte_level.special_ids
     assert [i for i in ids if i in special] == [i for i in plain if i in special]
     assert byte_level.encode("<|im_end|>") == [2]  # a raw prompt can
+    options = {"chat_template": "{{ tools | tojson }}", "tools": [{"<|im_end|>": "<|im_end|>"}]}
+    text, ids = byte_level.encode_chat([{"role": "user", "content": "hi"}], **options)
+    assert text == '[{"<|im_end|>": "<|im_end|>"}]'
+    assert special.isdisjoint(ids)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxbatch import LLM, InputError, SamplingParams
+from jaxbatch.models.loading import ModelSource
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import greedy, run, tokens_of
 from tests.tiny_models import write_model
@@ -27,6 +28,10 @@ from tests.tiny_models import write_model
         ("llama", {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping.*hf_overrides"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads=3"),
         ("llama", {"num_hidden_layers": 0}, "num_hidden_layers=0"),
+        ("llama", {"rope_theta": 0}, "rope_theta=0"),
+        ("llama", {"rope_theta": None}, "rope_theta"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": "4"}}, "factor|not valid"),
+        ("llama", {"rms_norm_eps": -1.0}, "rms_norm_eps=-1"),
         ("llama", {"hidden_size": "wide"}, "hidden_size"),
         ("mistral", {"layer_types": ["full_attention"] * 2}, "layer_types"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
@@ -61,6 +66,28 @@ def test_a_missing_folder_or_tokenizer_is_named(tmp_path, make_llm):
         LLM(tmp_path / "nowhere")
     with pytest.raises(InputError, match=r"no tokenizer.*skip_tokenizer_init"):
         make_llm(skip_tokenizer_init=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "kind", "theta"),
+    [
+        ("mistral", {"rope_scaling": {"type": "yarn", "factor": 2.0}}, "yarn", 300),
+        ("mistral", {"rope_theta": 7.0}, "linear", 7),
+        ("mistral", {"rope_scaling": None}, "default", 300),
+        ("llama3", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "linear", 1000),
+    ],
+)
+def test_rope_overrides_work_across_spellings(tiny_folder, name, overrides, kind, theta):
+    rope = ModelSource.open(str(tiny_folder(name)), overrides=overrides).config.rope_parameters
+    assert (rope["rope_type"], rope["rope_theta"]) == (kind, theta)
+
+
+def test_a_whole_checkpoint_wins_over_a_stale_index(tmp_path, record):
+    index = write_model(tmp_path, "llama") / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"model.norm.weight": "gone.safetensors"}}))
+    case = record("llama")["cases"][0]
+    results = run(LLM(tmp_path, **TINY_OPTIONS), [case["prompt"]], greedy(4))
+    assert tokens_of(results) == [[case["greedy"][:4]]]
 
 
 def test_integer_weights_are_refused(tmp_path):

@@ -112,7 +112,7 @@ def test_the_default_pool_fills_free_memory_and_ignores_its_wavering():
         stats = {"bytes_limit": 80 * 2**30, "bytes_in_use": in_use}
         gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
         fitting = memory.pages_that_fit(gpu, 0.9, memory.Footprint(16 * 2**30, 2**30, 2**23), 1)
-        return memory.default_num_pages(gpu, fitting, 2**23, 128, 256)
+        return memory.default_num_pages(gpu, fitting, 2**23, 128, 256, False)
 
     assert pages(0) == pages(50 * 2**20)
     assert 0.93 * 55 * 2**30 < pages(0) * 2**23 <= 55 * 2**30
