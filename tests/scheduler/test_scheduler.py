@@ -23,6 +23,7 @@ class Simulation:
         self.scheduler = Scheduler(self.capacity, cache)
         self.depth = depth
         self.memory = {}  # (page, row): the context whose last token's KV is there
+        self.cached = {}  # by digest: the rows of the page first cached under it
         self.last_token = {}  # by seat
         self.in_flight = deque()
         self.plans, self.requests, self.ended = [], [], []
@@ -109,6 +110,9 @@ class Simulation:
         assert reservations.pool.num_held == len(held)
         seats = [s.seat for s in sequences if s.seat is not None] + reservations.free_seats
         assert sorted(seats) == list(range(self.capacity.num_seats))
+        for digest, page in reservations.pool._page_of.items():  # a cached page never changes
+            rows = [self.memory[page, row] for row in range(self.capacity.page_size)]
+            assert self.cached.setdefault(digest, rows) == rows
         for plan, _ in self.in_flight:  # whoever has work in flight still has its seat and pages
             for chunk in plan.chunks:
                 sequence = self.scheduler.groups[chunk.request.id].sequences[chunk.sample_index]
