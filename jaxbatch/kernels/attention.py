@@ -41,11 +41,13 @@ class PagedAttention(Protocol):
 
     def work_sizes(self, bounds: BatchBounds) -> tuple[int, ...]:
         """Every value that `work_size` can return."""
+        return (0,)
 
     def work_size(
         self, bounds: BatchBounds, query_lens: np.ndarray, context_lens: np.ndarray
     ) -> int:
         """The smallest size that covers this batch."""
+        return 0
 
     def __call__(
         self,

@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxbatch.kernels.attention import (
     MASKED,
-    BatchBounds,
+    PagedAttention,
     RaggedBatch,
     Visibility,
     cut_tiles,
@@ -48,20 +48,12 @@ def unsupported(dtype: jnp.dtype, group: int, dim: int, page_size: int) -> str |
 
 
 @dataclass(frozen=True)
-class HopperAttention:
+class HopperAttention(PagedAttention):
     target_blocks: int = 528  # split contexts until there are this many: four for each of 132 SMs
     min_split_blocks: int = 4  # key blocks; a shorter run would not repay its start
     interpret: Any = None  # Pallas' InterpretGPUParams, to run without a GPU
 
     name = "hopper"
-
-    def work_sizes(self, bounds: BatchBounds) -> tuple[int, ...]:
-        return (0,)
-
-    def work_size(
-        self, bounds: BatchBounds, query_lens: np.ndarray, context_lens: np.ndarray
-    ) -> int:
-        return 0
 
     def __call__(
         self,

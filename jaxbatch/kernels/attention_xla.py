@@ -16,6 +16,7 @@ from jax import lax
 from jaxbatch.kernels.attention import (
     MASKED,
     BatchBounds,
+    PagedAttention,
     RaggedBatch,
     Visibility,
     cut_tiles,
@@ -38,18 +39,10 @@ class Tiling(NamedTuple):
 
 
 @dataclass(frozen=True)
-class XlaAttention:
+class XlaAttention(PagedAttention):
     """For CPUs: decodes and longer chunks are tiled apart, and each loop ends with its work."""
 
     name = "xla"
-
-    def work_sizes(self, bounds: BatchBounds) -> tuple[int, ...]:
-        return (0,)
-
-    def work_size(
-        self, bounds: BatchBounds, query_lens: np.ndarray, context_lens: np.ndarray
-    ) -> int:
-        return 0
 
     def __call__(
         self,
@@ -73,7 +66,7 @@ class XlaAttention:
 
 
 @dataclass(frozen=True)
-class StaticXlaAttention:
+class StaticXlaAttention(PagedAttention):
     """For GPUs, where a data-dependent loop waits on the host: `work` is the number of passes."""
 
     name = "xla"

@@ -83,10 +83,10 @@ class Runtime:
         """Queue a plan's work on the device without waiting for it."""
         for source, target in plan.page_copies:
             self._copy_page(source, target)
-        ends = list(accumulate(len(chunk.tokens) for chunk in plan.chunks))
-        bounds = self.bounds(bucket_for(ends[-1], self.capacity.buckets))
-        self.scheduled_tokens += ends[-1]
-        self.padded_tokens += bounds.tokens - ends[-1]
+        chunk_ends = list(accumulate(len(chunk.tokens) for chunk in plan.chunks))
+        bounds = self.bounds(bucket_for(chunk_ends[-1], self.capacity.buckets))
+        self.scheduled_tokens += chunk_ends[-1]
+        self.padded_tokens += bounds.tokens - chunk_ends[-1]
         packed = pack(plan.chunks, bounds)
         batch = MicroBatch.view(packed, bounds)
         work = self.setup.attention.work_size(bounds, batch.query_lens, batch.context_lens)
@@ -94,10 +94,10 @@ class Runtime:
 
         tokens = scores = None
         if sampling := [chunk for chunk in plan.chunks if chunk.samples]:
-            indices = [end - 1 for chunk, end in zip(plan.chunks, ends) if chunk.samples]
+            indices = [end - 1 for chunk, end in zip(plan.chunks, chunk_ends) if chunk.samples]
             tokens, scores = self._sampler.sample(self._ends, self._activations, sampling, indices)
             tokens.copy_to_host_async()
-        return Launch(plan, done, tokens, scores, self._score_prompts(plan, ends))
+        return Launch(plan, done, tokens, scores, self._score_prompts(plan, chunk_ends))
 
     def warmup(self) -> Iterator[None]:
         """Compile and run every program on padding, which changes no state. Yields between them."""
@@ -142,11 +142,11 @@ class Runtime:
             copy_page, self._pools, *pages, donate=(0,), num_pages=self.capacity.num_pages
         )
 
-    def _score_prompts(self, plan: Plan, ends: list[int]) -> list[DeviceScores]:
+    def _score_prompts(self, plan: Plan, chunk_ends: list[int]) -> list[DeviceScores]:
         indices: list[int] = []
         targets: list[int] = []
         num_top = 0
-        for chunk, end in zip(plan.chunks, ends):
+        for chunk, end in zip(plan.chunks, chunk_ends):
             if chunk.scored:
                 shift = end - len(chunk.tokens) - chunk.start
                 indices += range(chunk.scored.start + shift, chunk.scored.stop + shift)

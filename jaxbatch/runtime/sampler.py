@@ -90,7 +90,7 @@ class Sampler:
         """The scores of `SCORE_ROWS` targets at a time; the last are padded."""
         pairs = np.zeros((2, -(-len(indices) // SCORE_ROWS) * SCORE_ROWS), np.int32)
         pairs[:, : len(indices)] = indices, targets
-        num_top = bucket_for(min(num_top, self._vocab_size), self._top_sizes)
+        num_top = self._top_size(num_top)
         return [
             self._run(_score_prompt, ends, activations, block, num_top=num_top)
             for block in np.split(pairs, pairs.shape[1] // SCORE_ROWS, axis=1)
@@ -107,6 +107,9 @@ class Sampler:
                 links = Links(everything, everything, everything, everything, num_top)
                 jax.block_until_ready(self._sample(ends, activations, rows, links))
                 yield
+
+    def _top_size(self, num_top: int) -> int:
+        return bucket_for(min(num_top, self._vocab_size), self._top_sizes)
 
     def _set_seat(self, seat: int, rows: SeatTables) -> None:
         self.tables = self._run(set_seat, self.tables, np.int32(seat), rows, donate=(0,))
@@ -131,7 +134,7 @@ class Sampler:
         )
         if links.num_top is None:
             return tokens, None
-        num_top = bucket_for(min(links.num_top, self._vocab_size), self._top_sizes)
+        num_top = self._top_size(links.num_top)
         reported = logits if self._processed_logprobs else raw
         return tokens, self._run(sampling.score, reported, tokens, num_top=num_top)
 
