@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.matmul import einsum, project_on_rows
-from jaxbatch.models.layers import DecoderLayer, RMSNorm, Table, head_dim
+from jaxbatch.models.layers import Context, DecoderLayer, RMSNorm, Table, head_dim
 from jaxbatch.models.rope import Rope
 
 
@@ -57,9 +57,9 @@ class CausalLM(nnx.Module):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Logits [..., tokens, vocabulary] with no cache. Differentiable; pad on the right."""
         x = self.ends.embed(tokens)
-        rotation = self.ends.rope(jnp.arange(tokens.shape[-1]))
+        context = Context(self.ends.rope(jnp.arange(tokens.shape[-1])), plain_attention)
         for layer in self.layers:
-            x = layer(x, rotation, plain_attention)
+            x = layer(x, context)
         return self.ends.logits(x)
 
 

@@ -2,9 +2,11 @@
 
 Modules are built empty: a weight holds only its shape until it is loaded. A weight's path in the
 module is its name in a Hugging Face checkpoint. Activations are `[..., tokens, width]`.
+A device may hold only a part of each `Axis`, so layers take such sizes from their arrays.
 """
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from flax import nnx
 
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.matmul import project
+from jaxbatch.models.axes import Axis, Dimension, full_shape
 from jaxbatch.models.rope import Rotation
 
 
@@ -28,18 +31,31 @@ class Attend(Protocol):
         ...
 
 
-def weight(*shape: int, transposed: bool = False) -> nnx.Param[Any]:
+class Context(NamedTuple):
+    """What a layer is handed beside its input."""
+
+    rotation: Rotation
+    attend: Attend
+    # Adds up a product over the devices that each hold a part of its inner axis.
+    total: Callable[[jax.Array], jax.Array] = lambda whole: whole
+
+
+def weight(*dimensions: Dimension, transposed: bool = False) -> nnx.Param[Any]:
     """`transposed`: the checkpoint holds the matrix the other way round."""
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), transposed=transposed)
+    empty = jax.ShapeDtypeStruct(full_shape(dimensions), jnp.float32)
+    return nnx.Param(empty, dimensions=dimensions, transposed=transposed)
 
 
 class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
+    def __init__(self, inputs: Dimension, outputs: Dimension, bias: bool) -> None:
         self.weight = weight(inputs, outputs, transposed=True)
         self.bias = weight(outputs) if bias else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context | None = None) -> jax.Array:
+        """Pass `context` if the inputs are an `Axis`."""
         y = project(x, self.weight[...])
+        if context is not None:
+            y = context.total(y)
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
@@ -47,7 +63,7 @@ class Table(nnx.Module):
     """A row for each token: the embedding, or the head."""
 
     def __init__(self, vocab_size: int, width: int) -> None:
-        self.weight = weight(vocab_size, width)
+        self.weight = weight(Axis("vocabulary", vocab_size), width)
 
 
 class RMSNorm(nnx.Module):
@@ -63,13 +79,14 @@ class RMSNorm(nnx.Module):
 
 class GatedMLP(nnx.Module):
     def __init__(self, width: int, inner: int, bias: bool = False) -> None:
-        self.gate_proj = Linear(width, inner, bias)
-        self.up_proj = Linear(width, inner, bias)
-        self.down_proj = Linear(inner, width, bias)
+        axis = Axis("inner", inner)
+        self.gate_proj = Linear(width, axis, bias)
+        self.up_proj = Linear(width, axis, bias)
+        self.down_proj = Linear(axis, width, bias)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         gate = jax.nn.silu(self.gate_proj(x).astype(jnp.float32))
-        return self.down_proj((gate * self.up_proj(x)).astype(x.dtype))
+        return self.down_proj((gate * self.up_proj(x)).astype(x.dtype), context)
 
 
 def head_dim(config: Any) -> int:
@@ -101,24 +118,26 @@ class Attention(nnx.Module):
         window: int | None = None,
     ) -> None:
         width, dim = config.hidden_size, head_dim(config)
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self.dim, self.window = dim, window
-        self.q_proj = Linear(width, self.heads * dim, qkv_bias)
-        self.k_proj = Linear(width, self.kv_heads * dim, qkv_bias)
-        self.v_proj = Linear(width, self.kv_heads * dim, qkv_bias)
-        self.o_proj = Linear(self.heads * dim, width, out_bias)
+        heads = Axis("heads", config.num_attention_heads, dim)
+        kv_heads = Axis("kv_heads", config.num_key_value_heads, dim)
+        self.kv_heads, self.dim, self.window = kv_heads.count, dim, window
+        self.q_proj = Linear(width, heads, qkv_bias)
+        self.k_proj = Linear(width, kv_heads, qkv_bias)
+        self.v_proj = Linear(width, kv_heads, qkv_bias)
+        self.o_proj = Linear(heads, width, out_bias)
         self.q_norm = RMSNorm(dim, config.rms_norm_eps) if qk_norm else None
         self.k_norm = RMSNorm(dim, config.rms_norm_eps) if qk_norm else None
 
-    def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         queries, keys, values = (
             linear(x).reshape(*x.shape[:-1], -1, self.dim)
             for linear in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm is not None and self.k_norm is not None:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
-        out = attend(rotation.apply(queries), rotation.apply(keys), values, self.window)
-        return self.o_proj(out.reshape(*x.shape[:-1], -1))
+        rotate = context.rotation.apply
+        out = context.attend(rotate(queries), rotate(keys), values, self.window)
+        return self.o_proj(out.reshape(*x.shape[:-1], -1), context)
 
 
 class DecoderLayer(nnx.Module):
@@ -128,11 +147,11 @@ class DecoderLayer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = mlp
 
-    def paged_state(self) -> dict[str, tuple[int, int]]:
+    def paged_state(self) -> dict[str, tuple[Dimension, Dimension]]:
         """What the layer keeps for each token: (heads, dim) by name."""
-        shape = (self.self_attn.kv_heads, self.self_attn.dim)
+        shape = (Axis("kv_heads", self.self_attn.kv_heads), self.self_attn.dim)
         return {"keys": shape, "values": shape}
 
-    def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
-        x += self.self_attn(self.input_layernorm(x), rotation, attend)
-        return x + self.mlp(self.post_attention_layernorm(x))
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        x += self.self_attn(self.input_layernorm(x), context)
+        return x + self.mlp(self.post_attention_layernorm(x), context)

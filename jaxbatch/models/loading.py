@@ -47,4 +47,4 @@ class ModelSource:
         """The whole module, for use without the engine."""
         described = self.describe(dtype)
         weights = self.weights(described)
-        return jax.tree.map(lambda tensor: jnp.asarray(weights.read(tensor), dtype), described)
+        return jax.tree.map(lambda t: jnp.asarray(weights.read(t, t.whole), dtype), described)

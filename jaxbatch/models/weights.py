@@ -12,9 +12,12 @@ from flax import nnx
 from safetensors import SafetensorError, safe_open
 
 from jaxbatch.errors import InputError
+from jaxbatch.models.axes import Dimension, full_shape
 from jaxbatch.models.causal_lm import CausalLM
 
 _FLOAT_TYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
+
+Part = tuple[slice, ...]  # of a tensor, in the model's layout: in bounds, not empty, with step 1
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,16 @@ class Tensor:
     """One weight of a model, and its place in a checkpoint."""
 
     name: str
-    shape: tuple[int, ...]  # in the model
+    dimensions: tuple[Dimension, ...]  # in the model
     transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return full_shape(self.dimensions)
+
+    @property
+    def whole(self) -> Part:
+        return tuple(slice(0, size) for size in self.shape)
 
 
 def describe(model: CausalLM) -> CausalLM:
@@ -31,8 +42,7 @@ def describe(model: CausalLM) -> CausalLM:
     graph, state = nnx.split(model)
 
     def name(path: tuple[Any, ...], weight: Any) -> Any:
-        shape = weight.get_value().shape
-        return weight.replace(Tensor(model.tensor_name(path), shape, weight.transposed))
+        return weight.replace(Tensor(model.tensor_name(path), weight.dimensions, weight.transposed))
 
     return nnx.merge(graph, nnx.map_state(name, state))
 
@@ -40,8 +50,8 @@ def describe(model: CausalLM) -> CausalLM:
 class Weights(Protocol):
     def dtype(self, tensor: Tensor) -> np.dtype: ...
 
-    def read(self, tensor: Tensor) -> np.ndarray:
-        """In the model's layout."""
+    def read(self, tensor: Tensor, part: Part) -> np.ndarray:
+        """In the model's layout. The rest of the tensor stays on the disk."""
 
 
 class Checkpoint:
@@ -87,14 +97,14 @@ class Checkpoint:
     def dtype(self, tensor: Tensor) -> np.dtype:
         return np.dtype(_FLOAT_TYPES[self._headers[tensor.name][2]])
 
-    def read(self, tensor: Tensor) -> np.ndarray:
-        array = self._read(tensor.name)
+    def read(self, tensor: Tensor, part: Part) -> np.ndarray:
+        array = self._read(tensor.name, part[::-1] if tensor.transposed else part)
         return array.T if tensor.transposed else array
 
-    def _read(self, name: str) -> np.ndarray:
+    def _read(self, name: str, part: Part = (slice(None),)) -> np.ndarray:
         # Opened each time, so that the mapped file does not stay in the process's memory.
         with safe_open(self._headers[name][0], "numpy") as tensors:
-            return tensors.get_tensor(name)
+            return tensors.get_slice(name)[part]
 
 
 class DummyWeights:
@@ -107,7 +117,8 @@ class DummyWeights:
     def dtype(self, tensor: Tensor) -> np.dtype:
         return self._noise.dtype
 
-    def read(self, tensor: Tensor) -> np.ndarray:
+    def read(self, tensor: Tensor, part: Part) -> np.ndarray:
         if tensor.name.endswith("norm.weight"):
-            return np.ones(tensor.shape, self._noise.dtype)
-        return np.resize(np.roll(self._noise, zlib.crc32(tensor.name.encode())), tensor.shape)
+            return np.ones(tensor.shape, self._noise.dtype)[part]
+        noise = np.roll(self._noise, zlib.crc32(tensor.name.encode()))
+        return np.resize(noise, tensor.shape)[part]

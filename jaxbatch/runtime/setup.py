@@ -94,7 +94,7 @@ class Setup:
             for part, tensor in zip(
                 array if isinstance(leaf, Stacked) else [array], _tensors(leaf)
             ):
-                part[...] = self.weights.read(tensor)
+                part[...] = self.weights.read(tensor, tensor.whole)
             return jax.device_put(array, self.device).block_until_ready()
 
         return jax.tree.map(load_leaf, described)

@@ -52,7 +52,7 @@ class Stage:
             state = (kind[0] if self.unrolled else kind).paged_state()
             shapes.append(
                 {
-                    name: jax.ShapeDtypeStruct((rows, heads, page_size, dim), dtype)
+                    name: jax.ShapeDtypeStruct((rows, heads.count, page_size, dim), dtype)
                     for name, (heads, dim) in state.items()
                 }
             )

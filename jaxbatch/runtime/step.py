@@ -14,7 +14,7 @@ from jaxbatch.kernels.attention import (
     write_pages,
 )
 from jaxbatch.models.causal_lm import Ends
-from jaxbatch.models.layers import DecoderLayer
+from jaxbatch.models.layers import Context, DecoderLayer
 from jaxbatch.plan import ON_DEVICE
 from jaxbatch.runtime.packing import MicroBatch
 from jaxbatch.runtime.stage import Pool, Pools, Stage
@@ -58,7 +58,7 @@ def step(
                 queries, pool["keys"], pool["values"], ragged, first_page, window, work
             )
 
-        return layer(x, rotation, attend), pool
+        return layer(x, Context(rotation, attend)), pool
 
     x, pools = stage.run(run_layer, ends.embed(tokens), pools)
     return pools, lax.dynamic_update_slice_in_dim(activations, x, 0, axis=0), x[0, 0]
