@@ -40,7 +40,7 @@ _NEUTRAL_VLLM_VALUES = {
 
 class EngineConfig(Options):
     model: str = Field(min_length=1)
-    """A hub name or a Hugging Face folder."""
+    """A hub name, a Hugging Face folder, or a folder that jaxbatch convert wrote."""
     revision: str | None = None
     """The branch, tag or commit of a hub model."""
     hf_overrides: dict[str, Any] = Field(default_factory=dict)
@@ -64,7 +64,7 @@ class EngineConfig(Options):
     gpu_memory_utilization: Real = Field(default=0.9, gt=0, le=1)
     """The share of free memory that the weights, the pool and a step may take."""
     devices: list[Any] | None = Field(default=None, min_length=1)
-    """JAX devices, or their indices in jax.local_devices(). The first is used. Default: all."""
+    """JAX devices, or their indices in jax.local_devices(), to take the first of. Default: all."""
     seed: Integer = 0
     """Seeds the requests that have no seed of their own, and dummy weights."""
     enable_prefix_caching: bool = True
@@ -79,12 +79,30 @@ class EngineConfig(Options):
     """Compile each layer apart instead of one loop. Default: only with the Hopper kernel."""
     compilation_cache: bool = True
     """Turn on JAX's persistent compilation cache."""
-    pipeline_parallel_size: Integer = 1
-    """Must be 1."""
-    tensor_parallel_size: Integer = 1
-    """Must be 1."""
-    data_parallel_size: Integer = 1
-    """Must be 1."""
+    num_host_pages: Integer = Field(default=0, ge=0)
+    """Pages in host memory, where sequences wait while they take turns in the pool."""
+    pipeline_parallel_size: Integer = Field(default=1, ge=1)
+    """Stages: each holds a range of the layers."""
+    tensor_parallel_size: Integer = Field(default=1, ge=1)
+    """Devices that share each stage's matrices and heads."""
+    data_parallel_size: Integer = Field(default=1, ge=1)
+    """Replicas of the model behind one queue. Each has max_num_seqs seats and num_pages pages."""
+    enable_prefill_overlap: bool = True
+    """With tensor parallelism, run a large prefill as two halves that hide each other's sums."""
+    prefill_overlap_tokens: Integer = Field(default=1024, ge=2)
+    """The smallest bucket that is run as two halves."""
+    coordinator_address: str | None = None
+    """HOST:PORT of process 0, to start jax.distributed. Default: JAX_COORDINATOR_ADDRESS, SLURM."""
+    num_processes: Integer | None = Field(default=None, ge=1)
+    """Processes in the cluster. Default: JAX_NUM_PROCESSES, or SLURM's."""
+    process_id: Integer | None = Field(default=None, ge=0)
+    """This process's index in the cluster. Default: JAX_PROCESS_ID, or SLURM's."""
+    trace_file: str | None = Field(default=None, min_length=1)
+    """Where to write a Perfetto trace of the stages and their micro-batches."""
+
+    @property
+    def num_devices(self) -> int:
+        return self.pipeline_parallel_size * self.tensor_parallel_size * self.data_parallel_size
 
     @model_validator(mode="before")
     @classmethod
@@ -100,17 +118,10 @@ class EngineConfig(Options):
             and (name, value) not in _NEUTRAL_VLLM_VALUES.items()
         }
 
-    @field_validator("model", mode="before")
+    @field_validator("model", "trace_file", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-    @field_validator("pipeline_parallel_size", "tensor_parallel_size", "data_parallel_size")
-    @classmethod
-    def _one_device(cls, size: int) -> int:
-        if size != 1:
-            raise ValueError("this version runs on one device, so it must be 1")
-        return size
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -20,7 +20,7 @@ OneOrEach = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A model on a device, ready for requests. `options` are the fields of `EngineConfig`."""
+    """A model on its devices, ready for requests. `options` are the fields of `EngineConfig`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         options["model"] = model
@@ -50,13 +50,13 @@ class LLM:
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """One result a prompt, in order. If any prompt is refused, none is started."""
+        """One result a prompt, in order. If any prompt is refused, none is started.
+
+        If the mesh spans processes, all must call this with the same arguments.
+        """
         single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
-        requests = self._check([prompts] if single else list(prompts), sampling_params)
-        with self._engine.running(requests) as handles:
-            if use_tqdm:
-                self._show_progress(handles)
-            return [handle.result() for handle in handles]
+        listed = [prompts] if single else list(prompts)
+        return self._generate(lambda: listed, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -81,11 +81,13 @@ class LLM:
         several = isinstance(messages, list | tuple) and all(
             isinstance(item, list | tuple) for item in messages
         )
-        rendered = [
-            tokenizer.encode_chat(c, **options) for c in (messages if several else [messages])
-        ]
-        prompts = [{"prompt": text, "prompt_token_ids": ids} for text, ids in rendered]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+        def render() -> list[Prompt]:
+            conversations = messages if several else [messages]
+            rendered = (tokenizer.encode_chat(c, **options) for c in conversations)
+            return [{"prompt": text, "prompt_token_ids": ids} for text, ids in rendered]
+
+        return self._generate(render, sampling_params, use_tqdm)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -94,7 +96,7 @@ class LLM:
         requests = self._check([prompt], sampling_params)
 
         def deltas() -> Iterator[CompletionOutput]:
-            with self._engine.running(requests) as (handle,):
+            with self._engine.running(self._engine.open(requests)) as (handle,):
                 yield from handle
 
         return deltas()
@@ -120,6 +122,15 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _generate(
+        self, prompts: Callable[[], list[Any]], params: OneOrEach, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        channels = self._engine.open_together(lambda: self._check(prompts(), params))
+        with self._engine.running(channels) as handles:
+            if use_tqdm and self._engine.leads:
+                self._show_progress(handles)
+            return [handle.result() for handle in handles]
 
     def _check(self, prompts: list[Any], params: OneOrEach) -> list[Any]:
         if not isinstance(params, list | tuple):

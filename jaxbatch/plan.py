@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jaxbatch.sampling_params import SamplingParams
 
@@ -12,13 +12,16 @@ ON_DEVICE = -1
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """What the runtime has room for."""
+    """What the runtime has room for. Seats and pages are those of one replica."""
 
     num_seats: int
     num_pages: int
     page_size: int
     max_model_len: int
     buckets: tuple[int, ...]  # the micro-batch sizes that have programs, ascending
+    num_stages: int = 1  # a plan takes this many steps to pass through
+    num_replicas: int = 1
+    num_host_pages: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,13 +58,32 @@ class Chunk(NamedTuple):
     history: tuple[int, ...] | None
     scored: range  # the positions that report the logprob of the next prompt token
 
+    @property
+    def is_prefill(self) -> bool:
+        return len(self.tokens) > 1 or self.start < len(self.request.prompt)
+
+
+class PageMove(NamedTuple):
+    """Copies a page within the pool, out of it to a host page, or in from one."""
+
+    way: Literal["within", "out", "in"]
+    source: int
+    target: int
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """One micro-batch. Plans take effect in the order in which they were made."""
+    """One micro-batch. At each stage, plans take effect in the order in which they were made."""
 
-    chunks: tuple[Chunk, ...]
-    page_copies: tuple[tuple[int, int], ...] = ()  # (source, target), in order, before the chunks
+    chunks: tuple[Chunk, ...] = ()
+    moves: tuple[PageMove, ...] = ()  # in order, before the chunks
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(chunk.tokens) for chunk in self.chunks)
+
+
+Plans = tuple[Plan, ...]  # what enters the pipelines in one step: a plan for each replica
 
 
 class Scores(NamedTuple):

@@ -8,9 +8,12 @@ import pytest
 
 from jaxbatch import LLM
 from tests import tiny_models
+from tests.helpers import mesh, run
+from tests.traffic import PARAMS, PROMPTS
 
 # An engine in one test must not take the whole card from the next.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_num_cpu_devices", 8)
 
 TINY_OPTIONS = {
     "dtype": "float32",
@@ -45,6 +48,26 @@ def make_llm(tiny_folder):
 def llm(make_llm):
     """The tiny Llama, for tests that leave nothing open."""
     return make_llm()
+
+
+@pytest.fixture(scope="session")
+def deep_folder(tmp_path_factory):
+    return tiny_models.write_model(tmp_path_factory.mktemp("deep"), "qwen2", **tiny_models.DEEP)
+
+
+@pytest.fixture(scope="session")
+def make_deep(deep_folder):
+    def make(stages=1, tensor=1, data=1, **options):
+        return LLM(deep_folder, **TINY_OPTIONS | mesh(stages, tensor, data) | options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def deep_alone(make_deep):
+    """The traffic's results on one device, a request at a time."""
+    llm = make_deep(enable_prefix_caching=False)
+    return [run(llm, [prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS)]
 
 
 @pytest.fixture(scope="session")

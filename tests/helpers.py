@@ -9,6 +9,14 @@ def greedy(max_tokens, **options):
     return SamplingParams(temperature=0, max_tokens=max_tokens, **{"ignore_eos": True} | options)
 
 
+def mesh(stages=1, tensor=1, data=1):
+    return {
+        "pipeline_parallel_size": stages,
+        "tensor_parallel_size": tensor,
+        "data_parallel_size": data,
+    }
+
+
 def run(llm, prompts, params):
     return llm.generate([ids(prompt) for prompt in prompts], params, use_tqdm=False)
 

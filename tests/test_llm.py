@@ -225,7 +225,7 @@ def test_close_aborts_frees_memory_and_refuses_more(make_llm):
     with make_llm() as llm:
         handles = [llm.submit(ids(PROMPT), greedy(400)) for _ in range(20)]
     assert handles[-1].result().outputs[0].finish_reason == "abort"
-    assert llm._engine.loop.runtime._pools[0]["keys"].is_deleted()
+    assert llm._engine.loop.runtime._state.pools[0]["keys"].is_deleted()
     llm.close()
     with pytest.raises(EngineError, match="closed"):
         run(llm, [PROMPT], greedy(1))

@@ -76,6 +76,10 @@ CONFIGS = {
 }
 
 
+# For pipelines: five layers, of which the last three have a window.
+DEEP = {"num_hidden_layers": 5, "max_window_layers": 2}
+
+
 def tensor_shapes(config):
     width, inner, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
     dim = config.get("head_dim", width // config["num_attention_heads"])

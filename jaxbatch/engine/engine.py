@@ -1,16 +1,25 @@
 """Builds the engine's parts, and hands checked requests to the step loop."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 
 from jaxbatch.config import EngineConfig
+from jaxbatch.engine.cluster import Cluster, start_distributed
 from jaxbatch.engine.detokenizer import TokenBytes
+from jaxbatch.engine.follower import Follower
 from jaxbatch.engine.handle import Channel, RequestHandle
-from jaxbatch.engine.loop import StepLoop
-from jaxbatch.engine.requests import CheckedRequest, RequestChecker
+from jaxbatch.engine.leader import Leader
+from jaxbatch.engine.loop import StepLoop, counters
+from jaxbatch.engine.requests import CheckedRequest, RequestChecker, fingerprint
+from jaxbatch.engine.startup import agree
 from jaxbatch.engine.text import Tokenizer
+from jaxbatch.engine.trace import Trace
 from jaxbatch.engine.transcript import Transcript
+from jaxbatch.errors import EngineError, InputError
+from jaxbatch.runtime.devices import spans_processes
 from jaxbatch.runtime.runtime import Runtime
 from jaxbatch.runtime.setup import Setup
 from jaxbatch.scheduler.scheduler import Scheduler
@@ -18,31 +27,43 @@ from jaxbatch.scheduler.scheduler import Scheduler
 
 class Engine:
     def __init__(self, config: EngineConfig) -> None:
-        setup = Setup.of(config)
-        source, capacity = setup.source, setup.capacity
-        vocab_size, eos = source.config.vocab_size, source.eos_token_ids()
-        tokenizer = self._token_bytes = None
-        if not config.skip_tokenizer_init:
-            tokenizer = Tokenizer(source.folder.path, capacity.max_model_len)
-            self._token_bytes = TokenBytes(tokenizer)
-            eos |= {token for token in [tokenizer.inner.eos_token_id] if token in range(vocab_size)}
-        self.checker = RequestChecker(capacity, vocab_size, config.max_logprobs, eos, tokenizer)
-        self.loop = StepLoop(
-            Scheduler(capacity, config.enable_prefix_caching), Runtime(setup, config)
-        )
+        start_distributed(config)
+        self._cluster = cluster = Cluster() if spans_processes(config) else None
+        self.leads = cluster is None or cluster.index == 0
+        with cluster.failing_together() if cluster else nullcontext():
+            setup = Setup.of(config)
+            setup = agree(cluster, config, setup) if cluster else setup
+            self._read_tokenizer(config, setup)
+            self.loop = self._start(config, setup)
         self._seed = config.seed
         self._num_submitted = 0
         self._lock = threading.Lock()
 
     def submit(self, request: CheckedRequest) -> RequestHandle:
-        channels = self._open([request])
+        channels = self.open([request])
         self.loop.submit(channels)
         return RequestHandle(channels[0], self.loop.abort)
 
+    def open(self, requests: list[CheckedRequest]) -> list[Channel]:
+        """Requests of this process alone."""
+        return self._open(requests, None)
+
+    def open_together(self, check: Callable[[], list[CheckedRequest]]) -> list[Channel]:
+        """Requests that every process makes. If one refuses its own, all raise."""
+        if not isinstance(self.loop, Leader | Follower):
+            return self.open(check())
+        try:
+            requests = check()
+        except InputError as error:
+            with suppress(InputError, EngineError):
+                self.loop.open_together(str(error), lambda first: [])
+            raise
+        return self.loop.open_together(fingerprint(requests), partial(self._open, requests))
+
     @contextmanager
-    def running(self, requests: list[CheckedRequest]) -> Iterator[list[RequestHandle]]:
+    def running(self, channels: list[Channel]) -> Iterator[list[RequestHandle]]:
         """Submit requests together. However the block is left, they have ended afterwards."""
-        channels, patience = self._open(requests), None
+        patience = None
         try:
             self.loop.submit(channels)
             yield [RequestHandle(channel, self.loop.abort) for channel in channels]
@@ -54,11 +75,42 @@ class Engine:
             for channel in self.loop.abort(*(c.transcript.request.id for c in channels)):
                 channel.closed.wait(patience)
 
-    def _open(self, requests: list[CheckedRequest]) -> list[Channel]:
+    def _read_tokenizer(self, config: EngineConfig, setup: Setup) -> None:
+        source, capacity = setup.source, setup.capacity
+        vocab_size, eos = source.config.vocab_size, source.eos_token_ids()
+        tokenizer = token_bytes = None
+        if not config.skip_tokenizer_init:
+            tokenizer = Tokenizer(source.folder.path, capacity.max_model_len)
+            token_bytes = TokenBytes(tokenizer)
+            eos |= {token for token in [tokenizer.inner.eos_token_id] if token in range(vocab_size)}
+        self.checker = RequestChecker(capacity, vocab_size, config.max_logprobs, eos, tokenizer)
+        self._transcript_of = partial(Transcript, token_bytes=token_bytes)
+
+    def _start(self, config: EngineConfig, setup: Setup) -> StepLoop | Follower:
+        capacity, trace = setup.capacity, None
+        if config.trace_file and self.leads:
+            trace = Trace(config.trace_file, capacity.num_replicas, capacity.num_stages)
+        parts = Scheduler(capacity, config.enable_prefix_caching), Runtime(setup, config), trace
+        if self._cluster is None:
+            return StepLoop(*parts)
+        self._cluster.gather("loaded")
+        if self.leads:
+            return Leader(*parts, self._cluster, self._transcript_of)
+        return Follower(parts[1], self._cluster, counters(parts[0], parts[1]))
+
+    def _open(self, requests: list[CheckedRequest], first_id: int | None) -> list[Channel]:
+        """`first_id`: that which process 0 gave to the first of the same requests."""
         with self._lock:
             first = self._num_submitted
             self._num_submitted += len(requests)
-        return [
-            Channel(Transcript(r.numbered(number, self._seed), r.text, self._token_bytes))
-            for number, r in enumerate(requests, first)
-        ]
+        channels = []
+        for offset, checked in enumerate(requests):
+            request = checked.numbered(first + offset, self._seed)
+            if first_id is not None:
+                request = replace(request, id=first_id + offset)
+            elif self._cluster and not self.leads:  # negative, and unlike any other process's
+                request = replace(
+                    request, id=~(request.id * self._cluster.size + self._cluster.index)
+                )
+            channels.append(Channel(self._transcript_of(request, checked.text)))
+        return channels

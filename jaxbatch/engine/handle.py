@@ -39,9 +39,10 @@ class Channel:
 
     def close(self, failure: BaseException | None = None) -> None:
         with self.lock:
-            self.failure = failure
-            self.closed.set()
-            self._notify()
+            if not self.closed.is_set():
+                self.failure = failure
+                self.closed.set()
+                self._notify()
 
     def raise_failure(self) -> None:
         if self.failure is not None:
@@ -60,6 +61,10 @@ class Channel:
     def _notify(self) -> None:
         for listener in tuple(self.listeners):
             listener()
+
+
+# Opens the channels of a collective call, given the id that process 0 gave its first request.
+OpenChannels = Callable[[int | None], list[Channel]]
 
 
 class RequestHandle:

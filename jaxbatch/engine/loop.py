@@ -1,35 +1,41 @@
 """The step loop: schedule, launch, commit. It runs in a thread while any request is open."""
 
-import atexit
 import threading
-import weakref
 from collections import ChainMap, deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 
 from jaxbatch.engine.handle import Channel
+from jaxbatch.engine.shutdown import close_at_exit
+from jaxbatch.engine.trace import Trace
 from jaxbatch.errors import EngineError
+from jaxbatch.plan import Plans
 from jaxbatch.runtime.runtime import Launch, Runtime
 from jaxbatch.scheduler.scheduler import Scheduler
+
+
+def counters(scheduler: Scheduler, runtime: Runtime, generated_tokens: int = 0) -> dict[str, int]:
+    return {"generated_tokens": generated_tokens} | runtime.stats() | scheduler.stats()
 
 
 class StepLoop:
     """Only the loop's thread touches the scheduler. Other threads post arrivals and aborts."""
 
-    def __init__(self, scheduler: Scheduler, runtime: Runtime) -> None:
-        self.scheduler, self.runtime = scheduler, runtime
-        self.steps = self.generated_tokens = 0
+    def __init__(self, scheduler: Scheduler, runtime: Runtime, trace: Trace | None) -> None:
+        self.scheduler, self.runtime, self._trace = scheduler, runtime, trace
+        self.generated_tokens = 0
         self._channels: dict[int, Channel] = {}  # by request id
         self._in_flight: deque[Launch] = deque()
         self._runtime_lock = threading.Lock()
-        # Guards the four below, and changes to the channels. Reentrant, because the garbage
+        # Guards the five below, and changes to the channels. Reentrant, because the garbage
         # collector can close a stream, and so call `abort`, anywhere.
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._arrivals: dict[int, Channel] = {}
         self._aborts: list[int] = []
         self._refusal: str | None = None
-        _LOOPS.add(self)
+        self._failed = False
+        close_at_exit(self)
 
     def submit(self, channels: list[Channel]) -> None:
         with self._lock:
@@ -56,7 +62,7 @@ class StepLoop:
 
         def run() -> None:
             with self._runtime_lock:
-                for _ in self.runtime.warmup():
+                for _ in self._warm():
                     if interrupted.is_set():
                         return
 
@@ -77,20 +83,31 @@ class StepLoop:
             thread = self._thread
         if thread:
             thread.join()
-        with self._runtime_lock:
+        # After a failure, the thread may wait for good in a collective whose peer is gone.
+        if self._runtime_lock.acquire(timeout=1 if self._failed else -1):
             self.runtime.close()
+            if self._trace:
+                self._trace.close()
+            self._runtime_lock.release()
+
+    def fail(self, failure: BaseException) -> None:
+        """End every request, from any thread. The pools may be lost, so none can go on."""
+        with self._lock:
+            if not self._failed:
+                self._refusal = f"the engine failed earlier: {failure!r}"
+            self._failed, self._thread = True, None
+            channels = list(self._open_channels().values())
+        for channel in channels:
+            channel.close(failure)
 
     def stats(self) -> dict[str, int]:
-        return {
-            "steps": self.steps,
-            "generated_tokens": self.generated_tokens,
-            "compilations": len(self.runtime.programs.compiled),
-            "scheduled_tokens": self.runtime.scheduled_tokens,
-            "padded_tokens": self.runtime.padded_tokens,
-            "pages_in_use": self.scheduler.reservations.pool.num_held,
-            "num_pages": self.runtime.capacity.num_pages,
-            **asdict(self.scheduler.counters),
-        }
+        return counters(self.scheduler, self.runtime, self.generated_tokens)
+
+    def _launch(self, plans: Plans) -> Launch:
+        return self.runtime.launch(plans)
+
+    def _warm(self) -> Iterator[None]:
+        return self.runtime.warmup()
 
     def _open_channels(self) -> ChainMap[int, Channel]:
         return ChainMap(self._channels, self._arrivals)
@@ -103,18 +120,18 @@ class StepLoop:
         try:
             while self._take_mail():
                 with self._runtime_lock:
-                    self._step()
-        except BaseException as failure:  # the pools may be lost, so no request can go on
-            with self._lock:
-                self._refusal = f"the engine failed earlier: {failure!r}"
-                for channel in self._open_channels().values():
-                    channel.close(failure)
-                self._thread = None
+                    while self._step() and not self.scheduler.groups:
+                        pass  # no work outlives the last request
+                for request_id in self.scheduler.take_ended():
+                    with self._lock:
+                        self._channels.pop(request_id).close()
+        except BaseException as failure:
+            self.fail(failure)
 
     def _take_mail(self) -> bool:
         """Take in what other threads have posted. False, and the thread ends, if all is done."""
         with self._lock:
-            if not self.in_own_thread():  # its start was interrupted
+            if not self.in_own_thread():  # its start was interrupted, or the engine has failed
                 return False
             if not (self._channels or self._arrivals):
                 self._thread = None
@@ -130,18 +147,21 @@ class StepLoop:
                     self.scheduler.finish(request_id, index)
         return True
 
-    def _step(self) -> None:
-        if plan := self.scheduler.schedule():
-            self._in_flight.append(self.runtime.launch(plan))
-            self.steps += 1
-        if len(self._in_flight) >= (self.runtime.depth if plan else 1):
+    def _step(self) -> bool:
+        """False if there was nothing to do."""
+        if plans := self.scheduler.schedule():
+            self._in_flight.append(self._launch(plans))
+        elif not self._in_flight:
+            return False
+        if not plans or len(self._in_flight) >= self.runtime.depth:
             self._commit(self._in_flight.popleft())
-        for request_id in self.scheduler.take_ended():
-            with self._lock:
-                self._channels.pop(request_id).close()
+        return True
 
     def _commit(self, launch: Launch) -> None:
-        for chunk, result in zip(launch.plan.chunks, launch.read()):
+        results = launch.read()
+        if self._trace:
+            self._trace.record(launch)
+        for chunk, result in results:
             channel, index = self._channels[chunk.request.id], chunk.sample_index
             self.scheduler.commit(chunk, result.token)
             if channel.transcript.samples[index].finish_reason is not None:
@@ -149,13 +169,3 @@ class StepLoop:
             self.generated_tokens += chunk.samples
             if channel.record(index, result):
                 self.scheduler.finish(chunk.request.id, index)
-
-
-_LOOPS: weakref.WeakSet[StepLoop] = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """A thread that is still inside XLA when Python exits would crash the process."""
-    for loop in list(_LOOPS):
-        loop.close()

@@ -1,6 +1,7 @@
 """Checks a caller's prompt and parameters against the model, and makes a `Request` of them."""
 
 import hashlib
+import json
 import operator
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -31,6 +32,14 @@ class CheckedRequest:
                 hashlib.sha256(f"{engine_seed:x} {number}".encode()).digest()[:16]
             )
         return Request(number, self.prompt, self.params, seed, self.max_tokens, self.stop_token_ids)
+
+
+def fingerprint(requests: list[CheckedRequest]) -> str:
+    digest = hashlib.sha256()
+    for request in requests:
+        params = json.dumps(request.params.model_dump(), sort_keys=True)
+        digest.update(f"{request.prompt} {params}".encode())
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,9 @@ SHAPES = {
 ENGINE_OPTIONS: dict[str, Any] = {"max_num_seqs": 32, "enable_prefix_caching": False}
 
 
-def make_workload(name: str, vocab_size: int, seed: int = 0) -> Workload:
-    count, prompt_range, output_range = SHAPES[name]
+def make_workload(name: str, vocab_size: int, seed: int = 0, count: int | None = None) -> Workload:
+    usual_count, prompt_range, output_range = SHAPES[name]
+    count = count or usual_count
     rng = random.Random(seed)
     lengths = [(rng.randint(*prompt_range), rng.randint(*output_range)) for _ in range(count)]
     ids = range(min(100, vocab_size // 2), vocab_size)  # low ids tend to be special tokens

@@ -1,11 +1,54 @@
-"""The stages of sampling. Each treats the rows apart, so a row's result ignores its neighbours."""
+"""The stages of sampling. Each treats the rows apart, so a row's result ignores its neighbours.
+
+Devices may each hold an equal part of the vocabulary. They then exchange a few numbers for each
+row, and never the logits.
+"""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+
+class Shards(NamedTuple):
+    """The axes of a `shard_map` that divide the vocabulary, in order."""
+
+    axes: tuple[str, ...] = ()
+
+    @property
+    def number(self) -> int:
+        return math.prod(map(lax.axis_size, self.axes))
+
+    def ids(self, size: int) -> jax.Array:
+        """The token ids of this device's `size` columns."""
+        return self.first(size) + jnp.arange(size, dtype=jnp.int32)
+
+    def first(self, size: int) -> jax.Array | int:
+        return lax.axis_index(self.axes) * size if self.axes else 0
+
+    def local(self, tokens: jax.Array, size: int) -> jax.Array:
+        """The tokens' columns; `size` for those that another device holds."""
+        columns = tokens - self.first(size)
+        return jnp.where((columns >= 0) & (columns < size), columns, size)
+
+    def sum(self, x: jax.Array) -> jax.Array:
+        return lax.psum(x, self.axes)
+
+    def max(self, x: jax.Array) -> jax.Array:
+        return lax.pmax(x, self.axes)
+
+    def best(self, values: jax.Array, ids: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+        """The k largest of all devices' `values` [rows, n], and their ids. Low ids win ties."""
+        pairs = jnp.stack([lax.bitcast_convert_type(values, jnp.int32), ids])  # in one exchange
+        bits, ids = lax.all_gather(pairs, self.axes, axis=2, tiled=True)
+        values, where = lax.top_k(lax.bitcast_convert_type(bits, jnp.float32), k)
+        return values, jnp.take_along_axis(ids, where, axis=1)
+
+
+WHOLE = Shards()
 
 
 def penalize(
@@ -25,21 +68,22 @@ def temper(
     logits: jax.Array,  # [rows, vocabulary]
     temperature: jax.Array,  # [rows] above 0
     min_p: jax.Array,  # [rows]
+    shards: Shards = WHOLE,
 ) -> jax.Array:
     # With the peak at 0, a tiny temperature cannot overflow.
-    logits = (logits - logits.max(-1, keepdims=True)) / temperature[:, None]
+    logits = (logits - shards.max(logits.max(-1, keepdims=True))) / temperature[:, None]
     return jnp.where(logits >= jnp.log(min_p)[:, None], logits, -jnp.inf)
 
 
-def keep_top_k(logits: jax.Array, k: jax.Array) -> jax.Array:
+def keep_top_k(logits: jax.Array, k: jax.Array, shards: Shards = WHOLE) -> jax.Array:
     """Of tempered logits [rows, vocabulary], keep k [rows] and their ties. k = 0 keeps all."""
-    return _keep_likeliest(logits, jnp.ones_like(logits), k.astype(logits.dtype), k > 0)
+    return _keep_likeliest(logits, jnp.ones_like(logits), k.astype(logits.dtype), k > 0, shards)
 
 
-def keep_top_p(logits: jax.Array, p: jax.Array) -> jax.Array:
+def keep_top_p(logits: jax.Array, p: jax.Array, shards: Shards = WHOLE) -> jax.Array:
     """Of tempered logits [rows, vocabulary], keep the nucleus of mass p [rows], and its ties."""
     weights = jnp.exp(logits)
-    return _keep_likeliest(logits, weights, p * weights.sum(-1), p < 1)
+    return _keep_likeliest(logits, weights, p * shards.sum(weights.sum(-1)), p < 1, shards)
 
 
 def _keep_likeliest(
@@ -47,13 +91,14 @@ def _keep_likeliest(
     weights: jax.Array,  # [rows, vocabulary]
     wanted: jax.Array,  # [rows] the weight to keep
     enabled: jax.Array,  # [rows]
+    shards: Shards,
 ) -> jax.Array:
     """Finds the exact cut bit by bit, which is much cheaper than a sort of the vocabulary."""
     depth = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)  # ordered as the floats are
 
     def decide(cut: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
         trial = cut | bit
-        above = jnp.where(depth < trial[:, None], weights, 0).sum(-1)
+        above = shards.sum(jnp.where(depth < trial[:, None], weights, 0).sum(-1))
         return jnp.where(above < wanted, trial, cut), None
 
     bits = 1 << jnp.arange(30, -1, -1, dtype=jnp.int32)
@@ -86,24 +131,34 @@ def _scramble(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def argmax(logits: jax.Array) -> jax.Array:
+def argmax(logits: jax.Array, shards: Shards = WHOLE) -> jax.Array:
     """Of [rows, vocabulary]. A reduction that carries an index is slow on a CPU, so a plain one
     first finds the block that holds the peak."""
     rows, size = logits.shape
     blocks = logits.reshape(rows, -1, math.gcd(size, 256))
-    block = jnp.argmax(blocks.max(-1), axis=1)
+    block = jnp.argmax(peaks := blocks.max(-1), axis=1)
     within = jnp.argmax(blocks[jnp.arange(rows), block], axis=1)
-    return (block * blocks.shape[-1] + within).astype(jnp.int32)
+    ids = (block * blocks.shape[-1] + within).astype(jnp.int32)
+    if not shards.axes:
+        return ids
+    peak = jnp.nan_to_num(peaks.max(-1, keepdims=True), nan=-jnp.inf)
+    return shards.best(peak, shards.first(size) + ids[:, None], 1)[1][:, 0]
 
 
 def score(
     logits: jax.Array,  # [rows, vocabulary]
     tokens: jax.Array,  # [rows]
     num_top: int,
+    shards: Shards = WHOLE,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """The tokens' logprobs and ranks [rows], and the likeliest ids and logprobs [rows, num_top]."""
-    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)
-    normaliser = jax.nn.logsumexp(logits, axis=1, keepdims=True)
-    top_logits, top_ids = lax.top_k(logits, num_top)
-    rank = (logits > chosen).sum(1) + 1
+    size = logits.shape[1]
+    top_logits, top_ids = lax.top_k(logits, min(num_top, size))
+    if shards.axes:
+        top_logits, top_ids = shards.best(top_logits, shards.first(size) + top_ids, num_top)
+    columns = shards.local(tokens, size)[:, None]
+    chosen = shards.sum(jnp.take_along_axis(logits, columns, axis=1, mode="fill", fill_value=0))
+    peak = top_logits[:, :1]
+    normaliser = peak + jnp.log(shards.sum(jnp.exp(logits - peak).sum(1, keepdims=True)))
+    rank = shards.sum((logits > chosen).sum(1)) + 1
     return (chosen - normaliser)[:, 0], rank, top_ids, top_logits - normaliser

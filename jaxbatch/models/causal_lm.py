@@ -17,7 +17,7 @@ class Ends(nnx.Module):
 
     def __init__(self, config: Any, dtype: jnp.dtype) -> None:
         vocab_size, width = config.vocab_size, config.hidden_size
-        self.dtype = dtype
+        self.dtype, self.vocab_size = dtype, vocab_size
         self.rope = Rope.of(config, head_dim(config))
         self.embed_tokens = Table(vocab_size, width)
         self.norm = RMSNorm(width, config.rms_norm_eps)

@@ -13,6 +13,8 @@ _CPU_POOL_BYTES = 1 << 30
 
 
 class Footprint(NamedTuple):
+    """On one device."""
+
     weight_bytes: int
     working_bytes: int  # the sampler's tables and the temporaries of the largest step
     page_bytes: int  # one page, in all layers
@@ -21,6 +23,10 @@ class Footprint(NamedTuple):
 def free_bytes(device: Any) -> int:
     if (stats := device.memory_stats()) and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
+    return _free_host_bytes()
+
+
+def _free_host_bytes() -> int:
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, if there is one
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
@@ -28,12 +34,19 @@ def free_bytes(device: Any) -> int:
     return free
 
 
-def pages_that_fit(device: Any, utilization: float, footprint: Footprint, wanted: int) -> int:
-    """How many pages fit beside the weights. Raises if that is fewer than `wanted`."""
-    free = free_bytes(device)
+def pages_that_fit(
+    devices: list[Any], utilization: float, footprint: Footprint, wanted: int
+) -> int:
+    """How many pages fit beside the weights on each device. Raises if fewer than `wanted` do."""
+    device = min(devices, key=free_bytes)
+    free = free_bytes(device) // (len(devices) if device.platform == "cpu" else 1)
     room = int(free * utilization) - footprint.weight_bytes - footprint.working_bytes
     if room < wanted * footprint.page_bytes:
-        remedy = "lower num_pages" if room >= footprint.page_bytes else "use a smaller model"
+        remedy = (
+            "lower num_pages"
+            if room >= footprint.page_bytes
+            else "use a smaller model or more devices"
+        )
         raise InputError(
             f"the model does not fit in the memory of {device}: it needs "
             f"{_size(footprint.weight_bytes)} for weights, {_size(footprint.working_bytes)} to "
@@ -42,6 +55,14 @@ def pages_that_fit(device: Any, utilization: float, footprint: Footprint, wanted
             f"{remedy}, lower max_num_seqs or max_num_batched_tokens, or use dtype='bfloat16'"
         )
     return room // footprint.page_bytes
+
+
+def check_host_pages(num_host_pages: int, page_bytes: int) -> None:
+    if num_host_pages and num_host_pages * page_bytes > (free := _free_host_bytes()):
+        raise InputError(
+            f"num_host_pages={num_host_pages} needs {_size(num_host_pages * page_bytes)} of host "
+            f"memory, but {_size(free)} are free: lower it to {free // page_bytes} at most"
+        )
 
 
 def default_num_pages(

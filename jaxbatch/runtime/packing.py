@@ -1,13 +1,14 @@
-"""Packs a plan into one flat array of static size, and reads it back on the device."""
+"""Packs each stage's plan into a flat array of static size, and reads it back on the device."""
 
 from bisect import bisect_left
-from itertools import accumulate, chain
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbatch.kernels.attention import BatchBounds
-from jaxbatch.plan import Chunk
+from jaxbatch.kernels.attention import BatchBounds, RaggedBatch
+from jaxbatch.plan import ON_DEVICE, Plans
 
 
 def bucket_sizes(largest: int) -> tuple[int, ...]:
@@ -22,10 +23,10 @@ def bucket_for(count: int, buckets: tuple[int, ...]) -> int:
 
 
 class MicroBatch(NamedTuple):
-    """Views of the packed array, NumPy's on the host and JAX's on the device."""
+    """Views of a stage's packed array, NumPy's on the host and JAX's on the device."""
 
-    tokens: Any  # [tokens] ids, or ON_DEVICE
-    seats: Any  # [sequences]
+    # [tokens] Those that enter the first stage, for all help to embed them. ~seat: its last token.
+    tokens: Any
     query_lens: Any  # [sequences]
     context_lens: Any  # [sequences]
     page_table: Any  # [sequences, pages]
@@ -36,20 +37,33 @@ class MicroBatch(NamedTuple):
         *fields, table = (packed[start:end] for start, end in zip([0, *ends], ends))
         return cls._make([*fields, table.reshape(bounds.sequences, -1)])
 
+    def split(self, num_parts: int) -> list[Any]:
+        """A `RaggedBatch` for each of equal runs of tokens, as if the later ones were not there yet."""
+        if num_parts == 1:
+            return [RaggedBatch(self.query_lens, self.context_lens, self.page_table)]
+        size, ends, parts = len(self.tokens) // num_parts, self.query_lens.cumsum(), []
+        for first in range(0, len(self.tokens), size):
+            part_ends = ends.clip(first, first + size)
+            lens = part_ends - (ends - self.query_lens).clip(first, first + size)
+            contexts = (self.context_lens - (ends - part_ends)) * (lens > 0)
+            parts.append(RaggedBatch(lens, contexts, self.page_table))
+        return parts
+
 
 def _field_sizes(bounds: BatchBounds) -> list[int]:
     pages = -(-bounds.max_context // bounds.page_size)
-    return [bounds.tokens, *[bounds.sequences] * 3, bounds.sequences * pages]
+    return [bounds.tokens, bounds.sequences, bounds.sequences, bounds.sequences * pages]
 
 
-def pack(chunks: tuple[Chunk, ...], bounds: BatchBounds) -> np.ndarray:
-    packed = np.zeros(sum(_field_sizes(bounds)), np.int32)
-    batch, rows = MicroBatch.view(packed, bounds), len(chunks)
-    tokens = list(chain.from_iterable(chunk.tokens for chunk in chunks))
-    batch.tokens[: len(tokens)] = tokens
-    batch.seats[:rows] = [chunk.seat for chunk in chunks]
-    batch.query_lens[:rows] = [len(chunk.tokens) for chunk in chunks]
-    batch.context_lens[:rows] = [chunk.start + len(chunk.tokens) for chunk in chunks]
-    for row, chunk in enumerate(chunks):
-        batch.page_table[row, : len(chunk.pages)] = chunk.pages
+def pack(stages: Sequence[Plans], bounds: BatchBounds) -> np.ndarray:  # [replicas, stages, ints]
+    packed = np.zeros((len(stages[0]), len(stages), sum(_field_sizes(bounds))), np.int32)
+    for lanes, plans in zip(packed, zip(*stages)):
+        tokens = [~c.seat if t == ON_DEVICE else t for c in plans[0].chunks for t in c.tokens]
+        lanes[:, : len(tokens)] = tokens
+        for lane, plan in zip(lanes, plans):
+            batch, chunks = MicroBatch.view(lane, bounds), plan.chunks
+            batch.query_lens[: len(chunks)] = [len(chunk.tokens) for chunk in chunks]
+            batch.context_lens[: len(chunks)] = [c.start + len(c.tokens) for c in chunks]
+            for row, chunk in enumerate(chunks):
+                batch.page_table[row, : len(chunk.pages)] = chunk.pages
     return packed

@@ -8,11 +8,12 @@ import numpy as np
 
 from jaxbatch.kernels.sampling import penalize
 from jaxbatch.plan import Chunk
+from jaxbatch.runtime import vocabulary
 from jaxbatch.runtime.rows import Rows
 
 
 class SeatTables(NamedTuple):
-    """Each is [seats, vocabulary]. A seat's row is stale unless its request adjusts logits."""
+    """Each is [seats, a device's part of the vocabulary]. A row is stale unless it is used."""
 
     counts: Any  # occurrences in the output
     bias: Any
@@ -37,7 +38,9 @@ def seat_rows(chunk: Chunk, vocab_size: int) -> SeatTables:
 
 
 def set_seat(tables: SeatTables, seat: jax.Array, rows: SeatTables) -> SeatTables:
-    return jax.tree.map(lambda table, row: table.at[seat].set(row[0], mode="drop"), tables, rows)
+    """`seat` is [1], and `rows` span the whole vocabulary."""
+    ids = vocabulary.shards().ids(tables.counts.shape[1])
+    return jax.tree.map(lambda t, row: t.at[seat].set(row[:, ids], mode="drop"), tables, rows)
 
 
 def adjust(
@@ -47,7 +50,8 @@ def adjust(
     last_tokens: jax.Array,  # [seats]
 ) -> tuple[jax.Array, SeatTables]:
     rows = Rows.view(packed)
-    counts = tables.counts.at[rows.seat, last_tokens[rows.seat]].add(rows.has_sampled, mode="drop")
+    last = vocabulary.shards().local(last_tokens[rows.seat], logits.shape[1])
+    counts = tables.counts.at[rows.seat, last].add(rows.has_sampled, mode="drop")
     tables = tables._replace(counts=counts)
     own = jax.tree.map(lambda table: table[rows.seat], tables)
     adjusted = penalize(

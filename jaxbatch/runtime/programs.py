@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxbatch.runtime.mesh import Mesh
+
 _CPU_OPTIONS: dict[str, Any] = {
     # The default order widens all of a layer's weights first, and they leave the cache unused.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
@@ -28,12 +30,12 @@ class Flat:
 
 
 class Programs:
-    """Runs functions on one device. Keywords are static; each set of them is one program."""
+    """Runs functions on every device's blocks. Each set of static keywords is one program."""
 
-    def __init__(self, device: Any) -> None:
-        self.sharding = jax.sharding.make_single_device_sharding(device)
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
         self.compiled: dict[Any, jax.stages.Compiled] = {}
-        self._options = _CPU_OPTIONS if device.platform == "cpu" else {}
+        self._options = _CPU_OPTIONS if mesh.device.platform == "cpu" else {}
 
     def run(
         self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any
@@ -42,14 +44,15 @@ class Programs:
         key = (function, *static.values(), *(getattr(arg, "shape", None) for arg in args))
         arrays = [arg.leaves if isinstance(arg, Flat) else arg for arg in args]
         if key not in self.compiled:
-            jitted = jax.jit(
-                bind(function, args, static),
-                in_shardings=self.sharding,
-                out_shardings=self.sharding,
-                donate_argnums=donate,
-            )
+            jitted = on_blocks(bind(function, args, static), self.mesh.sharding, donate)
             self.compiled[key] = jitted.lower(*arrays).compile(self._options)
         return self.compiled[key](*arrays)
+
+
+def on_blocks(function: Callable[..., Any], sharding: Any, donate: tuple[int, ...] = ()) -> Any:
+    mesh, spec = sharding.mesh, sharding.spec
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.jit(mapped, in_shardings=sharding, out_shardings=sharding, donate_argnums=donate)
 
 
 def bind(

@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import jax
@@ -41,19 +42,21 @@ class Rows(NamedTuple):
 
 
 def pack_rows(
-    chunks: list[Chunk], indices: list[int], size: int, num_seats: int, vocab_size: int
+    chunks: tuple[Chunk, ...], size: int, num_seats: int, vocab_size: int
 ) -> np.ndarray:  # [size, fields of Rows] int32
     packed = np.zeros((size, len(Rows._fields)), np.int32)
     packed[:, 0] = num_seats
     integers, floats = [], []
-    for chunk, index in zip(chunks, indices):
+    for chunk, end in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks)):
+        if not chunk.samples:
+            continue
         request, params = chunk.request, chunk.request.params
         position = chunk.start + len(chunk.tokens)
         random = params.temperature > 0
         integers.append(
             (
                 chunk.seat,
-                index,
+                end - 1,
                 position,
                 *_noise_key(request.seed, chunk.sample_index),
                 min(params.top_k, vocab_size) if random else 0,
@@ -72,10 +75,20 @@ def pack_rows(
                 params.presence_penalty,
             )
         )
-    if chunks:
-        packed[: len(chunks), :_NUM_INTEGERS] = integers
-        packed.view(np.float32)[: len(chunks), _NUM_INTEGERS:] = floats
+    if integers:
+        packed[: len(integers), :_NUM_INTEGERS] = integers
+        packed.view(np.float32)[: len(floats), _NUM_INTEGERS:] = floats
     return packed
+
+
+def scored_rows(chunks: tuple[Chunk, ...]) -> list[tuple[int, int]]:
+    """For each position that is scored: its index in the micro-batch, and the token after it."""
+    starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
+    return [
+        (first + position - chunk.start, chunk.request.prompt[position + 1])
+        for chunk, first in zip(chunks, starts)
+        for position in chunk.scored
+    ]
 
 
 @lru_cache(maxsize=1 << 14)

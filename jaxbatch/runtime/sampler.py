@@ -5,19 +5,26 @@ add programs rather than multiply them, and the device never branches on data.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxbatch.kernels import sampling
+from jaxbatch.models.axes import Axis
 from jaxbatch.models.causal_lm import Ends
-from jaxbatch.plan import Chunk
+from jaxbatch.plan import Chunk, ChunkResult, Plan, Plans, Scores
+from jaxbatch.runtime import vocabulary
+from jaxbatch.runtime.mesh import from_all_replicas
 from jaxbatch.runtime.packing import bucket_for, bucket_sizes
 from jaxbatch.runtime.penalties import SeatTables, adjust, seat_rows, set_seat
 from jaxbatch.runtime.programs import Flat, Programs
-from jaxbatch.runtime.rows import Rows, pack_rows
+from jaxbatch.runtime.rows import Rows, pack_rows, scored_rows
+from jaxbatch.runtime.shards import block_shape
 
 SCORE_ROWS = 64  # prompt tokens scored at a time, which bounds the memory of their logits
 
@@ -46,79 +53,97 @@ class Links(NamedTuple):
         )
 
 
+@dataclass(frozen=True)
+class Sampled:
+    """Results that are still on the device. Each array is [replicas, rows, ...]."""
+
+    plans: Plans
+    tokens: jax.Array | None  # a row for each chunk that samples
+    scores: DeviceScores | None
+    prompt_scores: list[DeviceScores]
+
+    def read(self) -> list[tuple[Chunk, ChunkResult]]:
+        results = []
+        for replica, plan in enumerate(self.plans):
+            tokens = iter([] if self.tokens is None else np.asarray(self.tokens)[replica].tolist())
+            scores = _on_host([self.scores] if self.scores else [], replica)
+            prompt_scores = _on_host(self.prompt_scores, replica)
+            for chunk in plan.chunks:
+                token, own = (next(tokens), next(scores, None)) if chunk.samples else (None, None)
+                scored = list(islice(prompt_scores, len(chunk.scored)))
+                results.append((chunk, ChunkResult(token, own, scored)))
+        return results
+
+
+def _on_host(blocks: list[DeviceScores], replica: int) -> Iterator[Scores]:
+    for block in blocks:
+        yield from map(Scores, *(np.asarray(column)[replica].tolist() for column in block))
+
+
 class Sampler:
     def __init__(
         self,
         programs: Programs,
+        ends: Flat,
         num_seats: int,
         vocab_size: int,
         max_logprobs: int,
         processed_logprobs: bool,
     ) -> None:
-        self._run = programs.run
-        self._sharding = programs.sharding
+        self._run, self._mesh, self._ends = programs.run, programs.mesh, ends
         self._buckets = bucket_sizes(num_seats)
         self._num_seats, self._vocab_size = num_seats, vocab_size
         self._top_sizes = (1, min(max_logprobs, vocab_size))
         self._processed_logprobs = processed_logprobs
-        self.last_tokens = jax.device_put(np.zeros(num_seats, np.int32), self._sharding)
-        self.tables = jax.device_put(SeatTables.empty(num_seats, vocab_size), self._sharding)
+        (part,) = block_shape((Axis("vocabulary", vocab_size),), self._mesh.sizes)
+        self.last_tokens = self._mesh.zeros(np.zeros(num_seats, np.int32))
+        self.tables = jax.tree.map(self._mesh.zeros, SeatTables.empty(num_seats, part))
 
-    def sample(
-        self,
-        ends: Flat,
-        activations: jax.Array,  # [largest bucket, width]
-        chunks: list[Chunk],  # those that sample
-        indices: list[int],  # where each one's last token is in `activations`
-    ) -> tuple[jax.Array, DeviceScores | None]:
-        """A token for each chunk, then padding; and their scores, if any chunk asks."""
-        for chunk in chunks:
-            if chunk.history is not None and chunk.request.adjusts_logits:
-                self._set_seat(chunk.seat, seat_rows(chunk, self._vocab_size))
-        size = bucket_for(len(chunks), self._buckets)
-        rows = pack_rows(chunks, indices, size, self._num_seats, self._vocab_size)
-        return self._sample(ends, activations, rows, Links.for_chunks(chunks))
+    def sample(self, activations: jax.Array, plans: Plans) -> Sampled:
+        """Queue the work for the plans whose output is in the last stage's `activations`."""
+        tokens = scores = None
+        sampling = [[chunk for chunk in plan.chunks if chunk.samples] for plan in plans]
+        if any(sampling):
+            for replica, chunks in enumerate(sampling):
+                for chunk in chunks:
+                    if chunk.history is not None and chunk.request.adjusts_logits:
+                        self._set_seat({replica: chunk.seat}, seat_rows(chunk, self._vocab_size))
+            rows = self._pack(plans, bucket_for(max(map(len, sampling)), self._buckets))
+            links = Links.for_chunks(list(chain(*sampling)))
+            tokens, scores = self._sample(activations, rows, links)
+            tokens.copy_to_host_async()
+        return Sampled(plans, tokens, scores, self._score_prompts(activations, plans))
 
-    def score_prompts(
-        self,
-        ends: Flat,
-        activations: jax.Array,  # [largest bucket, width]
-        indices: list[int],  # rows of `activations`
-        targets: list[int],  # the token that follows each
-        num_top: int,
-    ) -> list[DeviceScores]:
-        """The scores of `SCORE_ROWS` targets at a time; the last are padded."""
-        pairs = np.zeros((2, -(-len(indices) // SCORE_ROWS) * SCORE_ROWS), np.int32)
-        pairs[:, : len(indices)] = indices, targets
-        num_top = self._top_size(num_top)
-        return [
-            self._run(_score_prompt, ends, activations, block, num_top=num_top)
-            for block in np.split(pairs, pairs.shape[1] // SCORE_ROWS, axis=1)
-        ]
-
-    def warmup(self, ends: Flat, activations: jax.Array) -> Iterator[None]:
+    def warmup(self, activations: jax.Array) -> Iterator[None]:
         """Run every program on padding alone, which changes no seat."""
-        self._set_seat(self._num_seats, SeatTables.empty(1, self._vocab_size))
+        self._set_seat({}, SeatTables.empty(1, self._vocab_size))
         for num_top in self._top_sizes:
-            self.score_prompts(ends, activations, [0], [0], num_top)
+            self._score_block(activations, np.zeros((1, SCORE_ROWS, 2), np.int32), num_top)
         for size in self._buckets:
-            rows = pack_rows([], [], size, self._num_seats, self._vocab_size)
             for everything, num_top in zip((False, True), self._top_sizes):
                 links = Links(everything, everything, everything, everything, num_top)
-                jax.block_until_ready(self._sample(ends, activations, rows, links))
+                jax.block_until_ready(self._sample(activations, self._pack((Plan(),), size), links))
                 yield
+
+    def _pack(self, plans: Plans, size: int) -> Any:
+        rows = [pack_rows(plan.chunks, size, self._num_seats, self._vocab_size) for plan in plans]
+        return self._mesh.spread(np.stack(rows)[:, None])
 
     def _top_size(self, num_top: int) -> int:
         return bucket_for(min(num_top, self._vocab_size), self._top_sizes)
 
-    def _set_seat(self, seat: int, rows: SeatTables) -> None:
-        self.tables = self._run(set_seat, self.tables, np.int32(seat), rows, donate=(0,))
+    def _set_seat(self, seats: dict[int, int], rows: SeatTables) -> None:
+        """`seats` is by replica."""
+        each = [[[seats.get(r, self._num_seats)]] for r in range(self._mesh.sizes.replica)]
+        seat = self._mesh.spread(np.array(each, np.int32))
+        rows = jax.tree.map(lambda row: self._mesh.spread(row[None, None]), rows)
+        self.tables = self._run(set_seat, self.tables, seat, rows, donate=(0,))
 
     def _sample(
-        self, ends: Flat, activations: jax.Array, packed: np.ndarray, links: Links
+        self, activations: jax.Array, rows: Any, links: Links
     ) -> tuple[jax.Array, DeviceScores | None]:
-        rows = jax.device_put(packed, self._sharding)
-        logits = raw = self._run(_head, ends, activations, rows)
+        logits, rows = self._run(_head, self._ends, activations, rows)
+        raw = logits
         if links.adjust:
             logits, self.tables = self._run(
                 adjust, logits, rows, self.tables, self.last_tokens, donate=(2,)
@@ -133,42 +158,72 @@ class Sampler:
             _draw, logits, rows, self.last_tokens, random=links.random
         )
         if links.num_top is None:
-            return tokens, None
-        num_top = self._top_size(links.num_top)
+            return _readable(tokens), None
         reported = logits if self._processed_logprobs else raw
-        return tokens, self._run(sampling.score, reported, tokens, num_top=num_top)
+        scores = self._run(_score, reported, tokens, num_top=self._top_size(links.num_top))
+        return _readable((tokens, scores))
+
+    def _score_prompts(self, activations: jax.Array, plans: Plans) -> list[DeviceScores]:
+        scored = [chunk for plan in plans for chunk in plan.chunks if chunk.scored]
+        if not scored:
+            return []
+        num_top = self._top_size(max(c.request.params.prompt_logprobs or 0 for c in scored))
+        by_replica = [scored_rows(plan.chunks) for plan in plans]
+        num_blocks = -(-max(map(len, by_replica)) // SCORE_ROWS)
+        pairs = np.zeros((len(plans), num_blocks * SCORE_ROWS, 2), np.int32)
+        for padded, own in zip(pairs, by_replica):
+            padded[: len(own)] = np.reshape(own, (-1, 2))
+        blocks = np.split(pairs, num_blocks, axis=1)
+        return [self._score_block(activations, block, num_top) for block in blocks]
+
+    def _score_block(self, activations: jax.Array, pairs: np.ndarray, num_top: int) -> DeviceScores:
+        block = self._mesh.spread(pairs[:, None])
+        return _readable(self._run(_score_prompt, self._ends, activations, block, num_top=num_top))
 
 
-def _head(ends: Ends, activations: jax.Array, packed: jax.Array) -> jax.Array:
-    return ends.logits(activations[Rows.view(packed).token_index])
+def _readable(results: Any) -> Any:
+    """Every device holds the results of all replicas, so any local block will do."""
+    return jax.tree.map(lambda array: array.addressable_data(0), results)
+
+
+def _head(ends: Ends, activations: jax.Array, packed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The logits, and `packed` again: it is now on the device, for the rest of the chain."""
+    return vocabulary.logits(ends, activations, Rows.view(packed).token_index), packed
 
 
 def _temper(logits: jax.Array, packed: jax.Array) -> jax.Array:
     rows = Rows.view(packed)
-    return sampling.temper(logits, jnp.where(rows.temperature > 0, rows.temperature, 1), rows.min_p)
+    temperature = jnp.where(rows.temperature > 0, rows.temperature, 1)
+    return sampling.temper(logits, temperature, rows.min_p, vocabulary.shards())
 
 
 def _top_k(logits: jax.Array, packed: jax.Array) -> jax.Array:
-    return sampling.keep_top_k(logits, Rows.view(packed).top_k)
+    return sampling.keep_top_k(logits, Rows.view(packed).top_k, vocabulary.shards())
 
 
 def _top_p(logits: jax.Array, packed: jax.Array) -> jax.Array:
-    return sampling.keep_top_p(logits, Rows.view(packed).top_p)
+    return sampling.keep_top_p(logits, Rows.view(packed).top_p, vocabulary.shards())
 
 
 def _draw(
     logits: jax.Array, packed: jax.Array, last_tokens: jax.Array, *, random: bool
 ) -> tuple[jax.Array, jax.Array]:
-    rows = Rows.view(packed)
+    rows, shards = Rows.view(packed), vocabulary.shards()
     if random:
         keys = jnp.stack([rows.key_low, rows.key_high], axis=1).astype(jnp.uint32)
-        noise = sampling.gumbel_noise(keys, rows.position, jnp.arange(logits.shape[1]))
+        noise = sampling.gumbel_noise(keys, rows.position, shards.ids(logits.shape[1]))
         logits += jnp.where(rows.temperature[:, None] > 0, noise, 0)
-    tokens = sampling.argmax(logits)
-    return tokens, last_tokens.at[rows.seat].set(tokens, mode="drop")
+    tokens = sampling.argmax(logits, shards)
+    return from_all_replicas(tokens), last_tokens.at[rows.seat].set(tokens, mode="drop")
+
+
+def _score(logits: jax.Array, tokens: jax.Array, *, num_top: int) -> DeviceScores:
+    own = tokens[lax.axis_index("data")]
+    return from_all_replicas(sampling.score(logits, own, num_top, vocabulary.shards()))
 
 
 def _score_prompt(
     ends: Ends, activations: jax.Array, pairs: jax.Array, *, num_top: int
 ) -> DeviceScores:
-    return sampling.score(ends.logits(activations[pairs[0]]), pairs[1], num_top)
+    logits = vocabulary.logits(ends, activations, pairs[:, 0])
+    return from_all_replicas(sampling.score(logits, pairs[:, 1], num_top, vocabulary.shards()))

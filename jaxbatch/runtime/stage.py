@@ -1,101 +1,153 @@
-"""A range of layers and their pools of state: what one stage of a pipeline holds and runs."""
+"""The layers, dealt out to the stages of a pipeline so that all can run one program."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbatch.models.axes import Dimension
 from jaxbatch.models.layers import DecoderLayer
+from jaxbatch.models.weights import Tensor
+from jaxbatch.runtime.mesh import Place
+from jaxbatch.runtime.shards import block_shape
 
 Pool = dict[str, jax.Array]  # by the layer's name for it: [layers * pages, heads, page_size, dim]
-Pools = list[Pool]  # one for each kind of layer
-# Runs (layer, its index among its kind, activations, its kind's pool) -> (activations, pool).
-RunLayer = Callable[[DecoderLayer, jax.Array | int, Any, Pool], tuple[Any, Pool]]
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Stage:
-    """Layers of equal structure are of one *kind*, and share a pool and a compiled body.
-
-    Looped, `kinds[k]` is one layer whose weights are stacked. Unrolled, it is a list of layers.
-    """
-
-    kinds: list[Any]
-    order: tuple[tuple[int, int], ...] = field(metadata={"static": True})  # kind, index within it
-    unrolled: bool = field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, layers: Sequence[DecoderLayer], unrolled: bool) -> "Stage":
-        """From described layers. Looped, each leaf becomes a `Stacked` list of tensors."""
-        members: dict[Any, list[DecoderLayer]] = {}
-        order = []
-        for layer in layers:
-            leaves, structure = jax.tree.flatten(layer)
-            kind = (structure, tuple(leaf.shape for leaf in leaves))
-            members.setdefault(kind, []).append(layer)
-            order.append((list(members).index(kind), len(members[kind]) - 1))
-        kinds = [
-            same if unrolled else jax.tree.map(lambda *leaves: Stacked(leaves), *same)
-            for same in members.values()
-        ]
-        return cls(kinds, tuple(order), unrolled)
-
-    def pool_shapes(self, num_pages: int, page_size: int, dtype: jnp.dtype) -> list[dict[str, Any]]:
-        shapes = []
-        for number, kind in enumerate(self.kinds):
-            rows = num_pages * sum(k == number for k, _ in self.order)
-            state = (kind[0] if self.unrolled else kind).paged_state()
-            shapes.append(
-                {
-                    name: jax.ShapeDtypeStruct((rows, heads.count, page_size, dim), dtype)
-                    for name, (heads, dim) in state.items()
-                }
-            )
-        return shapes
-
-    def run(self, run_layer: RunLayer, x: Any, pools: Pools) -> tuple[Any, Pools]:
-        def apply(kind: int, index: Any, x: Any, pools: Pools) -> tuple[Any, Pools]:
-            if self.unrolled:
-                layer = self.kinds[kind][index]
-            else:
-                pick = partial(lax.dynamic_index_in_dim, index=index, keepdims=False)
-                layer = jax.tree.map(pick, self.kinds[kind])
-            x, pool = run_layer(layer, index, x, pools[kind])
-            return x, [*pools[:kind], pool, *pools[kind + 1 :]]
-
-        if self.unrolled:
-            for kind, index in self.order:
-                x, pools = apply(kind, index, x, pools)
-            return x, pools
-
-        # The pools are in the carry. As the loop's inputs and outputs, XLA would copy them.
-        bodies = [partial(apply, kind) for kind in range(len(self.kinds))]
-
-        def step(carry: tuple[Any, Pools], entry: jax.Array) -> tuple[tuple[Any, Pools], None]:
-            return lax.switch(entry[0], bodies, entry[1], *carry), None
-
-        return lax.scan(step, (x, pools), jnp.array(self.order, jnp.int32))[0]
+Pools = list[Pool]  # one for each store
+# Runs (layer, its index in its store, whether it is real, activations, its store's pool).
+RunLayer = Callable[[DecoderLayer, Any, Any, Any, Pool], tuple[Any, Pool]]
 
 
 @dataclass(frozen=True)
 class Stacked:
-    """The same weight of several layers, to be loaded as one array."""
+    """The same weight of up to `depth` layers of each stage, to be loaded as one array."""
 
-    tensors: tuple[Any, ...]
+    by_stage: tuple[tuple[Tensor, ...], ...]
+    depth: int
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.tensors), *self.tensors[0].shape)
+    def tensors(self) -> list[Tensor]:
+        return [tensor for own in self.by_stage for tensor in own]
 
 
-def copy_page(pools: Pools, source: jax.Array, target: jax.Array, num_pages: int) -> Pools:
-    def copy(pool: jax.Array) -> jax.Array:
-        layers = jnp.arange(0, len(pool), num_pages)
-        return pool.at[layers + target].set(pool[layers + source])
+class Store(NamedTuple):
+    """Layers whose weights and state have equal shapes are kept together."""
 
-    return jax.tree.map(copy, pools)
+    depth: int  # the most that any stage has
+    state: tuple[tuple[str, tuple[Dimension, Dimension]], ...]
+
+
+class Kind(NamedTuple):
+    """Layers of equal structure share a compiled body."""
+
+    structure: Any
+    store: int
+
+
+class Entry(NamedTuple):
+    kind: int
+    layer: int  # in the kind's store
+    real: bool  # a stage that has fewer layers than the first ends with one that does nothing
+
+
+def static() -> Any:
+    return field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stages:
+    # By store: the leaves of its layers, stacked. Unrolled, there is a stack of one for each layer.
+    weights: list[list[list[Any]]]
+    stores: tuple[Store, ...] = static()
+    kinds: tuple[Kind, ...] = static()
+    orders: tuple[tuple[Entry, ...], ...] = static()  # by stage
+    unrolled: bool = static()
+
+    @classmethod
+    def of(cls, layers: Sequence[DecoderLayer], num_stages: int, unrolled: bool) -> "Stages":
+        """From described layers. Each leaf becomes a `Stacked`."""
+        members: dict[Any, list[list[list[Tensor]]]] = {}  # by shapes, stage and layer: leaves
+        kinds: dict[Kind, int] = {}
+        orders: list[list[Entry]] = [[] for _ in range(num_stages)]
+        for stage, indices in enumerate(deal(len(layers), num_stages)):
+            for index in indices:
+                leaves, structure = jax.tree.flatten(layers[index])
+                state = tuple(layers[index].paged_state().items())
+                shapes = (state, *(leaf.dimensions for leaf in leaves))
+                own = members.setdefault(shapes, [[] for _ in range(num_stages)])[stage]
+                kind = kinds.setdefault(Kind(structure, list(members).index(shapes)), len(kinds))
+                orders[stage].append(Entry(kind, len(own), True))
+                own.append(leaves)
+            orders[stage] += [e._replace(real=False) for e in orders[0][len(indices) :]]
+
+        stores, weights = [], []
+        for (state, *dimensions), by_stage in members.items():
+            stores.append(Store(depth := max(map(len, by_stage)), state))
+            size = 1 if unrolled else depth
+            stacks = [[own[i : i + size] for own in by_stage] for i in range(0, depth, size)]
+            weights.append([_stack(stack, len(dimensions), size) for stack in stacks])
+        return cls(weights, tuple(stores), tuple(kinds), tuple(map(tuple, orders)), unrolled)
+
+    def pool_shapes(
+        self, num_pages: int, page_size: int, dtype: jnp.dtype, sizes: Place
+    ) -> list[dict[str, Any]]:
+        """A device's blocks."""
+        return [
+            {
+                name: jax.ShapeDtypeStruct(
+                    block_shape((store.depth * num_pages, heads, page_size, dim), sizes), dtype
+                )
+                for name, (heads, dim) in store.state
+            }
+            for store in self.stores
+        ]
+
+    def run(self, run_layer: RunLayer, x: Any, pools: Pools) -> tuple[Any, Pools]:
+        """Within a program: the layers of this device's stage."""
+
+        def apply(kind: int, index: Any, real: Any, x: Any, pools: Pools) -> tuple[Any, Pools]:
+            structure, store = self.kinds[kind]
+            stack, within = (index, 0) if self.unrolled else (0, index)
+            pick = partial(lax.dynamic_index_in_dim, index=within, keepdims=False)
+            layer = jax.tree.unflatten(structure, map(pick, self.weights[store][stack]))
+            y, pool = run_layer(layer, index, real, x, pools[store])
+            if real is not True:
+                y = jax.tree.map(partial(jnp.where, real), y, x)
+            return y, [*pools[:store], pool, *pools[store + 1 :]]
+
+        stage = lax.axis_index("stage") if len(self.orders) > 1 else 0
+        if self.unrolled:
+            for entries in zip(*self.orders):
+                choices = list(dict.fromkeys(entry[:2] for entry in entries))
+                choice = jnp.array([choices.index(entry[:2]) for entry in entries])[stage]
+                real = all(e.real for e in entries) or jnp.array([e.real for e in entries])[stage]
+                branches = [partial(apply, kind, index, real) for kind, index in choices]
+                x, pools = lax.switch(choice, branches, x, pools)
+            return x, pools
+
+        # The pools are in the carry. As the loop's inputs and outputs, XLA would copy them.
+        def step(carry: tuple[Any, Pools], entry: jax.Array) -> tuple[tuple[Any, Pools], None]:
+            real = self.orders[-1][-1].real or entry[2] > 0
+            bodies = [partial(apply, kind, entry[1], real) for kind in range(len(self.kinds))]
+            return lax.switch(entry[0], bodies, *carry), None
+
+        return lax.scan(step, (x, pools), jnp.array(self.orders, jnp.int32)[stage])[0]
+
+
+def deal(num_layers: int, num_stages: int) -> list[range]:
+    """The first stages take the layers that are left over."""
+    counts = (len(range(stage, num_layers, num_stages)) for stage in range(num_stages))
+    ends = list(accumulate(counts))
+    return [range(start, end) for start, end in zip([0, *ends], ends)]
+
+
+def _stack(by_stage: list[list[list[Tensor]]], num_leaves: int, depth: int) -> list[Stacked]:
+    return [
+        Stacked(tuple(tuple(leaves[i] for leaves in own) for own in by_stage), depth)
+        for i in range(num_leaves)
+    ]

@@ -1,6 +1,6 @@
-"""The jitted step: a packed micro-batch through the layers, over paged state."""
+"""The jitted step: each stage takes over a micro-batch, and runs its layers on it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,50 +15,90 @@ from jaxbatch.kernels.attention import (
 )
 from jaxbatch.models.causal_lm import Ends
 from jaxbatch.models.layers import Context, DecoderLayer
-from jaxbatch.plan import ON_DEVICE
+from jaxbatch.runtime import vocabulary
+from jaxbatch.runtime.mesh import divided
 from jaxbatch.runtime.packing import MicroBatch
-from jaxbatch.runtime.stage import Pool, Pools, Stage
+from jaxbatch.runtime.stage import Pool, Pools, Stages
+
+
+class StepShape(NamedTuple):
+    """What tells one program of the step from another."""
+
+    bounds: BatchBounds
+    work: int  # see `PagedAttention`
+    num_parts: int = 1  # 2: one half's sums over shards can overlap the other half's products
 
 
 def step(
     ends: Ends,
-    stage: Stage,
+    stages: Stages,
     pools: Pools,
-    activations: jax.Array,  # [largest bucket, width] overwritten with the last layer's output
+    activations: jax.Array,  # [largest bucket, width] the stage's output, from step to step
     last_tokens: jax.Array,  # [seats]
     packed: jax.Array,
     *,
     attention: PagedAttention,
     num_pages: int,
-    bounds: BatchBounds,
-    work: int,
+    shape: StepShape,
 ) -> tuple[Pools, jax.Array, jax.Array]:
-    """The new pools and activations, and a scalar to wait on: the next step consumes those two."""
+    """The new pools and activations, and a number to wait on: the next step consumes those two."""
+    bounds = shape.bounds
     batch = MicroBatch.view(packed, bounds)
-    ragged = RaggedBatch(batch.query_lens, batch.context_lens, batch.page_table)
-    sequence, positions, real = token_offsets(ragged, bounds.tokens)
-    tokens = jnp.where(batch.tokens == ON_DEVICE, last_tokens[batch.seats[sequence]], batch.tokens)
-    pages = batch.page_table[sequence, positions // bounds.page_size]
-    rows = positions % bounds.page_size
-    rotation = ends.rope(positions)
+    x = vocabulary.embed(
+        ends, jnp.where(batch.tokens < 0, last_tokens[~batch.tokens], batch.tokens)
+    )
+    if divided("stage"):
+        onward = [(stage, stage + 1) for stage in range(lax.axis_size("stage") - 1)]
+        passed = lax.ppermute(activations[: bounds.tokens], "stage", onward)
+        x = jnp.where(lax.axis_index("stage") == 0, x, passed)
 
-    def run_layer(layer: DecoderLayer, index: Any, x: Any, pool: Pool) -> tuple[Any, Pool]:
-        pool, first_page = dict(pool), index * num_pages
+    size = bounds.tokens // shape.num_parts
+    parts = [
+        PagedRun(ends, attention, ragged, size, bounds.page_size, shape.work)
+        for ragged in batch.split(shape.num_parts)
+    ]
+
+    def run_layer(layer: DecoderLayer, index: Any, real: Any, xs: Any, pool: Pool) -> Any:
+        pool = dict(pool)
+        return [layer(x, p.context(pool, index * num_pages, real)) for x, p in zip(xs, parts)], pool
+
+    xs, pools = stages.run(run_layer, jnp.split(x, shape.num_parts), pools)
+    x = jnp.concatenate(xs)
+    return pools, lax.dynamic_update_slice_in_dim(activations, x, 0, axis=0), x[0, :1]
+
+
+class PagedRun:
+    """A run of tokens and their places in the pages, which are the same in every layer."""
+
+    def __init__(
+        self,
+        ends: Ends,
+        attention: PagedAttention,
+        batch: RaggedBatch,
+        num_tokens: int,
+        page_size: int,
+        work: int,
+    ) -> None:
+        self._attention, self._batch, self._work = attention, batch, work
+        sequence, positions, self._real = token_offsets(batch, num_tokens)
+        self._pages = batch.page_table[sequence, positions // page_size]
+        self._rows = positions % page_size
+        self._rotation = ends.rope(positions)
+
+    def context(self, pool: Pool, first_page: Any, writes: Any) -> Context:
+        """For one layer. Its attention replaces the arrays in `pool`."""
 
         def attend(
             queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None
         ) -> jax.Array:
-            targets = jnp.where(real, first_page + pages, len(pool["keys"]))
-            pool["keys"] = write_pages(pool["keys"], keys, targets, rows)
+            targets = jnp.where(self._real & writes, first_page + self._pages, len(pool["keys"]))
+            pool["keys"] = write_pages(pool["keys"], keys, targets, self._rows)
             # A page's next owner multiplies its stale values by zero, so they must be finite.
             # A sequence that has gone wrong still shows it, through its keys.
             values = jnp.where(jnp.isfinite(values), values, 0)
-            pool["values"] = write_pages(pool["values"], values, targets, rows)
-            return attention(
-                queries, pool["keys"], pool["values"], ragged, first_page, window, work
+            pool["values"] = write_pages(pool["values"], values, targets, self._rows)
+            return self._attention(
+                queries, pool["keys"], pool["values"], self._batch, first_page, window, self._work
             )
 
-        return layer(x, Context(rotation, attend)), pool
-
-    x, pools = stage.run(run_layer, ends.embed(tokens), pools)
-    return pools, lax.dynamic_update_slice_in_dim(activations, x, 0, axis=0), x[0, 0]
+        return Context(self._rotation, attend, lambda part: lax.psum(part, divided("tensor")))

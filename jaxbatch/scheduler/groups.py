@@ -20,16 +20,22 @@ class Sequence:
     num_computed: int = 0
     num_computed_before: int = 0  # the most that it had computed when it was preempted
     pages: tuple[int, ...] = ()  # empty until the sequence starts or forks
+    host_pages: tuple[int, ...] = ()  # copies of `pages` as they were at the end of its last turn
     num_cached_pages: int = 0  # leading pages already offered to the prefix cache
     seat: int | None = None
     has_sampled: bool = False  # in this seat
     chunks_in_flight: int = 0
+    ready_at: int = 0  # the step by which its last token has been sampled
     finished: bool = False
     _digests: list[bytes] = field(default_factory=list)
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.num_pending
+
+    @property
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) + self.num_pending - self.num_computed
 
     def digest(self, page: int, page_size: int) -> bytes:
         """Names all tokens up to the end of a full page."""
@@ -52,6 +58,8 @@ class Group:
     sequences: list[Sequence]
     spare_pages: list[int] = field(default_factory=list)  # reserved, and in no sequence yet
     num_scored: int = 0  # prompt positions whose logprobs are planned
+    replica: int = 0  # the one that admitted it last
+    turn_end: int = 0  # the length that its sequences may reach in the present turn
 
     @classmethod
     def of(cls, request: Request) -> "Group":
@@ -60,6 +68,11 @@ class Group:
     @property
     def unfinished(self) -> list[Sequence]:
         return [sequence for sequence in self.sequences if not sequence.finished]
+
+    @property
+    def max_length(self) -> int:
+        """Of a sequence. The last token is sampled, but never computed."""
+        return len(self.request.prompt) + self.request.max_tokens
 
     @property
     def num_unscored(self) -> int:

@@ -16,7 +16,7 @@ class PagePool:
         self._blank = list(range(num_pages))[::-1]
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self.digests: dict[int, bytes] = {}  # by page
 
     @property
     def num_free(self) -> int:
@@ -25,6 +25,10 @@ class PagePool:
     @property
     def num_held(self) -> int:
         return len(self.holders) - self.num_free
+
+    def can_hold(self, cached: Iterable[int], num_new: int) -> bool:
+        """Whether `num_new` pages can be allocated after these have been shared."""
+        return num_new + sum(self.holders[page] == 0 for page in cached) <= self.num_free
 
     def allocate(self) -> int:
         page = self._blank.pop() if self._blank else self._evictable.popitem(last=False)[0]
@@ -43,19 +47,22 @@ class PagePool:
             self.holders[page] -= 1
             if self.holders[page] > 0:
                 continue
-            if page in self._digest_of:
+            if page in self.digests:
                 self._evictable[page] = None
             else:
                 self._blank.append(page)
 
     def cache(self, page: int, digest: bytes) -> None:
-        if digest not in self._page_of and page not in self._digest_of:
+        if digest not in self._page_of and page not in self.digests:
             self._page_of[digest] = page
-            self._digest_of[page] = digest
+            self.digests[page] = digest
+
+    def find(self, digest: bytes) -> int | None:
+        return self._page_of.get(digest)
 
     def uncache(self, page: int) -> None:
         """Call it before a held page is overwritten."""
-        if (digest := self._digest_of.pop(page, None)) is not None:
+        if (digest := self.digests.pop(page, None)) is not None:
             del self._page_of[digest]
 
     def lookup(self, digests: Iterable[bytes]) -> list[int]:

@@ -1,6 +1,6 @@
 """The seats and pages that admitted groups hold."""
 
-from jaxbatch.plan import Capacity
+from jaxbatch.plan import Capacity, PageMove
 from jaxbatch.scheduler.groups import Group, Sequence, pages_needed
 from jaxbatch.scheduler.pages import PagePool
 
@@ -9,46 +9,49 @@ class Reservations:
     def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
         self.pool = PagePool(capacity.num_pages)
         self.free_seats = list(range(capacity.num_seats))[::-1]
+        self.moves: list[PageMove] = []  # those that must precede the next plan's chunks
+        self.prefix_hit_tokens = 0
         self._page_size = capacity.page_size
         self._prefix_caching = prefix_caching
-        self._copies: list[tuple[int, int]] = []
 
-    def admit(self, group: Group, headroom: int) -> bool:
-        """Reserve seats, and pages for all known tokens, if `headroom` pages then stay free."""
-        sequences = group.unfinished
-        if len(sequences) > len(self.free_seats):
-            return False
-        leader = sequences[0]
-        hits = self._cached_prefix(group, leader)
-        lengths = [sequence.length for sequence in sequences]
-        needed = pages_needed(len(group.request.prompt), lengths, self._page_size) - len(hits)
-        revived = sum(self.pool.holders[page] == 0 for page in hits)
-        if needed + revived + headroom > self.pool.num_free:
+    def seat(self, group: Group) -> None:
+        for sequence in group.unfinished:
+            sequence.seat = self.free_seats.pop()
+
+    def start(self, group: Group, headroom: int = 0, length: int = 0) -> bool:
+        """Reserve pages for all known tokens, and at least for `length` tokens a sequence, if
+        `headroom` pages then stay free."""
+        leader = group.unfinished[0]
+        hits = self.cached_prefix(group)
+        needed = self.pages_for(group, length) - len(hits)
+        if not self.pool.can_hold(hits, needed + headroom):
             return False
 
         self.pool.share(hits)
         group.spare_pages = [self.pool.allocate() for _ in range(needed)][::-1]
-        for sequence in sequences:
-            sequence.seat = self.free_seats.pop()
         leader.pages = tuple(hits)
         leader.num_cached_pages = len(hits)
         leader.num_computed = len(hits) * self._page_size
+        self.prefix_hit_tokens += leader.num_computed
         self.extend(group, leader)
         return True
 
+    def pages_for(self, group: Group, length: int) -> int:
+        lengths = [min(max(s.length, length), group.max_length - 1) for s in group.unfinished]
+        return pages_needed(len(group.request.prompt), lengths, self._page_size)
+
     def extend(self, group: Group, sequence: Sequence) -> bool:
         """Give the sequence pages of its own for its uncomputed tokens. False if they run out."""
-        first = sequence.num_computed // self._page_size
-        if first < len(sequence.pages):
-            shared = sequence.pages[first]
+        for index in range(sequence.num_computed // self._page_size, len(sequence.pages)):
+            shared = sequence.pages[index]
             if self.pool.holders[shared] == 1:
                 self.pool.uncache(shared)
             elif (own := self._take_page(group)) is None:
                 return False
             else:
-                self._copies.append((shared, own))
+                self.moves.append(PageMove("within", shared, own))
                 self.pool.release([shared])
-                sequence.pages = (*sequence.pages[:first], own, *sequence.pages[first + 1 :])
+                sequence.pages = (*sequence.pages[:index], own, *sequence.pages[index + 1 :])
         while len(sequence.pages) * self._page_size < sequence.length:
             if (page := self._take_page(group)) is None:
                 return False
@@ -63,40 +66,44 @@ class Reservations:
 
     def cache_full_pages(self, sequence: Sequence) -> None:
         """Plans run in order, so a page may be offered as soon as its last token is planned."""
-        if self._prefix_caching:
+        if self._prefix_caching and sequence.pages:
             full = min(sequence.num_computed, len(sequence.tokens)) // self._page_size
             for index in range(sequence.num_cached_pages, full):
                 self.pool.cache(sequence.pages[index], sequence.digest(index, self._page_size))
             sequence.num_cached_pages = full
 
+    def release_pages(self, group: Group, sequence: Sequence) -> None:
+        self.cache_full_pages(sequence)
+        self.pool.release(reversed(sequence.pages))  # so that a prefix is evicted from its end
+        sequence.pages = ()
+        if not any(sibling.pages for sibling in group.sequences):
+            self.pool.release(group.spare_pages)
+            group.spare_pages = []
+
     def release(self, group: Group, sequence: Sequence) -> None:
         """Take back all that a sequence holds. No work of it may be in flight."""
         if sequence.seat is None:
             return
-        self.cache_full_pages(sequence)
-        self.pool.release(reversed(sequence.pages))  # so that a prefix is evicted from its end
+        self.release_pages(group, sequence)
         self.free_seats.append(sequence.seat)
         sequence.num_computed_before = max(sequence.num_computed_before, sequence.num_computed)
-        sequence.seat, sequence.pages, sequence.has_sampled = None, (), False
+        sequence.seat, sequence.has_sampled = None, False
         sequence.num_computed = sequence.num_cached_pages = 0
-        if all(sibling.seat is None for sibling in group.sequences):
-            self.pool.release(group.spare_pages)
-            group.spare_pages = []
 
-    def take_copies(self) -> tuple[tuple[int, int], ...]:
-        """The page copies that must precede the next plan's chunks."""
-        copies, self._copies = tuple(self._copies), []
-        return copies
+    def take_moves(self) -> tuple[PageMove, ...]:
+        moves, self.moves = tuple(self.moves), []
+        return moves
+
+    def cached_prefix(self, group: Group) -> list[int]:
+        if not self._prefix_caching:
+            return []
+        # The last token is always computed, for its logits, and so is any that is still to score.
+        leader = group.unfinished[0]
+        reusable = group.num_scored if group.num_unscored else len(leader.tokens) - 1
+        pages = range(reusable // self._page_size)
+        return self.pool.lookup(leader.digest(page, self._page_size) for page in pages)
 
     def _take_page(self, group: Group) -> int | None:
         if group.spare_pages:
             return group.spare_pages.pop()
         return self.pool.allocate() if self.pool.num_free else None
-
-    def _cached_prefix(self, group: Group, sequence: Sequence) -> list[int]:
-        if not self._prefix_caching:
-            return []
-        # The last token is always computed, for its logits, and so is any that is still to score.
-        reusable = group.num_scored if group.num_unscored else sequence.length - 1
-        pages = range(reusable // self._page_size)
-        return self.pool.lookup(sequence.digest(page, self._page_size) for page in pages)

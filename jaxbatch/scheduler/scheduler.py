@@ -1,69 +1,69 @@
 """Plans steps: each lets sequences' computed tokens catch up with their known tokens."""
 
-from bisect import bisect_right
 from collections import OrderedDict
 from dataclasses import dataclass
-from itertools import chain
+from itertools import islice
 
-from jaxbatch.plan import ON_DEVICE, Capacity, Chunk, Plan, Request
+from jaxbatch.plan import ON_DEVICE, Capacity, Chunk, Plan, Plans, Request
 from jaxbatch.scheduler.groups import Group, Sequence
-from jaxbatch.scheduler.reservations import Reservations
+from jaxbatch.scheduler.pacing import Pacer
+from jaxbatch.scheduler.replica import Ready, Replica
 
-Work = tuple[Group, Sequence]
+# A cached prefix draws a request unless its replica has this many sequences more than another.
+AFFINITY_SLACK = 8
 
 
 @dataclass(slots=True)
-class SchedulerCounters:
-    preemptions: int = 0
-    recomputed_tokens: int = 0
-    prefix_hit_tokens: int = 0
+class Draft:
+    """A plan in the making."""
+
+    chunks: list[Chunk]
+    room: int  # in tokens
 
 
 class Scheduler:
-    """First come, first served; when pages run out, the youngest group is preempted.
+    """One queue, first come first served, in front of the replicas.
 
-    Nobody starves: the oldest group is never preempted while another holds pages, and every
-    request fits the pool alone. `schedule` may be called again before earlier plans are committed.
+    `schedule` may be called again before earlier plans are committed.
     """
 
     def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
-        self.counters = SchedulerCounters()
-        self.reservations = Reservations(capacity, prefix_caching)
         self.groups: dict[int, Group] = {}  # by request id, until it holds nothing
         self.waiting: OrderedDict[int, Group] = OrderedDict()  # oldest first
-        self.running: dict[int, Group] = {}  # oldest first, and all older than the waiting
-        self._buckets = capacity.buckets
-        self._leaving: set[Sequence] = set()  # to be released when their work in flight is done
+        self.replicas = [
+            Replica(capacity, prefix_caching, self._requeue) for _ in range(capacity.num_replicas)
+        ]
+        self._pacer = Pacer(capacity)
+        self._num_stages = capacity.num_stages
+        self._step = self._preemptions = self._recomputed_tokens = 0
+        self._drained_at = 0  # the step by which every plan has left the pipeline
         self._ended: list[int] = []
 
     def add(self, request: Request) -> None:
         self.groups[request.id] = self.waiting[request.id] = Group.of(request)
 
-    def schedule(self) -> Plan | None:
-        """The next micro-batch, or None if nothing can run until a plan is committed."""
-        ready, short_of_pages = self._reserve_next_step()
-        decodes = [work for work in ready if work[1].length - work[1].num_computed == 1]
-        prefills = [work for work in ready if work[1].length - work[1].num_computed > 1]
-        budget = self._buckets[-1]
-        chunks = [self._plan_chunk(*work, 1) for work in decodes[:budget]]
-        used = len(chunks)
+    def schedule(self) -> Plans | None:
+        """The next step's plans, which are empty if it only moves earlier ones along.
 
-        # Prefills come after all decodes, and nobody is admitted once the budget is spent.
-        candidates = chain(prefills, () if short_of_pages else iter(self._admit, None))
-        while used < budget and (work := next(candidates, None)):
-            count = min(work[1].length - work[1].num_computed, budget - used)
-            if decodes and not (self.waiting and self.reservations.free_seats):
-                budget = self._bucket_to_fill(used, count)
-                count = min(count, budget - used)
-            chunks.append(self._plan_chunk(*work, count))
-            used += count
-        if not chunks:
+        None if nothing can run until a plan is committed.
+        """
+        ready = [replica.ready(self._step) for replica in self.replicas]
+        share = -(-max(r.num_decoding for r in ready) // self._num_stages)
+        budget = self._pacer.budget(share, self._backlog(ready))
+        drafts = [Draft([], budget) for _ in ready]
+        for draft, r in zip(drafts, ready):
+            for work in r.decodes[:share] + r.prefills:
+                self._plan_chunk(draft, *work)
+        self._admit(drafts, [i for i, r in enumerate(ready) if not r.short_of_pages])
+
+        plans = tuple(map(self._seal, drafts, self.replicas))
+        if any(plan.chunks or plan.moves for plan in plans):
+            self._drained_at = self._step + self._num_stages
+        if self._step >= self._drained_at:
             return None
-        for chunk in chunks:
-            if chunk.request.params.n > 1 and chunk.history is not None:
-                group = self.groups[chunk.request.id]
-                self._fork(group, group.sequences[chunk.sample_index])
-        return Plan(tuple(chunks), self.reservations.take_copies())
+        self._step += 1
+        self._pacer.record(budget - min(draft.room for draft in drafts))
+        return plans
 
     def commit(self, chunk: Chunk, token: int | None) -> None:
         """Record that a chunk has run, and the token that it sampled."""
@@ -73,7 +73,7 @@ class Scheduler:
         if token is not None:
             sequence.num_pending -= 1
             sequence.tokens.append(token)
-        if sequence in self._leaving:
+        if sequence in self.replicas[group.replica].leaving:
             self._release(group, sequence)
 
     def finish(self, request_id: int, sample_index: int) -> None:
@@ -81,9 +81,8 @@ class Scheduler:
         group = self.groups[request_id]
         sequence = group.sequences[sample_index]
         sequence.finished = True
-        if not group.unfinished:
-            self.waiting.pop(request_id, None)
-            self.running.pop(request_id, None)
+        if not group.unfinished and self.waiting.pop(request_id, None) is None:
+            self.replicas[group.replica].remove(group)
         self._release(group, sequence)
 
     def take_ended(self) -> list[int]:
@@ -91,56 +90,69 @@ class Scheduler:
         ended, self._ended = self._ended, []
         return ended
 
-    def _reserve_next_step(self) -> tuple[list[Work], bool]:
-        """The sequences that can run and have their pages, and whether any went without."""
-        ready: list[Work] = []
-        short_of_pages = False
-        for group in list(self.running.values()):
-            work = [(group, s) for s in group.sequences if _is_ready(group.request, s)]
-            if all(self._extend(*item) for item in work):
-                ready += work
+    def stats(self) -> dict[str, int]:
+        pools = [replica.reservations for replica in self.replicas]
+        hosts = [replica.turns.host for replica in self.replicas if replica.turns]
+        return {
+            "steps": self._step,
+            "pages_in_use": sum(reservations.pool.num_held for reservations in pools),
+            "host_pages_in_use": sum(host.pool.num_held for host in hosts),
+            "preemptions": self._preemptions,
+            "recomputed_tokens": self._recomputed_tokens,
+            "prefix_hit_tokens": sum(reservations.prefix_hit_tokens for reservations in pools),
+        }
+
+    def _backlog(self, ready: list[Ready]) -> int:
+        """About how many tokens a replica has to prefill, in groups that have or can get seats."""
+        own = [sum(sequence.num_uncomputed for _, sequence in r.prefills) for r in ready]
+        seats = sum(
+            len(replica.reservations.free_seats)
+            for replica, r in zip(self.replicas, ready)
+            if not r.short_of_pages
+        )
+        new = sum(len(group.request.prompt) for group in islice(self.waiting.values(), seats))
+        return max(*own, -(-(sum(own) + new) // len(ready)))
+
+    def _admit(self, drafts: list[Draft], candidates: list[int]) -> None:
+        """Admit the oldest waiting groups while there is room in the step. Nobody overtakes."""
+        while self.waiting and any(drafts[index].room for index in candidates):
+            group = next(iter(self.waiting.values()))
+            if any(sequence.chunks_in_flight for sequence in group.sequences):
+                return
+            for index in self._by_preference(group, candidates):
+                if self.replicas[index].admit(group):
+                    break
             else:
-                short_of_pages = True
-        return ready, short_of_pages
+                return
+            del self.waiting[group.request.id]
+            group.replica = index
+            if (leader := group.unfinished[0]).pages:  # unless it waits for its turn
+                self._plan_chunk(drafts[index], group, leader)
 
-    def _extend(self, group: Group, sequence: Sequence) -> bool:
-        while group.request.id in self.running:
-            if self.reservations.extend(group, sequence):
-                return True
-            if self._leaving:  # pages are on their way back
-                break
-            self._preempt_youngest()
-        return False
+    def _by_preference(self, group: Group, candidates: list[int]) -> list[int]:
+        """The replicas that hold the longest prefix first, then those with the most free seats."""
+        if len(candidates) == 1:
+            return candidates
+        free = {i: len(self.replicas[i].reservations.free_seats) for i in candidates}
+        least = max(free.values()) - AFFINITY_SLACK
 
-    def _preempt_youngest(self) -> None:
-        request_id, group = self.running.popitem()
-        self.waiting[request_id] = group
-        self.waiting.move_to_end(request_id, last=False)
-        self.counters.preemptions += 1
-        for sequence in group.unfinished:
-            self._release(group, sequence)
+        def merit(i: int) -> tuple[int, int]:
+            hits = self.replicas[i].reservations.cached_prefix(group) if free[i] > least else []
+            return len(hits), free[i]
 
-    def _admit(self) -> Work | None:
-        """Admit the oldest waiting group if it fits. Nobody overtakes it."""
-        group = next(iter(self.waiting.values()), None)
-        if group is None or any(sequence in self._leaving for sequence in group.sequences):
-            return None
-        # A page for each running group stays free, or its next one would evict the newcomer.
-        if not self.reservations.admit(group, headroom=len(self.running)):
-            return None
-        self.running[group.request.id] = self.waiting.pop(group.request.id)
-        leader = group.unfinished[0]
-        self.counters.prefix_hit_tokens += leader.num_computed
-        return group, leader
+        return sorted(candidates, key=merit, reverse=True)
 
-    def _bucket_to_fill(self, used: int, count: int) -> int:
-        """End a step's last prefill on a bucket: its rest rides with the next step's decodes."""
-        bucket = self._buckets[bisect_right(self._buckets, used + count) - 1]
-        return bucket if bucket > used else used + count
+    def _requeue(self, group: Group) -> None:
+        self.waiting[group.request.id] = group
+        self.waiting.move_to_end(group.request.id, last=False)
+        self._preemptions += 1
 
-    def _plan_chunk(self, group: Group, sequence: Sequence, count: int) -> Chunk:
+    def _plan_chunk(self, draft: Draft, group: Group, sequence: Sequence) -> None:
+        if not draft.room:
+            return
         assert sequence.seat is not None
-        start, end = sequence.num_computed, sequence.num_computed + count
+        start = sequence.num_computed
+        end = min(sequence.length, start + draft.room)
         samples = end == sequence.length
         tokens = (ON_DEVICE,) if sequence.num_pending else tuple(sequence.tokens[start:end])
         history = None
@@ -153,43 +165,41 @@ class Scheduler:
         group.num_scored += num_scored
 
         if start < sequence.num_computed_before:
-            self.counters.recomputed_tokens += min(end, sequence.num_computed_before) - start
+            self._recomputed_tokens += min(end, sequence.num_computed_before) - start
         sequence.num_computed = end
-        sequence.num_pending += samples
         sequence.chunks_in_flight += 1
-        self.reservations.cache_full_pages(sequence)
-        return Chunk(
-            group.request,
-            sequence.index,
-            sequence.seat,
-            start,
-            tokens,
-            sequence.pages,
-            samples,
-            history,
-            scored,
+        if samples:
+            sequence.num_pending += 1
+            sequence.ready_at = self._step + self._num_stages
+        self.replicas[group.replica].reservations.cache_full_pages(sequence)
+        draft.room -= end - start
+        draft.chunks.append(
+            Chunk(
+                group.request,
+                sequence.index,
+                sequence.seat,
+                start,
+                tokens,
+                sequence.pages,
+                samples,
+                history,
+                scored,
+            )
         )
 
-    def _fork(self, group: Group, leader: Sequence) -> None:
-        """Start the other sequences, from the next plan on, once the leader has caught up."""
-        for sequence in group.unfinished:
-            if not sequence.pages:
-                self.reservations.fork(leader, sequence, len(group.request.prompt) - 1)
+    def _seal(self, draft: Draft, replica: Replica) -> Plan:
+        """A group's other sequences start from the next plan on, once its leader has caught up."""
+        for chunk in draft.chunks:
+            if chunk.request.params.n > 1 and chunk.history is not None:
+                group = self.groups[chunk.request.id]
+                leader, shared = group.sequences[chunk.sample_index], len(chunk.request.prompt) - 1
+                for sequence in group.unfinished:
+                    if not sequence.pages:
+                        replica.reservations.fork(leader, sequence, shared)
+        return Plan(tuple(draft.chunks), replica.reservations.take_moves())
 
     def _release(self, group: Group, sequence: Sequence) -> None:
-        if sequence.chunks_in_flight:
-            self._leaving.add(sequence)
-            return
-        self._leaving.discard(sequence)
-        self.reservations.release(group, sequence)
+        self.replicas[group.replica].release(group, sequence)
         if all(s.finished and s.seat is None for s in group.sequences):
             del self.groups[group.request.id]
             self._ended.append(group.request.id)
-
-
-def _is_ready(request: Request, sequence: Sequence) -> bool:
-    if sequence.finished or not sequence.pages:
-        return False
-    if sequence.num_pending and request.needs_tokens_on_host:
-        return False
-    return sequence.length < len(request.prompt) + request.max_tokens

@@ -4,48 +4,17 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxbatch import LLM, SamplingParams
+from jaxbatch import LLM
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import chosen, greedy, prompt_logprobs, run, tokens_of
+from tests.helpers import greedy, run, tokens_of
 from tests.tiny_models import random_prompt, write_model
-
-SHARED = random_prompt(24)
-PROMPTS = [random_prompt(n) for n in (1, 8, 45, 3)] + [
-    SHARED + random_prompt(n) for n in (0, 0, 1, 9)
-]
-PARAMS = [
-    SamplingParams(max_tokens=24, seed=seed, logprobs=0, **options)
-    for seed, options in enumerate(
-        [
-            {"temperature": 0},
-            {"n": 3, "top_k": 20, "frequency_penalty": 0.5},
-            {"top_p": 0.9, "prompt_logprobs": 1},
-            {"n": 2, "stop_token_ids": range(30), "min_tokens": 4},
-            {"temperature": 0, "repetition_penalty": 1.3},
-            {"n": 2, "temperature": 1.5, "prompt_logprobs": 0},
-            {"min_p": 0.05},
-            {"temperature": 0.5, "logit_bias": {5: 3}},
-        ]
-    )
-]
+from tests.traffic import PARAMS, PROMPTS, assert_same
 
 
 @pytest.fixture(scope="module")
 def alone(make_llm):
     llm = make_llm(max_num_batched_tokens=48, page_size=16, enable_prefix_caching=False)
     return [run(llm, [prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS)]
-
-
-def assert_same(results, expected):
-    assert tokens_of(results) == tokens_of(expected)
-    for result, other in zip(results, expected):
-        if other.prompt_logprobs:
-            np.testing.assert_allclose(prompt_logprobs(result), prompt_logprobs(other), atol=1e-4)
-        for a, b in zip(result.outputs, other.outputs):
-            assert a.finish_reason == b.finish_reason
-            np.testing.assert_allclose(
-                chosen(a.token_ids, a.logprobs), chosen(b.token_ids, b.logprobs), atol=1e-4
-            )
 
 
 def test_among_seven_others_in_either_order_and_from_the_cache(llm, alone):

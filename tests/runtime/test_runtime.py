@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -14,17 +15,29 @@ from jaxbatch.frontends import bench
 from jaxbatch.kernels.attention import BatchBounds
 from jaxbatch.kernels.attention_hopper import HopperAttention
 from jaxbatch.kernels.attention_xla import StaticXlaAttention
+from jaxbatch.plan import Plan
 from jaxbatch.runtime import memory, setup
+from jaxbatch.runtime.loader import leaf_shape
 from jaxbatch.runtime.packing import pack
+from jaxbatch.runtime.programs import on_blocks
 from jaxbatch.runtime.runtime import Runtime
-from jaxbatch.runtime.step import step
+from jaxbatch.runtime.step import StepShape, step
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import run, tokens_of
+from tests.helpers import mesh, run, tokens_of
 from tests.tiny_models import VOCAB, random_prompt, write_model
 
 
-@pytest.mark.parametrize("gpu_variant", [False, True])
-def test_nothing_is_traced_or_compiled_after_warmup(make_llm, monkeypatch, llm, gpu_variant):
+@pytest.mark.parametrize(
+    ("gpu_variant", "layout"),
+    [
+        (False, {}),
+        (True, {}),
+        (True, mesh(2, 2) | {"prefill_overlap_tokens": 8, "num_pages": 80, "num_host_pages": 200}),
+    ],
+)
+def test_nothing_is_traced_or_compiled_after_warmup(
+    make_llm, monkeypatch, llm, gpu_variant, layout
+):
     options = [
         {"temperature": 0},
         {"top_k": 4, "logprobs": 0},
@@ -37,7 +50,7 @@ def test_nothing_is_traced_or_compiled_after_warmup(make_llm, monkeypatch, llm, 
     expected = tokens_of(run(llm, prompts, params))
     if gpu_variant:
         monkeypatch.setattr(setup, "choose_attention", lambda *args: StaticXlaAttention())
-    fresh = make_llm(max_num_seqs=4, max_num_batched_tokens=8)
+    fresh = make_llm(max_num_seqs=4, max_num_batched_tokens=8, **layout)
     events = []
 
     def listen(event, duration, **details):
@@ -77,13 +90,19 @@ print(json.dumps(events))
 
 
 @pytest.mark.parametrize(
-    ("name", "unroll", "dtype"),
-    [("llama", False, "float32"), ("qwen2", False, "bfloat16"), ("llama", True, "bfloat16")],
+    ("name", "unroll", "dtype", "layout"),
+    [
+        ("llama", False, "float32", {}),
+        ("qwen2", False, "bfloat16", {}),
+        ("llama", True, "bfloat16", {}),
+        ("qwen2", False, "float32", mesh(2, 2) | {"prefill_overlap_tokens": 2}),
+        ("qwen2", True, "float32", mesh(2, 2) | {"prefill_overlap_tokens": 2}),
+    ],
 )
-def test_temporary_memory_does_not_grow_with_the_pool(make_llm, name, unroll, dtype):
+def test_temporary_memory_does_not_grow_with_the_pool(make_llm, name, unroll, dtype, layout):
     def temporaries(num_pages):
-        llm = make_llm(name, num_pages=num_pages, dtype=dtype, unroll_layers=unroll)
-        run(llm, [[3, 4]], SamplingParams(n=2, max_tokens=2, ignore_eos=True))
+        llm = make_llm(name, num_pages=num_pages, dtype=dtype, unroll_layers=unroll, **layout)
+        run(llm, [[3, 4, 5, 6]], SamplingParams(n=2, max_tokens=2, ignore_eos=True))
         compiled = llm._engine.loop.runtime.programs.compiled
         assert {"step", "copy_page"} <= {key[0].__name__ for key in compiled}
         return [program.memory_analysis().temp_size_in_bytes for program in compiled.values()]
@@ -111,7 +130,7 @@ def test_the_default_pool_fills_free_memory_and_ignores_its_wavering():
     def pages(in_use):
         stats = {"bytes_limit": 80 * 2**30, "bytes_in_use": in_use}
         gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-        fitting = memory.pages_that_fit(gpu, 0.9, memory.Footprint(16 * 2**30, 2**30, 2**23), 1)
+        fitting = memory.pages_that_fit([gpu], 0.9, memory.Footprint(16 * 2**30, 2**30, 2**23), 1)
         return memory.default_num_pages(gpu, fitting, 2**23, 128, 256, False)
 
     assert pages(0) == pages(50 * 2**20)
@@ -123,20 +142,29 @@ def test_the_default_pool_fills_free_memory_and_ignores_its_wavering():
 @pytest.mark.parametrize(
     "attention", [HopperAttention(), StaticXlaAttention()], ids=lambda a: a.name
 )
-def test_the_whole_step_lowers_for_cuda(tmp_path, attention, bounds, unroll):
+@pytest.mark.parametrize(("sizes", "num_parts"), [((1, 1, 1), 1), ((2, 2, 2), 2)])
+def test_the_whole_step_lowers_for_cuda(tmp_path, attention, bounds, unroll, sizes, num_parts):
     folder = write_model(tmp_path, "qwen2", head_dim=128, num_attention_heads=8)
-    options = TINY_OPTIONS | {"dtype": "bfloat16", "unroll_layers": unroll}
-    described = setup.Setup.of(EngineConfig(model=folder, **options)).described
-    ends, stage = jax.tree.map(lambda t: jax.ShapeDtypeStruct(t.shape, jnp.bfloat16), described)
-    static = {"attention": attention, "num_pages": 64, "bounds": bounds}
-    static["work"] = attention.work_sizes(bounds)[-1]
-    traced = jax.jit(lambda *args: step(*args, **static)).trace(
+    options = TINY_OPTIONS | mesh(*sizes) | {"dtype": "bfloat16", "unroll_layers": unroll}
+    plan = setup.Setup.of(EngineConfig(model=folder, **options))
+    ends, stages = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf_shape(leaf, plan.mesh.sizes), jnp.bfloat16),
+        plan.described,
+    )
+    blocks = (
         ends,
-        stage,
-        stage.pool_shapes(64, bounds.page_size, jnp.bfloat16),
+        stages,
+        stages.pool_shapes(64, bounds.page_size, jnp.bfloat16, plan.mesh.sizes),
         jnp.zeros((256, 64), jnp.bfloat16),
         np.zeros(8, np.int32),
-        pack((), bounds),
+        pack([(Plan(),)], bounds)[0, 0],
     )
+    arrays = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((np.prod(sizes) * x.shape[0], *x.shape[1:]), x.dtype), blocks
+    )
+    shape = StepShape(bounds, attention.work_sizes(bounds)[-1], num_parts)
+    function = partial(step, attention=attention, num_pages=64, shape=shape)
+    traced = on_blocks(function, plan.mesh.sharding).trace(*arrays)
     program = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert ("mosaic_gpu" in program) == (attention.name == "hopper")
+    assert ("collective_permute" in program) == (sizes[0] > 1)

@@ -10,7 +10,8 @@ def test_a_cached_page_leaves_the_cache_before_its_last_holder_overwrites_it():
     leader, sibling = group.sequences  # resumed after preemption, each with its own output
     leader.tokens += [3, 3, 3]
     sibling.tokens += [4, 4, 4]
-    assert reservations.admit(group, headroom=0)
+    assert reservations.start(group)
+    reservations.seat(group)
     leader.num_computed = 5
     reservations.fork(leader, sibling, 1)
     reservations.release(group, leader)

@@ -1,0 +1,147 @@
+"""The processes of `jax.distributed` that share one mesh, and the links between them."""
+
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.distributed import global_state  # no public call gives the coordinator's address
+from jax.experimental import multihost_utils
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.errors import EngineError, InputError
+from jaxbatch.transport.frames import Message
+from jaxbatch.transport.link import Link, LinkError, Listener, connect, is_loopback, parse_address
+
+HEARTBEAT_SECONDS = 15  # after which JAX ends the processes that have outlived another
+JOIN_SECONDS = 60
+_SECRET_WORDS = 8
+
+
+def start_distributed(config: EngineConfig) -> None:
+    """Start `jax.distributed` if the config or the environment asks, and the caller has not."""
+    if jax.distributed.is_initialized():
+        return
+    address, count, index = config.coordinator_address, config.num_processes, config.process_id
+    if (address, count, index) == (None, None, None):
+        launched = "SLURM_STEP_NODELIST" in os.environ and os.environ.get("SLURM_NTASKS") != "1"
+        launched = launched or "JAX_COORDINATOR_ADDRESS" in os.environ
+        if not launched or config.num_devices == 1 or config.devices is not None:
+            return
+    if address := address or os.environ.get("JAX_COORDINATOR_ADDRESS"):
+        host, _ = parse_address(address)
+    try:
+        jax.distributed.initialize(
+            address,
+            _from_environment("JAX_NUM_PROCESSES") if count is None else count,
+            _from_environment("JAX_PROCESS_ID") if index is None else index,
+            coordinator_bind_address=address if address and is_loopback(host) else None,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise InputError(
+            f"cannot start jax.distributed ({error}): give coordinator_address, num_processes and "
+            "process_id, and build the LLM before any other use of JAX's devices"
+        ) from error
+
+
+def _from_environment(name: str) -> int | None:
+    return int(os.environ[name]) if name in os.environ else None
+
+
+class Peer:
+    """Another process. Notes to it keep their order and never wait; several may share a frame."""
+
+    def __init__(self, link: Link, index: int) -> None:
+        link.peer = f"process {index} ({link.peer})"
+        self.link, self.index = link, index
+        self._outbox: list[Any] = []
+        self._lock = threading.RLock()  # the garbage collector can abort a request anywhere
+
+    def post(self, *note: Any) -> None:
+        """A kind, then JSON values. A dead link drops it; whoever reads the link learns of that."""
+        with self._lock, suppress(LinkError):
+            self._outbox.append(note)
+            if len(self._outbox) == 1:
+                self.link.send(self._take_outbox)
+
+    def notes(self) -> Iterator[list[Any]]:
+        while True:
+            yield from self.link.receive().fields["notes"]
+
+    def _take_outbox(self) -> Message:
+        with self._lock:
+            notes, self._outbox = self._outbox, []
+        return Message("notes", {"notes": notes})
+
+
+class Cluster:
+    """Process 0 has a link to each of the others. Building one is collective."""
+
+    def __init__(self) -> None:
+        self.index, self.size = jax.process_index(), jax.process_count()
+        host = parse_address(global_state.coordinator_address or f"{socket.gethostname()}:0")[0]
+        spelt = f"[{host}]" if ":" in host else host
+        words = np.frombuffer(secrets.token_bytes(4 * _SECRET_WORDS), np.int32)
+        self.peers: list[Peer] = []
+        if self.index == 0:
+            listener = Listener(f"{spelt}:0" if is_loopback(host) else ":0", words.tobytes())
+            try:
+                multihost_utils.broadcast_one_to_all(np.append(words, np.int32(listener.port)))
+                for link in (listener.accept(JOIN_SECONDS) for _ in range(1, self.size)):
+                    self.peers.append(Peer(link, link.receive(JOIN_SECONDS).fields["index"]))
+            except (LinkError, TimeoutError) as error:
+                raise EngineError(f"not every process could reach process 0: {error}") from error
+            finally:
+                listener.close()
+            self.peers.sort(key=lambda peer: peer.index)
+            return
+        shared = multihost_utils.broadcast_one_to_all(np.append(words, np.int32(0)))
+        try:
+            link = connect(f"{spelt}:{shared[-1]}", shared[:-1].tobytes(), JOIN_SECONDS)
+        except LinkError as error:
+            raise EngineError(f"cannot reach process 0: {error}") from error
+        link.send(Message("hello", {"index": self.index}))
+        self.peers.append(Peer(link, 0))
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's JSON value, on all of them. For start-up, before any note is posted."""
+        if self.index:
+            self._send(value=value)
+            return self._receive(self.peers[0])
+        values = [value, *map(self._receive, self.peers)]
+        self._send(value=values)
+        return values
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An error in the block reaches the others at their next `gather`."""
+        try:
+            yield
+        except BaseException as error:
+            self._send(error=f"process {self.index} could not start: {error!r}")
+            self.close()
+            raise
+
+    def close(self) -> None:
+        for peer in self.peers:
+            peer.link.close()
+
+    def _send(self, **fields: Any) -> None:
+        for peer in self.peers:
+            with suppress(LinkError):
+                peer.link.send(Message("start", fields))
+
+    def _receive(self, peer: Peer) -> Any:
+        try:
+            fields = peer.link.receive().fields
+        except LinkError as error:
+            raise EngineError(str(error)) from error
+        if "error" in fields:
+            raise EngineError(fields["error"])
+        return fields["value"]

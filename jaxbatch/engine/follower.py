@@ -1,0 +1,166 @@
+"""A process other than 0: it runs the plans that it is sent, and replays their results."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+
+from jaxbatch.engine.cluster import Cluster
+from jaxbatch.engine.handle import Channel, OpenChannels
+from jaxbatch.engine.shutdown import close_at_exit
+from jaxbatch.engine.wire import PlanStream, read_result, write_request
+from jaxbatch.errors import EngineError, InputError
+from jaxbatch.runtime.runtime import Runtime
+
+
+class Follower:
+    """Stands where process 0 has its step loop. Its thread lives until process 0 has closed."""
+
+    def __init__(self, runtime: Runtime, cluster: Cluster, stats: dict[str, int]) -> None:
+        self.runtime, self._stats = runtime, stats
+        (self._leader,) = cluster.peers
+        self._plans = PlanStream()
+        self._in_flight: deque[Any] = deque()
+        self._warming: Iterator[None] = iter(())
+        self._changed = threading.Condition()  # guards the rest; reentrant, as the loop's lock is
+        self._channels: dict[int, Channel] = {}
+        self._calls: deque[tuple[OpenChannels, Future[list[Channel]]]] = deque()
+        self._warmups = 0  # that process 0 has finished, and no call here has waited for
+        self._refusal: str | None = None
+        self._leader_closing = self._ended = False
+        self._thread = threading.Thread(target=self._follow, name="jaxbatch", daemon=True)
+        self._thread.start()
+        self._leader.link.on_failure(self._link_failed)
+        close_at_exit(self)
+
+    def open_together(self, fingerprint: str, open_channels: OpenChannels) -> list[Channel]:
+        call = Future[list[Channel]]()
+        with self._changed:
+            self._check_open()
+            self._calls.append((open_channels, call))
+            self._leader.post("call", fingerprint)
+            self._refuse_calls()
+        return call.result()
+
+    def submit(self, channels: list[Channel]) -> None:
+        with self._changed:
+            self._check_open()
+            for channel in channels:
+                if (request := channel.transcript.request).id < 0:  # else process 0 has it too
+                    self._channels[request.id] = channel
+                    self._leader.post("submit", write_request(request))
+
+    def abort(self, *request_ids: int) -> list[Channel]:
+        with self._changed:
+            if open_ids := [number for number in request_ids if number in self._channels]:
+                self._leader.post("abort", open_ids)
+            return [self._channels[number] for number in open_ids]
+
+    def warmup(self) -> None:
+        """Waits for the one that process 0 leads."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._warmups or self._refusal or self._leader_closing)
+            self._check_open()
+            self._warmups = max(self._warmups - 1, 0)
+
+    def in_own_thread(self) -> bool:
+        return self._thread is threading.current_thread()
+
+    def stats(self) -> dict[str, int]:
+        """Process 0's, as they were when a request of this process last ended."""
+        return dict(self._stats)
+
+    def close(self) -> None:
+        """Aborts this process's requests, and works on until process 0 has closed too."""
+        with self._changed:
+            if not self._refusal:
+                self._refusal = "the engine is closed"
+                self.abort(*self._channels)
+                self._leader.post("closing")
+            self._changed.wait_for(lambda: self._ended)
+        self._leader.link.close()
+        self._thread.join(1)  # after a failure it may wait for good, in a collective
+        if not self._thread.is_alive():
+            self.runtime.close()
+
+    def _check_open(self) -> None:
+        if self._refusal:
+            raise EngineError(self._refusal)
+
+    def _follow(self) -> None:
+        try:
+            for note in self._leader.notes():
+                match note:
+                    case ["step", plans]:
+                        self._wait_for_steps(self.runtime.depth - 1)
+                        self._in_flight.append(self.runtime.launch(self._plans.read(plans)).arrays)
+                    case ["warm", first]:
+                        self._warming = self.runtime.warmup() if first else self._warming
+                        next(self._warming, None)
+                    case ["failed", reason]:
+                        raise EngineError(reason)
+                    case ["closed"]:
+                        self._wait_for_steps(0)
+                        return self._end(None)
+                    case ["end", request_id, stats]:
+                        self._stats = stats
+                        if len(self._channels) == 1:
+                            self._wait_for_steps(0)
+                        with self._changed:
+                            self._channels.pop(request_id).close()
+                    case _:
+                        with self._changed:
+                            self._replay(note)
+        except BaseException as failure:
+            self._leader.post("failed", f"process {jax.process_index()} reports {failure!r}")
+            self._end(failure)
+
+    def _wait_for_steps(self, most: int) -> None:
+        """Raises if one of them has failed."""
+        while len(self._in_flight) > most:
+            jax.block_until_ready(self._in_flight.popleft())
+
+    def _replay(self, note: list[Any]) -> None:
+        match note:
+            case ["record", request_id, index, result]:
+                self._channels[request_id].record(index, read_result(result))
+            case ["abort", request_id]:
+                self._channels[request_id].abort()
+            case ["agreed", first]:
+                open_channels, call = self._calls.popleft()
+                channels = open_channels(first)
+                self._channels |= {channel.transcript.request.id: channel for channel in channels}
+                call.set_result(channels)
+            case ["refused", by_input, reason] if self._calls:
+                error = InputError if by_input else EngineError
+                self._calls.popleft()[1].set_exception(error(reason))
+            case ["warmed", stats]:
+                self._stats, self._warmups = stats, self._warmups + 1
+                self._changed.notify_all()
+            case ["closing"]:
+                self._leader_closing = True
+                self._refuse_calls()
+                self._changed.notify_all()
+
+    def _refuse_calls(self) -> None:
+        while self._calls and (self._leader_closing or self._ended):
+            closed = "process 0 has closed its engine, but every process must call generate"
+            self._calls.popleft()[1].set_exception(EngineError(self._refusal or closed))
+
+    def _link_failed(self, failure: BaseException) -> None:
+        """The thread finds the reason among its notes, unless it is stuck in a collective."""
+        self._thread.join(1)
+        self._end(failure)
+
+    def _end(self, failure: BaseException | None) -> None:
+        with self._changed:
+            if failure and not self._ended:
+                self._refusal = f"the engine failed: {failure!r}"
+                for channel in self._channels.values():
+                    channel.close(failure)
+            self._ended = True
+            self._refuse_calls()
+            self._changed.notify_all()

@@ -1,0 +1,147 @@
+"""Process 0 of a cluster: it alone schedules, and it tells the others its plans and results."""
+
+import threading
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import Any
+
+from jaxbatch.engine.cluster import Cluster, Peer
+from jaxbatch.engine.handle import Channel, OpenChannels
+from jaxbatch.engine.loop import StepLoop
+from jaxbatch.engine.trace import Trace
+from jaxbatch.engine.transcript import Transcript
+from jaxbatch.engine.wire import PlanStream, read_request
+from jaxbatch.errors import EngineError, InputError
+from jaxbatch.plan import ChunkResult, Plans, Request
+from jaxbatch.runtime.runtime import Launch, Runtime
+from jaxbatch.scheduler.scheduler import Scheduler
+
+
+class Relay(Channel):
+    """A request that other processes wait for. They replay what happens to it."""
+
+    def __init__(self, transcript: Transcript, peers: list[Peer], loop: StepLoop) -> None:
+        super().__init__(transcript)
+        self._peers, self._loop = peers, loop
+
+    def record(self, index: int, result: ChunkResult) -> bool:
+        self._post("record", index, result)
+        return super().record(index, result)
+
+    def abort(self) -> list[int]:
+        self._post("abort")
+        return super().abort()
+
+    def close(self, failure: BaseException | None = None) -> None:
+        if failure is None:
+            self._post("end", self._loop.stats())
+        super().close(failure)
+
+    def _post(self, kind: str, *values: Any) -> None:
+        for peer in self._peers:
+            peer.post(kind, self.transcript.request.id, *values)
+
+
+class Leader(StepLoop):
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runtime: Runtime,
+        trace: Trace | None,
+        cluster: Cluster,
+        transcript_of: Callable[[Request, str | None], Transcript],
+    ) -> None:
+        super().__init__(scheduler, runtime, trace)
+        self._cluster, self._transcript_of = cluster, transcript_of
+        self._plans = PlanStream()
+        self._closing = False
+        # What each of the others has called: a fingerprint, or None once it will call no more.
+        self._calls = {peer: SimpleQueue[str | None]() for peer in cluster.peers}
+        self._left = {peer: threading.Event() for peer in cluster.peers}
+        for peer in cluster.peers:
+            threading.Thread(target=self._listen, args=(peer,), daemon=True).start()
+
+    def open_together(self, fingerprint: str, open_channels: OpenChannels) -> list[Channel]:
+        self._check_open()
+        theirs = {peer.index: calls.get() for peer, calls in self._calls.items()}
+        for peer, calls in self._calls.items():
+            if theirs[peer.index] is None:
+                calls.put(None)
+        self._check_open()
+        if gone := [index for index, other in theirs.items() if other is None]:
+            self._tell("refused", False, reason := f"process {gone[0]} has closed its engine")
+            raise EngineError(f"{reason}, but every process must call generate")
+        if odd := [index for index, other in theirs.items() if other != fingerprint]:
+            reason = (
+                f"the prompts or sampling parameters of process {odd[0]} differ from those of "
+                "process 0: give generate the same on every process, or use submit"
+            )
+            self._tell("refused", True, reason)
+            raise InputError(reason)
+        channels = open_channels(None)
+        self._tell("agreed", channels[0].transcript.request.id if channels else 0)
+        return [Relay(channel.transcript, self._cluster.peers, self) for channel in channels]
+
+    def warmup(self) -> None:
+        try:
+            super().warmup()
+        finally:
+            self._tell("warmed", self.stats())
+
+    def close(self) -> None:
+        """The others' own requests go on until they too have closed."""
+        if not self._closing:
+            self._closing = True
+            self._tell("closing")
+            with self._lock:
+                self.abort(*(number for number in self._open_channels() if number >= 0))
+        for left in self._left.values():
+            left.wait()
+        super().close()
+        self._tell("closed")
+        self._cluster.close()
+
+    def fail(self, failure: BaseException) -> None:
+        if not self._failed:
+            self._tell("failed", f"process 0 reports {failure!r}")
+        super().fail(failure)
+        for peer in self._cluster.peers:
+            self._leave(peer)
+
+    def _launch(self, plans: Plans) -> Launch:
+        self._tell("step", self._plans.write(plans))
+        return super()._launch(plans)
+
+    def _warm(self) -> Iterator[None]:
+        """A program at a time, so that all stop at the same one if this is interrupted."""
+        self._tell("warm", True)
+        for _ in super()._warm():
+            yield
+            self._tell("warm", False)
+
+    def _tell(self, *note: Any) -> None:
+        for peer in self._cluster.peers:
+            peer.post(*note)
+
+    def _leave(self, peer: Peer) -> None:
+        self._calls[peer].put(None)
+        self._left[peer].set()
+
+    def _listen(self, peer: Peer) -> None:
+        try:
+            for note in peer.notes():
+                match note:
+                    case ["submit", request]:
+                        transcript = self._transcript_of(read_request(request), None)
+                        self.submit([Relay(transcript, [peer], self)])
+                    case ["abort", request_ids]:
+                        self.abort(*request_ids)
+                    case ["call", fingerprint]:
+                        self._calls[peer].put(fingerprint)
+                    case ["closing"]:
+                        self._leave(peer)
+                    case ["failed", reason]:
+                        raise EngineError(reason)
+        except BaseException as failure:
+            if not self._refusal:
+                self.fail(failure)

@@ -1,0 +1,19 @@
+"""Closes engines when Python exits: a thread that is still inside XLA would crash the process."""
+
+import atexit
+import weakref
+from typing import Any
+
+# In order, so that the processes of a cluster wait for each other in the same engine.
+_OPEN: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+
+
+def close_at_exit(loop: Any) -> None:
+    _OPEN[loop] = None
+    atexit.unregister(_close_all)
+    atexit.register(_close_all)  # the last one runs first: before JAX leaves its cluster
+
+
+def _close_all() -> None:
+    for loop in list(_OPEN):
+        loop.close()

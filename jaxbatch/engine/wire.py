@@ -1,0 +1,68 @@
+"""Requests, plans and results as JSON values, for other processes."""
+
+from typing import Any
+
+from jaxbatch.plan import Chunk, ChunkResult, PageMove, Plan, Plans, Request, Scores
+from jaxbatch.sampling_params import SamplingParams
+
+
+def write_request(request: Request) -> dict[str, Any]:
+    return {
+        "id": request.id,
+        "prompt": request.prompt,
+        "params": request.params.model_dump(exclude_defaults=True),
+        "seed": request.seed,
+        "max_tokens": request.max_tokens,
+        "stop_token_ids": sorted(request.stop_token_ids),
+        "needs_tokens_on_host": request.needs_tokens_on_host,
+    }
+
+
+def read_request(values: dict[str, Any]) -> Request:
+    typed: dict[str, Any] = {
+        "prompt": tuple(values["prompt"]),
+        "params": SamplingParams(**values["params"]),
+        "stop_token_ids": frozenset(values["stop_token_ids"]),
+    }
+    return Request(**values | typed)
+
+
+def read_result(values: list[Any]) -> ChunkResult:
+    """A result is a tuple of tuples, so it is written as it is."""
+    token, scores, prompt_scores = values
+    return ChunkResult(token, scores and Scores(*scores), [Scores(*s) for s in prompt_scores])
+
+
+class PlanStream:
+    """Either end of a stream of plans. A request is sent only when it is new to its seat."""
+
+    def __init__(self) -> None:
+        self._seated: dict[tuple[int, int], Request] = {}  # by replica and seat
+
+    def write(self, plans: Plans) -> list[Any]:
+        return [
+            [[self._write_chunk(replica, chunk) for chunk in plan.chunks], plan.moves]
+            for replica, plan in enumerate(plans)
+        ]
+
+    def read(self, values: list[Any]) -> Plans:
+        return tuple(
+            Plan(
+                tuple(self._read_chunk(replica, *chunk) for chunk in chunks),
+                tuple(PageMove(*move) for move in moves),
+            )
+            for replica, (chunks, moves) in enumerate(values)
+        )
+
+    def _write_chunk(self, replica: int, chunk: Chunk) -> list[Any]:
+        new = self._seated.get((replica, chunk.seat)) is not chunk.request
+        self._seated[replica, chunk.seat] = chunk.request
+        scored = chunk.scored.start, chunk.scored.stop
+        return [write_request(chunk.request) if new else None, *chunk[1:-1], scored]
+
+    def _read_chunk(self, replica: int, request: Any, *fields: Any) -> Chunk:
+        *rest, scored = (tuple(field) if isinstance(field, list) else field for field in fields)
+        chunk = Chunk._make([None, *rest, range(*scored)])
+        if request is not None:
+            self._seated[replica, chunk.seat] = read_request(request)
+        return chunk._replace(request=self._seated[replica, chunk.seat])

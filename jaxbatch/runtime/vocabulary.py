@@ -1,0 +1,38 @@
+"""The embedding and the head, within a program. Every device of a replica holds a part of them."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbatch.kernels.sampling import Shards
+from jaxbatch.models.causal_lm import Ends
+from jaxbatch.runtime.mesh import divided
+from jaxbatch.runtime.shards import VOCABULARY_AXES
+
+
+def shards() -> Shards:
+    return Shards(divided(*VOCABULARY_AXES))
+
+
+def embed(ends: Ends, tokens: jax.Array) -> jax.Array:
+    """[tokens, width] on every device."""
+    parts, size = shards(), len(ends.embed_tokens.weight[...])
+    if not parts.axes:
+        return ends.embed(tokens)
+    own = parts.local(tokens, size)
+    return parts.sum(jnp.where((own < size)[:, None], ends.embed(own), 0))
+
+
+def logits(
+    ends: Ends,
+    activations: jax.Array,  # [largest bucket, width] this stage's output
+    rows: jax.Array,  # [rows] of the last stage's
+) -> jax.Array:  # [rows, this device's part of the vocabulary]
+    x = activations[rows]
+    if divided("stage"):
+        is_last = lax.axis_index("stage") == lax.axis_size("stage") - 1
+        x = lax.psum(jnp.where(is_last, x, 0), "stage")
+    own, parts = ends.logits(x), shards()
+    if own.shape[1] * parts.number == ends.vocab_size:
+        return own
+    return jnp.where(parts.ids(own.shape[1]) < ends.vocab_size, own, -jnp.inf)

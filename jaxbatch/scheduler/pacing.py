@@ -1,0 +1,47 @@
+"""Chooses how many tokens enter the pipeline in each step."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections import deque
+
+from jaxbatch.plan import Capacity
+
+MAX_ROUNDS = 8  # through the pipeline, over which a backlog of prefill is spread
+STEP_OVERHEAD = 128  # about what a step costs beside its tokens, in tokens
+
+
+class Pacer:
+    """All stages and replicas run one bucket, that of the largest micro-batch among them. So each
+    change of size pads the others, and prefill is let in as a steady stream beside the decodes."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._buckets, self._stages = capacity.buckets, capacity.num_stages
+        self._alone = capacity.num_stages == capacity.num_replicas == 1
+        self._recent: deque[int] = deque([0], maxlen=max(1, capacity.num_stages - 1))
+
+    def record(self, num_tokens: int) -> None:
+        """The largest plan of a step."""
+        self._recent.append(num_tokens)
+
+    def budget(self, decodes: int, backlog: int) -> int:
+        """For a micro-batch's share of decodes, and all the prefill that its replica could do."""
+        stages, largest = self._stages, self._buckets[-1]
+        if self._alone:  # the prefill ends on a bucket, and its rest rides with the next decodes
+            bucket = self._at_most(decodes + backlog)
+            return bucket if 0 < decodes < bucket else largest
+        if not decodes and stages == 1:
+            return largest
+        if not decodes and not any(self._recent):
+            # Smaller chunks fill and drain the pipeline sooner, but take more steps.
+            best = math.sqrt(STEP_OVERHEAD * backlog / (stages - 1))
+            return self._at_least(min(backlog / stages, best))
+        held = self._at_least(max(self._recent))
+        if decodes:  # the size is held while the backlog can fill it for a whole round
+            held = min(held, self._at_most(decodes + math.ceil(backlog / stages)))
+        return max(held, self._at_least(decodes + backlog / (MAX_ROUNDS * stages)))
+
+    def _at_least(self, count: float) -> int:
+        return self._buckets[min(bisect_left(self._buckets, count), len(self._buckets) - 1)]
+
+    def _at_most(self, count: int) -> int:
+        return self._buckets[max(bisect_right(self._buckets, count) - 1, 0)]

@@ -1,0 +1,105 @@
+"""The groups that one replica has admitted, and the chunks that they are ready for."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxbatch.plan import Capacity
+from jaxbatch.scheduler.groups import Group, Sequence
+from jaxbatch.scheduler.reservations import Reservations
+from jaxbatch.scheduler.turns import Turns
+
+Work = tuple[Group, Sequence]
+
+
+class Ready(NamedTuple):
+    """What can enter the pipeline now, oldest first, with its pages reserved."""
+
+    decodes: list[Work]
+    prefills: list[Work]
+    num_decoding: int  # those still in the pipeline included
+    short_of_pages: bool  # a sequence went without
+
+
+class Replica:
+    """When pages run out, a group goes to host memory or, failing that, the youngest is preempted.
+
+    Nobody starves: the oldest group is never preempted while another holds pages, and every
+    request fits the pool alone.
+    """
+
+    def __init__(
+        self, capacity: Capacity, prefix_caching: bool, requeue: Callable[[Group], None]
+    ) -> None:
+        self.reservations = Reservations(capacity, prefix_caching)
+        self.running: dict[int, Group] = {}  # by request id, oldest first
+        self.turns = (
+            Turns(capacity, self.reservations, self.running) if capacity.num_host_pages else None
+        )
+        self.leaving: set[Sequence] = set()  # to be released when their work in flight is done
+        self._requeue = requeue
+
+    def admit(self, group: Group) -> bool:
+        if len(group.unfinished) > len(self.reservations.free_seats):
+            return False
+        if self.turns:
+            admitted = self.turns.admit(group)
+        # A page for each running group stays free, or its next one would evict the newcomer.
+        elif admitted := self.reservations.start(group, headroom=len(self.running)):
+            self.running[group.request.id] = group
+        if admitted:
+            self.reservations.seat(group)
+        return admitted
+
+    def ready(self, step: int) -> Ready:
+        if self.turns:
+            self.turns.advance()
+        ready: list[Work] = []
+        in_pipeline, short_of_pages = 0, False
+        for group in list(self.running.values()):
+            work = []
+            for s in group.sequences:
+                if s.finished or not s.pages or s.length >= group.max_length:
+                    continue
+                if s.ready_at > step or (s.num_pending and group.request.needs_tokens_on_host):
+                    in_pipeline += 1
+                else:
+                    work.append((group, s))
+            if all(self._extend(*item) for item in work):
+                ready += work
+            else:
+                short_of_pages = True
+        decodes = [work for work in ready if work[1].num_uncomputed == 1]
+        prefills = [work for work in ready if work[1].num_uncomputed > 1]
+        return Ready(decodes, prefills, len(decodes) + in_pipeline, short_of_pages)
+
+    def remove(self, group: Group) -> None:
+        """A group has finished."""
+        if self.running.pop(group.request.id, None) is None and self.turns:
+            self.turns.remove(group)
+
+    def release(self, group: Group, sequence: Sequence) -> None:
+        """Take back what a sequence holds, now or when it has no more work in flight."""
+        if sequence.chunks_in_flight:
+            self.leaving.add(sequence)
+            return
+        self.leaving.discard(sequence)
+        self.reservations.release(group, sequence)
+        if self.turns:
+            self.turns.host.forget(sequence)
+
+    def _extend(self, group: Group, sequence: Sequence) -> bool:
+        while group.request.id in self.running:
+            if self.reservations.extend(group, sequence):
+                return True
+            if self.leaving:  # pages are on their way back
+                break
+            if self.turns is None:
+                self._preempt(next(reversed(self.running.values())))
+            elif not self.turns.park(group):  # it has had its turn, or it would have pages
+                self._preempt(group)
+        return False
+
+    def _preempt(self, group: Group) -> None:
+        self._requeue(self.running.pop(group.request.id))
+        for sequence in group.unfinished:
+            self.release(group, sequence)
