@@ -20,6 +20,7 @@ MIN_TIMED = 2048  # bytes; a smaller frame says nothing about the rate
 SAMPLE_BYTES, SAMPLE_SECONDS = 1 << 16, 0.03  # either completes a sample
 DRIFT = 1e-4  # how fast two hosts' clocks may part
 JITTER = 1e-4  # seconds that a frame may lose in the two kernels
+HOLD = 2.0  # seconds
 
 
 @dataclass
@@ -77,10 +78,23 @@ class Meter:
             self.rate = statistics.median_high(self._samples)
 
 
-def should_compress(compression: Compression, rate: float | None) -> bool:
-    if compression == "auto":
-        return rate is not None and rate < break_even_rate()
-    return compression == "on"
+class Chooser:
+    """Once the wire has been slow, `auto` compresses for `HOLD` seconds more.
+
+    A shaper passes traffic at full speed while it stays under the limit. So compression itself
+    can make the wire look fast, and would otherwise turn itself off at once.
+    """
+
+    def __init__(self) -> None:
+        self._until = -math.inf
+
+    def compress(self, compression: Compression, rate: float | None) -> bool:
+        if compression != "auto":
+            return compression == "on"
+        now = time.monotonic()
+        if rate is not None and rate < break_even_rate():
+            self._until = now + HOLD
+        return now <= self._until
 
 
 @cache

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from jaxbatch.transport.codec import LIMIT
-from jaxbatch.transport.compression import FASTEST, Compression, Meter, should_compress
+from jaxbatch.transport.compression import FASTEST, Chooser, Compression, Meter
 from jaxbatch.transport.errors import LinkError
 from jaxbatch.transport.frames import HEADER_SIZE, Body, Header, Message, decode_body, encode_body
 from jaxbatch.transport.queues import WINDOW, Closed, Queue, Window
@@ -155,10 +155,11 @@ class Link:
             self.wire_bytes += HEADER_SIZE + frame.size
 
     def _encode(self) -> None:
+        chooser = Chooser()
         while True:
             item = self._to_encode.get()
             message = item() if callable(item) else item
-            body = encode_body(message, should_compress(self.compression, self.rate), self._limit)
+            body = encode_body(message, chooser.compress(self.compression, self.rate), self._limit)
             self._outward.use(body.raw_size, wait=True)
             self._count(body)
             if body.size <= SMALL and self._to_write.idle:

@@ -51,7 +51,7 @@ class Wire:
             rest, heard = rest[count:], time.monotonic()
         for _, _, stamp in stamps:
             seconds, nanoseconds = _TIME.unpack(stamp)
-            heard -= max(0, time.time_ns() - seconds * 10**9 - nanoseconds) / 1e9
+            heard = min(heard, _monotonic(seconds * 10**9 + nanoseconds))
         return data, heard
 
     def write(self, parts: Iterable[Bytes]) -> None:
@@ -71,3 +71,11 @@ class Wire:
     def close(self) -> None:
         with self._closing:
             self._socket.close()
+
+
+def _monotonic(wall_ns: int) -> float:
+    """A moment of the wall clock, by `time.monotonic`."""
+    # In this order, a pause between the two readings makes it late. `Meter.lag` is a minimum, so
+    # one early time would spoil it.
+    age = time.time_ns() - wall_ns
+    return time.monotonic() - age / 1e9
