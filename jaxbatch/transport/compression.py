@@ -47,7 +47,7 @@ class Meter:
         self._last: _Transfer | None = None  # not yet counted
         self._free_at = -math.inf
         self._bytes, self._seconds = 0, 0.0
-        self._samples: deque[float] = deque(maxlen=5)
+        self._samples: deque[float] = deque(maxlen=9)
 
     def began(self, sent: float, arrived: float) -> None:
         """A header has come. `sent` is by the peer's clock."""
