@@ -1,6 +1,7 @@
 """Where weights come from: safetensors files, or a seed."""
 
 import zlib
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from numpy.lib.stride_tricks import sliding_window_view
 from safetensors import SafetensorError, safe_open
 
 from jaxbatch.errors import InputError
@@ -33,6 +35,10 @@ class Tensor:
         return full_shape(self.dimensions)
 
     @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.transposed else self.shape
+
+    @property
     def whole(self) -> Part:
         return tuple(slice(0, size) for size in self.shape)
 
@@ -54,21 +60,11 @@ class Weights(Protocol):
         """In the model's layout. The rest of the tensor stays on the disk."""
 
 
-class Checkpoint:
-    """Safetensors files. Only their headers are read until a tensor is asked for."""
+class StoredWeights(ABC):
+    """Files of tensors with the names and the layout of a Hugging Face checkpoint."""
 
-    def __init__(self, files: list[Path]) -> None:
-        self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
-        for file in files:
-            try:
-                with safe_open(file, "numpy") as tensors:
-                    for name in tensors.keys():  # noqa: SIM118 (not a mapping)
-                        header = tensors.get_slice(name)
-                        self._headers[name] = file, tuple(header.get_shape()), header.get_dtype()
-            except (SafetensorError, OSError) as error:
-                raise InputError(
-                    f"{file} is truncated or corrupt ({error}): download or copy it again"
-                ) from None
+    def __init__(self, headers: dict[str, tuple[tuple[int, ...], str]]) -> None:
+        self._headers = headers  # shape and type, by name
 
     def check(self, model: CausalLM) -> None:
         """Raise unless the files hold exactly the weights of a described model."""
@@ -76,9 +72,8 @@ class Checkpoint:
         for tensor in tensors:
             if tensor.name not in self._headers:
                 raise InputError(f"the checkpoint lacks {tensor.name}, which config.json implies")
-            _, shape, dtype = self._headers[tensor.name]
-            expected = tensor.shape[::-1] if tensor.transposed else tensor.shape
-            if shape != expected:
+            shape, dtype = self._headers[tensor.name]
+            if shape != (expected := tensor.stored_shape):
                 raise InputError(f"{tensor.name} is {shape}, but config.json implies {expected}")
             if dtype not in _FLOAT_TYPES:
                 raise InputError(
@@ -95,15 +90,39 @@ class Checkpoint:
                 raise InputError(f"the checkpoint holds {name}, for which config.json has no place")
 
     def dtype(self, tensor: Tensor) -> np.dtype:
-        return np.dtype(_FLOAT_TYPES[self._headers[tensor.name][2]])
+        return np.dtype(_FLOAT_TYPES[self._headers[tensor.name][1]])
 
     def read(self, tensor: Tensor, part: Part) -> np.ndarray:
         array = self._read(tensor.name, part[::-1] if tensor.transposed else part)
         return array.T if tensor.transposed else array
 
+    @abstractmethod
+    def _read(self, name: str, part: Part = (slice(None),)) -> np.ndarray:
+        """In the files' layout."""
+
+
+class Checkpoint(StoredWeights):
+    """Safetensors files. Only their headers are read until a tensor is asked for."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._files: dict[str, Path] = {}
+        headers = {}
+        for file in files:
+            try:
+                with safe_open(file, "numpy") as tensors:
+                    for name in tensors.keys():  # noqa: SIM118 (not a mapping)
+                        header = tensors.get_slice(name)
+                        headers[name] = tuple(header.get_shape()), header.get_dtype()
+                        self._files[name] = file
+            except (SafetensorError, OSError) as error:
+                raise InputError(
+                    f"{file} is truncated or corrupt ({error}): download or copy it again"
+                ) from None
+        super().__init__(headers)
+
     def _read(self, name: str, part: Part = (slice(None),)) -> np.ndarray:
         # Opened each time, so that the mapped file does not stay in the process's memory.
-        with safe_open(self._headers[name][0], "numpy") as tensors:
+        with safe_open(self._files[name], "numpy") as tensors:
             return tensors.get_slice(name)[part]
 
 
@@ -120,5 +139,9 @@ class DummyWeights:
     def read(self, tensor: Tensor, part: Part) -> np.ndarray:
         if tensor.name.endswith("norm.weight"):
             return np.ones(tensor.shape, self._noise.dtype)[part]
-        noise = np.roll(self._noise, zlib.crc32(tensor.name.encode()))
-        return np.resize(noise, tensor.shape)[part]
+        # The noise repeats through the tensor, row after row. Only the part's rows are made.
+        width, period = tensor.shape[-1], len(self._noise)
+        rows = np.arange(tensor.shape[0])[part[0]] if part[1:] else 0
+        starts = (rows * width - zlib.crc32(tensor.name.encode())) % period
+        windows = sliding_window_view(np.resize(self._noise, period + width), width)
+        return np.require(windows[starts, part[-1]], requirements="W")

@@ -1,5 +1,6 @@
 import json
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -113,3 +114,14 @@ def test_dummy_weights_need_only_the_config_and_follow_the_seed(tmp_path):
         for s in (0, 0, 1)
     )
     assert first == again != other
+
+
+def test_a_part_of_a_dummy_weight_is_cut_from_the_whole(tiny_folder):
+    source = ModelSource.open(str(tiny_folder("qwen2")))
+    described = source.describe(np.dtype("float32"))
+    weights = source.weights(described, dummy_seed=0)
+    for tensor in jax.tree.leaves(described):
+        part = tuple(slice(3, size - 5) for size in tensor.shape)
+        whole = weights.read(tensor, tensor.whole)
+        assert whole.shape == tensor.shape
+        np.testing.assert_array_equal(weights.read(tensor, part), whole[part])
