@@ -27,6 +27,15 @@ app = typer.Typer(
 ConfigFile = Annotated[
     Path | None, typer.Option(help="A YAML file of engine options. Flags override it.")
 ]
+_CONVERT_OPTIONS = {
+    "dtype",
+    "hf_overrides",
+    "load_format",
+    "model",
+    "revision",
+    "seed",
+    "skip_tokenizer_init",
+}
 
 
 @app.command()
@@ -88,6 +97,28 @@ def bench(
         "padding": stats["padded_tokens"] / (stats["padded_tokens"] + stats["scheduled_tokens"]),
     }
     print(json.dumps(report))
+
+
+@app.command()
+@with_flags(EngineConfig)
+def convert(
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
+    config: ConfigFile = None,
+    **flags: Any,
+) -> None:
+    """Write a model as a self-contained Orbax checkpoint, which loads into any mesh.
+
+    Only --model, --revision, --hf-overrides, --dtype (auto keeps each tensor's type),
+    --load-format, --seed and --skip-tokenizer-init have an effect.
+    """
+    ignored = EngineConfig.model_fields.keys() - _CONVERT_OPTIONS
+    options = {k: v for k, v in _engine_options(config, flags).items() if k not in ignored}
+    checked = EngineConfig(**options)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would claim the accelerators
+    from jaxbatch.engine.text import Tokenizer
+    from jaxbatch.models.convert import convert_model
+
+    convert_model(checked, output, check_tokenizer=lambda folder: Tokenizer(folder, max_tokens=1))
 
 
 def _engine_options(config: Path | None, flags: dict[str, Any]) -> dict[str, Any]:

@@ -8,16 +8,27 @@ from typing import Any
 
 from jaxbatch.errors import InputError
 
-_SMALL_FILES = [
+# What `jaxbatch convert` writes. Released folders must stay readable: see docs/models.md.
+FORMAT_VERSION = 1
+MARKER = "jaxbatch.json"
+ORBAX = "orbax"
+PARTIAL = ".jaxbatch-partial"  # ends the folder's name until it is complete
+
+TOKENIZER_FILES = [
     "added_tokens.json",
+    "additional_chat_templates/*.jinja",
     "chat_template.*",
-    "config.json",
-    "generation_config.json",
     "merges.txt",
-    "model.safetensors.index.json",
     "special_tokens_map.json",
     "tokenizer*",
     "vocab.json",
+]
+_SMALL_FILES = [
+    *TOKENIZER_FILES,
+    MARKER,
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
 ]
 
 
@@ -33,6 +44,8 @@ class ModelFolder:
     def open(cls, model: str, revision: str | None = None) -> "ModelFolder":
         path = Path(model).expanduser()
         if os.path.isdir(path):
+            if path.resolve().name.endswith(PARTIAL):
+                raise InputError(f"{path} is an unfinished conversion: run jaxbatch convert again")
             return cls(path)
         if os.path.exists(path) or model.startswith(("/", ".", "~")):
             raise InputError(f"model={model!r} is not a folder: give a model's folder or hub name")
@@ -46,6 +59,43 @@ class ModelFolder:
         if not isinstance(values, dict):
             raise InputError(f"{self.path / name} must hold a JSON object")
         return values
+
+    def converted_sizes(self) -> dict[str, int] | None:
+        """The bytes in each file of a converted model's weights. None for any other model."""
+        marker, remedy = self.path / MARKER, "copy or convert the model again"
+        if not os.path.lexists(marker):
+            if (self.path / ORBAX).is_dir() and not any(self.path.glob("model.safetensors*")):
+                raise InputError(f"{marker} is missing, so the folder is incomplete: {remedy}")
+            return None
+        values = self.read_json(MARKER)
+        version, sizes = values.get("format_version"), values.get("files")
+        if type(version) is not int or version < 1:
+            raise InputError(f"{marker} is corrupt (format_version={version!r}): {remedy}")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} has format version {version}, and this jaxbatch reads up to "
+                f"{FORMAT_VERSION}: upgrade jaxbatch, or convert the original model again"
+            )
+        if not isinstance(sizes, dict) or {type(size) for size in sizes.values()} != {int}:
+            raise InputError(f"{marker} is corrupt (it lists no sizes of files): {remedy}")
+        return sizes
+
+    def converted_arrays(self) -> list[Path] | None:
+        """A converted model's folder for each tensor, once all their files are seen to be whole."""
+        if (sizes := self.converted_sizes()) is None:
+            return None
+        path = self.path
+        if self.hub_name and not all((path / name).exists() for name in sizes):
+            path = _download(self.hub_name, self.revision, [f"{ORBAX}/*"])
+        for name, size in sizes.items():
+            if not os.path.isfile(file := path / name):
+                raise InputError(f"{file} is missing: copy or convert the model again")
+            if (found := file.stat().st_size) != size:
+                raise InputError(
+                    f"{file} is truncated or corrupt ({found} bytes, not {size}): "
+                    "copy or convert the model again"
+                )
+        return [(path / name).parent for name in sizes if name.endswith("/zarr.json")]
 
     def weight_files(self) -> list[Path]:
         names, index = ["model.safetensors"], "model.safetensors.index.json"

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbatch.models.causal_lm import CausalLM
+from jaxbatch.models.converted import Converted
 from jaxbatch.models.families import parse_config
 from jaxbatch.models.folder import ModelFolder
 from jaxbatch.models.weights import Checkpoint, DummyWeights, Weights, describe
@@ -23,6 +24,7 @@ class ModelSource:
         cls, model: str, revision: str | None = None, overrides: dict[str, Any] | None = None
     ) -> "ModelSource":
         folder = ModelFolder.open(model, revision)
+        folder.converted_sizes()  # a newer format is refused before its config is interpreted
         return cls(folder, *parse_config(folder.read_json("config.json"), overrides or {}))
 
     def eos_token_ids(self) -> frozenset[int]:
@@ -39,7 +41,8 @@ class ModelSource:
     def weights(self, described: CausalLM, dummy_seed: int | None = None) -> Weights:
         if dummy_seed is not None:
             return DummyWeights(dummy_seed)
-        checkpoint = Checkpoint(self.folder.weight_files())
+        arrays = self.folder.converted_arrays()
+        checkpoint = Checkpoint(self.folder.weight_files()) if arrays is None else Converted(arrays)
         checkpoint.check(described)
         return checkpoint
 

@@ -1,9 +1,14 @@
 import io
 import json
+import os
+import signal
+import subprocess
 import sys
 
 import pytest
 
+from jaxbatch import LLM, InputError
+from jaxbatch.engine.text import Tokenizer
 from jaxbatch.frontends.cli import main
 from tests.tiny_models import SMOL
 
@@ -61,3 +66,51 @@ def test_a_mistake_is_a_message_and_status_2(jaxbatch, arguments, reason):
     code, out, err = jaxbatch("generate", *arguments)
     assert (code, out) == (2, "")
     assert reason in err
+
+
+@pytest.fixture
+def convert(jaxbatch, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "")  # the command sets it, and the fixture puts it back
+    return lambda *arguments: jaxbatch("convert", *arguments)
+
+
+def test_convert_keeps_the_tokenizer_and_ignores_the_mesh(convert, tmp_path):
+    config, output = tmp_path / "config.yaml", tmp_path / "new/output"
+    config.write_text(f"model: {SMOL}\nload_format: dummy\ntensor_parallel_size: 8\ndevices: [99]")
+    small = json.dumps({"num_hidden_layers": 1, "hidden_size": 18, "head_dim": 2})
+    assert convert("--config", config, "--hf-overrides", small, "-o", output)[:2] == (0, "")
+    text, _ = Tokenizer(output, 99).encode_chat([{"role": "user", "content": "hi"}])
+    assert "<|im_start|>user\nhi<|im_end|>" in text
+    assert json.loads((output / "config.json").read_text())["hidden_size"] == 18
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("", "no tokenizer"),
+        ("tensor_paralel_size: 2", "did you mean 'tensor_parallel_size'"),
+        ("hf_overrides: {_made: 2020-01-01}", "cannot be stored"),
+    ],
+)
+def test_a_mistake_in_convert_writes_nothing(convert, tiny_folder, tmp_path, line, reason):
+    (config := tmp_path / "config.yaml").write_text(f"model: {tiny_folder('llama')}\n{line}")
+    code, _, err = convert("--config", config, "--output", tmp_path / "output")
+    assert (code, os.listdir(tmp_path)) == (2, ["config.yaml"])
+    assert reason in err
+
+
+def test_convert_needs_no_device_and_survives_a_kill(convert, tiny_folder, tmp_path):
+    flags = ["--model", tiny_folder("llama"), "--skip-tokenizer-init", "-o", tmp_path / "output"]
+    script = (
+        "import os; from jaxbatch.frontends.cli import main;"
+        "os.fsync = lambda file: os.kill(os.getpid(), 9); main()"
+    )
+    environment = os.environ | {"JAX_PLATFORMS": "absent"}
+    process = subprocess.run([sys.executable, "-c", script, "convert", *flags], env=environment)
+    assert process.returncode == -signal.SIGKILL
+    (partial,) = (path for path in tmp_path.iterdir() if path.is_dir())
+    assert (partial / "jaxbatch.json").exists()
+    with pytest.raises(InputError, match="unfinished conversion"):
+        LLM(partial)
+    assert convert(*flags)[0] == 0
+    assert os.listdir(tmp_path) == ["output"]
