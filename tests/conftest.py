@@ -9,6 +9,7 @@ import pytest
 from jaxbatch import LLM
 from tests import tiny_models
 from tests.helpers import mesh, run
+from tests.processes import Process
 from tests.traffic import PARAMS, PROMPTS
 
 # An engine in one test must not take the whole card from the next.
@@ -73,6 +74,20 @@ def deep_alone(make_deep):
 @pytest.fixture(scope="session")
 def smol():
     return LLM(tiny_models.SMOL, dtype="float32", max_num_batched_tokens=48, num_pages=64)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts Python with these arguments."""
+    processes = []
+
+    def start(arguments, environment=None):
+        processes.append(Process(tmp_path / f"{len(processes)}.log", arguments, environment))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
 
 
 @pytest.fixture(scope="session")

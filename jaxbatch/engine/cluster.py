@@ -15,6 +15,7 @@ from jax.experimental import multihost_utils
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import EngineError, InputError
+from jaxbatch.runtime.programs import without_tracebacks
 from jaxbatch.transport.frames import Message
 from jaxbatch.transport.link import Link, LinkError, Listener, connect, is_loopback, parse_address
 
@@ -35,6 +36,8 @@ def start_distributed(config: EngineConfig) -> None:
             return
     if address := address or os.environ.get("JAX_COORDINATOR_ADDRESS"):
         host, _ = parse_address(address)
+    if "JAX_ENABLE_PREEMPTION_SERVICE" not in os.environ:  # it would swallow SIGTERM
+        jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(
             address,
@@ -52,6 +55,12 @@ def start_distributed(config: EngineConfig) -> None:
 
 def _from_environment(name: str) -> int | None:
     return int(os.environ[name]) if name in os.environ else None
+
+
+def _broadcast(secret: np.ndarray, port: int) -> np.ndarray:
+    """Process 0's."""
+    with without_tracebacks():
+        return multihost_utils.broadcast_one_to_all(np.append(secret, np.int32(port)))
 
 
 class Peer:
@@ -92,7 +101,7 @@ class Cluster:
         if self.index == 0:
             listener = Listener(f"{spelt}:0" if is_loopback(host) else ":0", words.tobytes())
             try:
-                multihost_utils.broadcast_one_to_all(np.append(words, np.int32(listener.port)))
+                _broadcast(words, listener.port)
                 for link in (listener.accept(JOIN_SECONDS) for _ in range(1, self.size)):
                     self.peers.append(Peer(link, link.receive(JOIN_SECONDS).fields["index"]))
             except (LinkError, TimeoutError) as error:
@@ -101,7 +110,7 @@ class Cluster:
                 listener.close()
             self.peers.sort(key=lambda peer: peer.index)
             return
-        shared = multihost_utils.broadcast_one_to_all(np.append(words, np.int32(0)))
+        shared = _broadcast(words, 0)
         try:
             link = connect(f"{spelt}:{shared[-1]}", shared[:-1].tobytes(), JOIN_SECONDS)
         except LinkError as error:

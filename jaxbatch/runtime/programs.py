@@ -1,8 +1,10 @@
 """Compiles the runtime's programs, counts them, and keeps them on disk between processes."""
 
 import os
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,16 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxbatch.runtime.mesh import Mesh
 
 _CPU_OPTIONS: dict[str, Any] = {
+    "xla_disable_hlo_passes": "cpu-all-reduce-combiner",  # it would join the two halves' sums
     # The default order widens all of a layer's weights first, and they leave the cache unused.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_cpu_prefer_vector_width": 512,
 }
+_GPU_MESH_OPTIONS: dict[str, Any] = {
+    "xla_disable_hlo_passes": "all-reduce-combiner",
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+}
+_LOWERING = threading.RLock()
 
 
 class Flat:
@@ -35,7 +43,8 @@ class Programs:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.compiled: dict[Any, jax.stages.Compiled] = {}
-        self._options = _CPU_OPTIONS if mesh.device.platform == "cpu" else {}
+        gpu_options = _GPU_MESH_OPTIONS if mesh.sizes.shard > 1 else {}
+        self._options = _CPU_OPTIONS if mesh.device.platform == "cpu" else gpu_options
 
     def run(
         self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any
@@ -45,8 +54,24 @@ class Programs:
         arrays = [arg.leaves if isinstance(arg, Flat) else arg for arg in args]
         if key not in self.compiled:
             jitted = on_blocks(bind(function, args, static), self.mesh.sharding, donate)
-            self.compiled[key] = jitted.lower(*arrays).compile(self._options)
+            with without_tracebacks():
+                lowered = jitted.lower(*arrays)
+            self.compiled[key] = lowered.compile(self._options)
         return self.compiled[key](*arrays)
+
+
+@contextmanager
+def without_tracebacks() -> Iterator[None]:
+    """A program records the Python stack that made it. If that differs between processes, JAX 0.12
+    takes the programs for different ones, and their collectives never meet."""
+    name = "jax_traceback_in_locations_limit"
+    with _LOWERING:
+        before = getattr(jax.config, name)
+        jax.config.update(name, 0)
+        try:
+            yield
+        finally:
+            jax.config.update(name, before)
 
 
 def on_blocks(function: Callable[..., Any], sharding: Any, donate: tuple[int, ...] = ()) -> Any:

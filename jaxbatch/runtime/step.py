@@ -97,8 +97,12 @@ class PagedRun:
             # A sequence that has gone wrong still shows it, through its keys.
             values = jnp.where(jnp.isfinite(values), values, 0)
             pool["values"] = write_pages(pool["values"], values, targets, self._rows)
-            return self._attention(
+            out = self._attention(
                 queries, pool["keys"], pool["values"], self._batch, first_page, window, self._work
             )
+            # Unless the second half's writes wait for the first half's reads, XLA copies the pool.
+            out, read = lax.optimization_barrier((out, dict(pool)))
+            pool.update(read)
+            return out
 
         return Context(self._rotation, attend, lambda part: lax.psum(part, divided("tensor")))

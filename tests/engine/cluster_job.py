@@ -1,0 +1,89 @@
+"""What each process of `test_cluster.py` runs: a scenario by name, and the engine's options."""
+
+import json
+import sys
+import time
+
+import jax
+
+from jaxbatch import LLM, EngineError, InputError, SamplingParams
+from jaxbatch.models.weights import Checkpoint
+from jaxbatch.runtime.runtime import Runtime
+from tests.helpers import chosen, greedy, ids, run, tokens_of
+from tests.tiny_models import random_prompt
+from tests.traffic import PARAMS, PROMPTS
+
+
+def error_of(call):
+    try:
+        call()
+    except (InputError, EngineError) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def traffic(options):
+    reads, read = {}, Checkpoint.read
+
+    def counting_read(self, tensor, part):
+        array = read(self, tensor, part)
+        reads[tensor.name] = reads.get(tensor.name, 0) + array.size
+        return array
+
+    Checkpoint.read = counting_read
+    with LLM(**options) as llm:
+        results = run(llm, PROMPTS, PARAMS)
+        outputs = [output for result in results for output in result.outputs]
+        return {
+            "tokens": tokens_of(results),
+            "logprobs": [x for o in outputs for x in chosen(o.token_ids, o.logprobs)],
+            "unseeded": tokens_of(run(llm, PROMPTS[:1] * 2, SamplingParams(max_tokens=8))),
+            "stats": llm.stats(),
+            "reads": reads,
+        }
+
+
+def manners(options):
+    """Calls that differ between the processes, while process 1 is slow."""
+    llm, me, report = LLM(**options), jax.process_index(), {}
+    llm.warmup()
+    warm = llm.stats()["compilations"]
+    report["different"] = error_of(lambda: run(llm, [[3, 4 + me]], greedy(2)))
+    report["one refuses"] = error_of(lambda: run(llm, [[3, 4 + 1000 * me]], greedy(2)))
+    if me:
+        launch = Runtime.launch
+        Runtime.launch = lambda *args: time.sleep(0.02) or launch(*args)
+    handles = [llm.submit(ids(random_prompt(3, seed)), greedy(12)) for seed in range(20)]
+    next(iter(handles[1]))
+    for handle in handles[1 + me :: 2]:
+        handle.abort()
+    outputs = [handle.result().outputs[0] for handle in handles]
+    report["own"] = [(output.token_ids, output.finish_reason) for output in outputs]
+    report["stream"] = [t for d in llm.stream(ids(PROMPTS[3]), greedy(5)) for t in d.token_ids]
+    report["together"] = tokens_of(run(llm, [PROMPTS[3]], greedy(5)))
+    report["stats"] = llm.stats() | {"warm": warm}
+    if me == 0:  # the other has gone on to exit, and still works for this one
+        report["alone"] = error_of(lambda: run(llm, [[3]], greedy(2)))
+        report["served"] = llm.submit(ids(PROMPTS[3]), greedy(5)).result().outputs[0].token_ids
+    return report
+
+
+def endless(options):
+    llm = LLM(**options)
+    for _ in range(1000):
+        run(llm, [[3]] * 2, greedy(400))
+        print("generating")
+
+
+def failing_start(options):
+    return error_of(lambda: LLM(**options))
+
+
+def own_initialisation(options):
+    jax.distributed.initialize(**options.pop("cluster"))
+    alone = LLM(**options | {"pipeline_parallel_size": 1})
+    own = tokens_of(run(alone, [PROMPTS[jax.process_index()]], greedy(3)))
+    return {"own": own, "together": tokens_of(run(LLM(**options), PROMPTS[:2], greedy(3)))}
+
+
+if __name__ == "__main__":
+    print("REPORT", json.dumps(globals()[sys.argv[1]](json.loads(sys.argv[2]))))

@@ -1,0 +1,114 @@
+"""Real processes under `jax.distributed`, on loopback."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.models.convert import convert_model
+from scripts.spawn import environments
+from tests.conftest import TINY_OPTIONS
+from tests.helpers import chosen, greedy, mesh, run, tokens_of
+from tests.tiny_models import random_prompt
+from tests.traffic import PROMPTS
+
+SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 1}  # few programs
+
+
+@pytest.fixture
+def job(start, deep_folder):
+    def job(scenario, options, places, each=({}, {})):
+        options = {"model": str(deep_folder)} | TINY_OPTIONS | options
+        module = ["-m", "tests.engine.cluster_job", scenario]
+        return [start([*module, json.dumps(options | own)], p) for p, own in zip(places, each)]
+
+    return job
+
+
+@pytest.mark.parametrize(
+    "options",
+    [mesh(2, 2), mesh(4), mesh(1, 2, 2) | {"num_pages": 24, "num_host_pages": 100}],
+    ids=["stages 2 x tensor 2", "stages 4", "data 2 x tensor 2"],
+)
+def test_two_processes_of_two_devices_both_get_the_tokens_of_one(job, deep_alone, options):
+    first, second = (process.report() for process in job("traffic", options, environments(2, 2)))
+    reads = first.pop("reads"), second.pop("reads")
+    assert first == second
+    assert first["tokens"] == tokens_of(deep_alone)
+    outputs = [output for result in deep_alone for output in result.outputs]
+    expected = [x for output in outputs for x in chosen(output.token_ids, output.logprobs)]
+    np.testing.assert_allclose(first["logprobs"], expected, atol=1e-4)
+    assert first["unseeded"][0] != first["unseeded"][1]
+    assert first["stats"]["pages_in_use"] == 0
+    if options["pipeline_parallel_size"] > 1:
+        layers = [{int(name.split(".")[2]) for name in own if "layers" in name} for own in reads]
+        assert layers == [{0, 1, 2}, {3, 4}]
+        assert [own["lm_head.weight"] for own in reads] == [106 * 64, 105 * 64]
+
+
+def test_hosts_agree_through_bad_calls_and_a_burst_of_aborts_while_one_is_slow(job, make_deep):
+    processes = job("manners", mesh(2) | SMALL, environments(2, 1))
+    llm = make_deep()
+    expected = tokens_of(run(llm, [random_prompt(3, seed) for seed in range(20)], greedy(12)))
+    ((five,),) = tokens_of(run(llm, [PROMPTS[3]], greedy(5)))
+    reports = [process.report() for process in processes]
+    for index, report in enumerate(reports):
+        assert "InputError: the prompts or sampling parameters of process 1" in report["different"]
+        assert ("differ", "outside the vocabulary")[index] in report["one refuses"]
+        for (tokens, reason), (whole,) in zip(report["own"], expected):
+            assert tokens == (whole[: len(tokens)] if reason == "abort" else whole)
+        reasons = [reason for _, reason in report["own"]]
+        assert set(reasons[2 - index :: 2]) == {"length"}
+        assert reasons.count("abort") > 5
+        assert report["stream"] == report["together"][0][0] == five
+        assert report["stats"]["pages_in_use"] == 0
+        assert report["stats"]["compilations"] == report["stats"]["warm"] > 0
+    assert "EngineError: process 1 has closed its engine" in reports[0]["alone"]
+    assert reports[0]["served"] == five
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_process_makes_the_other_fail_with_a_message(job, victim):
+    processes = job("endless", mesh(2) | SMALL, environments(2, 1))
+    processes[0].wait_for("generating")
+    processes[victim].kill()
+    start, survivor = time.monotonic(), processes[1 - victim]
+    assert survivor.popen.wait(30) != 0
+    print(time.monotonic() - start, survivor.output)
+    assert f"process {victim} (127.0.0.1:" in survivor.output
+
+
+def test_a_process_that_cannot_start_or_differs_stops_both(job):
+    processes = job("failing_start", mesh(2), environments(2, 1), [{}, {"model": "/no/model"}])
+    first, second = (process.report() for process in processes)
+    assert "EngineError: process 1 could not start" in first
+    assert "/no/model" in first
+    assert second.startswith("InputError: model='/no/model'")
+    for process in job("failing_start", mesh(2), environments(2, 1), [{}, {"page_size": 8}]):
+        assert "page_size is 4 on process 0, but 8 on process 1" in process.report()
+
+
+def test_slurms_environment_is_enough(job):
+    port = environments(2, 1)[0]["JAX_COORDINATOR_ADDRESS"].split(":")[1]
+    shared = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "2"}
+    shared |= {"JAX_COORDINATOR_PORT": port, "JAX_COORDINATOR_BIND_ADDRESS": f"localhost:{port}"}
+    places = [shared | {"SLURM_PROCID": index, "SLURM_LOCALID": index} for index in "01"]
+    for process in job("failing_start", mesh(3), places):
+        assert "needs 3 devices, but there are 2 in 2 processes" in process.report()
+
+
+def test_a_callers_own_cluster_runs_engines_apart_and_together_from_orbax(
+    job, make_deep, deep_folder, tmp_path
+):
+    config = EngineConfig(model=deep_folder, skip_tokenizer_init=True)
+    convert_model(config, tmp_path / "converted", print)
+    address = environments(2, 1)[0]["JAX_COORDINATOR_ADDRESS"]
+    shared = {"coordinator_address": address, "coordinator_bind_address": address}
+    each = [{"cluster": shared | {"num_processes": 2, "process_id": index}} for index in range(2)]
+    options = mesh(2) | SMALL | {"model": str(tmp_path / "converted")}
+    processes = job("own_initialisation", options, [{}, {}], each)
+    expected = tokens_of(run(make_deep(), PROMPTS[:2], greedy(3)))
+    for index, process in enumerate(processes):
+        assert process.report() == {"own": [expected[index]], "together": expected}

@@ -1,0 +1,44 @@
+"""Real processes for tests, which end with the test."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PATIENCE = 180  # seconds: only a hang takes so long
+
+
+class Process:
+    def __init__(self, log, arguments, environment=None):
+        self._log = log
+        with log.open("wb") as file:
+            self.popen = subprocess.Popen(
+                [sys.executable, "-u", *map(str, arguments)],
+                cwd=ROOT,
+                env=os.environ | {"JAX_PLATFORMS": "cpu"} | (environment or {}),
+                stdout=file,
+                stderr=subprocess.STDOUT,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for(self, text):
+        deadline = time.monotonic() + PATIENCE
+        while text not in self.output:
+            assert self.popen.poll() is None or text in self.output, self.output
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.05)
+
+    def report(self):
+        """The JSON after "REPORT" in the output of a process that ends well."""
+        assert self.popen.wait(PATIENCE) == 0, self.output
+        return json.JSONDecoder().raw_decode(self.output.split("REPORT ")[1])[0]
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
