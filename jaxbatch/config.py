@@ -3,10 +3,10 @@
 import os
 import warnings
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import yaml
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
 
 from jaxbatch.errors import InputError
 from jaxbatch.validation import Integer, Options, Real
@@ -97,12 +97,59 @@ class EngineConfig(Options):
     """Processes in the cluster. Default: JAX_NUM_PROCESSES, or SLURM's."""
     process_id: Integer | None = Field(default=None, ge=0)
     """This process's index in the cluster. Default: JAX_PROCESS_ID, or SLURM's."""
+    workers: list[str] = Field(default_factory=list)
+    """HOST:PORT of each worker that runs a further range of layers. auto: the other processes."""
+    layers_per_host: list[Integer] | None = None
+    """With workers: how many layers this host and each worker run. Default: even by cost."""
+    num_micro_batches: Integer | None = Field(default=None, ge=1)
+    """With workers: micro-batches in flight. Default: follows the measured delay."""
+    prefill_workers: list[str] = Field(default_factory=list)
+    """HOST:PORT of each worker that computes prompts for this engine."""
+    compression: Literal["auto", "on", "off"] = "auto"
+    """Lossless compression on links. auto: where the link is slow enough for it to pay."""
+    link_secret: SecretStr | None = None
+    """What an engine and its workers prove to each other. Default: JAXBATCH_LINK_SECRET."""
+    worker_timeout: Real = Field(default=60, ge=0)
+    """Seconds to wait for a worker, at the start or after it is lost."""
     trace_file: str | None = Field(default=None, min_length=1)
     """Where to write a Perfetto trace of the stages and their micro-batches."""
 
     @property
     def num_devices(self) -> int:
         return self.pipeline_parallel_size * self.tensor_parallel_size * self.data_parallel_size
+
+    @property
+    def secret(self) -> bytes | None:
+        given = self.link_secret and self.link_secret.get_secret_value()
+        return os.fsencode(given or os.environ.get("JAXBATCH_LINK_SECRET", "")) or None
+
+    @field_validator("workers", "prefill_workers", mode="before")
+    @classmethod
+    def _one_as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("link_secret", mode="before")
+    @classmethod
+    def _digits_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, int) else value
+
+    @field_validator("compression", mode="before")
+    @classmethod
+    def _switch_as_text(cls, value: Any) -> Any:
+        """YAML reads a bare on or off as a boolean."""
+        return ("off", "on")[value] if isinstance(value, bool) else value
+
+    @model_validator(mode="after")
+    def _check_workers(self) -> Self:
+        addresses = self.workers + self.prefill_workers
+        if len(set(addresses)) < len(addresses):
+            raise ValueError(f"a worker is named twice in {addresses}: it serves in one place")
+        if "auto" in addresses and self.workers != ["auto"]:
+            raise ValueError("'auto' must be the whole of workers, and is no prefill worker")
+        for name in ("layers_per_host", "num_micro_batches"):
+            if getattr(self, name) is not None and not self.workers:
+                raise ValueError(f"{name} is for a pipeline over links: set workers, or drop it")
+        return self
 
     @model_validator(mode="before")
     @classmethod

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxbatch.sampling_params import SamplingParams
 
@@ -22,6 +22,7 @@ class Capacity:
     num_stages: int = 1  # a plan takes this many steps to pass through
     num_replicas: int = 1
     num_host_pages: int = 0
+    samples_elsewhere: bool = False  # so no token can stay on the device for the next plan
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,18 @@ class Chunk(NamedTuple):
         return len(self.tokens) > 1 or self.start < len(self.request.prompt)
 
 
-class PageMove(NamedTuple):
-    """Copies a page within the pool, out of it to a host page, or in from one."""
+# A page as it travels between hosts: NumPy arrays [layers, heads, tokens, dim] of all the state
+# that the layers declare, whatever their mesh.
+PageData = tuple[Any, ...]
 
-    way: Literal["within", "out", "in"]
+
+class PageMove(NamedTuple):
+    """Fills a page from another, from a host page or from `data`; or copies it to a host page."""
+
+    way: Literal["within", "in", "import", "out"]
     source: int
     target: int
+    data: PageData = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +84,7 @@ class Plan:
 
     chunks: tuple[Chunk, ...] = ()
     moves: tuple[PageMove, ...] = ()  # in order, before the chunks
+    exports: tuple[int, ...] = ()  # pages to read for another host, after the chunks
 
     @property
     def num_tokens(self) -> int:

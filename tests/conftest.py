@@ -9,7 +9,7 @@ import pytest
 from jaxbatch import LLM
 from tests import tiny_models
 from tests.helpers import mesh, run
-from tests.processes import Process
+from tests.processes import Process, Workers
 from tests.traffic import PARAMS, PROMPTS
 
 # An engine in one test must not take the whole card from the next.
@@ -88,6 +88,13 @@ def start(tmp_path):
     yield start
     for process in processes:
         process.kill()
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory, deep_folder):
+    workers = Workers(tmp_path_factory.mktemp("workers"), deep_folder)
+    yield workers
+    workers.kill()
 
 
 @pytest.fixture(scope="session")

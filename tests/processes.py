@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -42,3 +43,26 @@ class Process:
     def kill(self):
         self.popen.kill()
         self.popen.wait()
+
+
+class Workers:
+    """`jaxbatch worker`s on loopback."""
+
+    def __init__(self, folder, model):
+        self._folder, self._model, self.processes = folder, model, []
+
+    def start(self, *flags, listen="127.0.0.1:0", model=None, environment=None):
+        """Returns once the worker listens, with its `address`."""
+        command = ["-m", "jaxbatch", "worker", "--model", model or self._model, "--listen", listen]
+        environment = {"JAX_NUM_CPU_DEVICES": "4"} | (environment or {})
+        process = Process(
+            self._folder / f"{len(self.processes)}.log", [*command, *flags], environment
+        )
+        self.processes.append(process)
+        process.wait_for("listening on")
+        process.address = re.search(r"listening on (\S+)", process.output)[1]
+        return process
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from jaxbatch import EngineError, InputError, SamplingParams
+from jaxbatch.runtime.launch import Launch
 from jaxbatch.runtime.programs import Programs
-from jaxbatch.runtime.runtime import Launch, Runtime
+from jaxbatch.runtime.runtime import Runtime
 from tests.helpers import greedy, ids, run, tokens_of
 from tests.tiny_models import VOCAB, random_prompt
 

@@ -2,39 +2,36 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.engine.cluster import Cluster, start_distributed
+from jaxbatch.engine.cluster.follower import Follower
+from jaxbatch.engine.cluster.leader import Leader
+from jaxbatch.engine.cluster.processes import join_cluster
 from jaxbatch.engine.detokenizer import TokenBytes
-from jaxbatch.engine.follower import Follower
 from jaxbatch.engine.handle import Channel, RequestHandle
-from jaxbatch.engine.leader import Leader
-from jaxbatch.engine.loop import StepLoop, counters
 from jaxbatch.engine.requests import CheckedRequest, RequestChecker, fingerprint
-from jaxbatch.engine.startup import agree
+from jaxbatch.engine.startup import Settled, settle
 from jaxbatch.engine.text import Tokenizer
-from jaxbatch.engine.trace import Trace
 from jaxbatch.engine.transcript import Transcript
 from jaxbatch.errors import EngineError, InputError
-from jaxbatch.runtime.devices import spans_processes
-from jaxbatch.runtime.runtime import Runtime
-from jaxbatch.runtime.setup import Setup
-from jaxbatch.scheduler.scheduler import Scheduler
+from jaxbatch.transport.link import LinkError
 
 
 class Engine:
     def __init__(self, config: EngineConfig) -> None:
-        start_distributed(config)
-        self._cluster = cluster = Cluster() if spans_processes(config) else None
+        self._cluster = cluster = join_cluster(config)
         self.leads = cluster is None or cluster.index == 0
-        with cluster.failing_together() if cluster else nullcontext():
-            setup = Setup.of(config)
-            setup = agree(cluster, config, setup) if cluster else setup
-            self._read_tokenizer(config, setup)
-            self.loop = self._start(config, setup)
+        with ExitStack() as on_failure, cluster.failing_together() if cluster else nullcontext():
+            try:
+                settled = settle(config, cluster, on_failure)
+                self._read_tokenizer(config, settled)
+                self.loop = settled.load(self._transcript_of)
+            except LinkError as error:
+                raise EngineError(str(error)) from error
+            on_failure.pop_all()
         self._seed = config.seed
         self._num_submitted = 0
         self._lock = threading.Lock()
@@ -75,8 +72,8 @@ class Engine:
             for channel in self.loop.abort(*(c.transcript.request.id for c in channels)):
                 channel.closed.wait(patience)
 
-    def _read_tokenizer(self, config: EngineConfig, setup: Setup) -> None:
-        source, capacity = setup.source, setup.capacity
+    def _read_tokenizer(self, config: EngineConfig, settled: Settled) -> None:
+        source, capacity = settled.source, settled.capacity
         vocab_size, eos = source.config.vocab_size, source.eos_token_ids()
         tokenizer = token_bytes = None
         if not config.skip_tokenizer_init:
@@ -85,18 +82,6 @@ class Engine:
             eos |= {token for token in [tokenizer.inner.eos_token_id] if token in range(vocab_size)}
         self.checker = RequestChecker(capacity, vocab_size, config.max_logprobs, eos, tokenizer)
         self._transcript_of = partial(Transcript, token_bytes=token_bytes)
-
-    def _start(self, config: EngineConfig, setup: Setup) -> StepLoop | Follower:
-        capacity, trace = setup.capacity, None
-        if config.trace_file and self.leads:
-            trace = Trace(config.trace_file, capacity.num_replicas, capacity.num_stages)
-        parts = Scheduler(capacity, config.enable_prefix_caching), Runtime(setup, config), trace
-        if self._cluster is None:
-            return StepLoop(*parts)
-        self._cluster.gather("loaded")
-        if self.leads:
-            return Leader(*parts, self._cluster, self._transcript_of)
-        return Follower(parts[1], self._cluster, counters(parts[0], parts[1]))
 
     def _open(self, requests: list[CheckedRequest], first_id: int | None) -> list[Channel]:
         """`first_id`: that which process 0 gave to the first of the same requests."""

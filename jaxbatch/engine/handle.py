@@ -37,14 +37,22 @@ class Channel:
                 samples[index].finish("abort")
         return aborted
 
+    def reject(self, failure: BaseException) -> list[int]:
+        """As `abort`, but the caller gets an error."""
+        with self.lock:
+            self.failure = failure
+            return self.abort()
+
     def close(self, failure: BaseException | None = None) -> None:
         with self.lock:
             if not self.closed.is_set():
-                self.failure = failure
+                self.failure = self.failure or failure
                 self.closed.set()
                 self._notify()
 
     def raise_failure(self) -> None:
+        if isinstance(self.failure, EngineError):
+            raise EngineError(*self.failure.args) from self.failure
         if self.failure is not None:
             raise EngineError(f"the engine failed: {self.failure!r}") from self.failure
 

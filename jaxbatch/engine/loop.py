@@ -1,31 +1,40 @@
 """The step loop: schedule, launch, commit. It runs in a thread while any request is open."""
 
 import threading
-from collections import ChainMap, deque
-from collections.abc import Iterator
+from collections import ChainMap, Counter, deque
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
+from jaxbatch.engine.executor import Executor, Step
 from jaxbatch.engine.handle import Channel
+from jaxbatch.engine.links.prefills import Prefills
+from jaxbatch.engine.links.rejoining import Unreachable
 from jaxbatch.engine.shutdown import close_at_exit
 from jaxbatch.engine.trace import Trace
 from jaxbatch.errors import EngineError
-from jaxbatch.plan import Plans
-from jaxbatch.runtime.runtime import Launch, Runtime
+from jaxbatch.plan import ChunkResult
 from jaxbatch.scheduler.scheduler import Scheduler
+from jaxbatch.transport.link import LinkError
 
-
-def counters(scheduler: Scheduler, runtime: Runtime, generated_tokens: int = 0) -> dict[str, int]:
-    return {"generated_tokens": generated_tokens} | runtime.stats() | scheduler.stats()
+_POLL_SECONDS = 0.02
 
 
 class StepLoop:
     """Only the loop's thread touches the scheduler. Other threads post arrivals and aborts."""
 
-    def __init__(self, scheduler: Scheduler, runtime: Runtime, trace: Trace | None) -> None:
-        self.scheduler, self.runtime, self._trace = scheduler, runtime, trace
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runtime: Executor,
+        prefills: Prefills | None = None,
+        trace: Trace | None = None,
+    ) -> None:
+        self.scheduler, self.runtime = scheduler, runtime
+        self._prefills, self._trace = prefills, trace
+        self._news = prefills.news if prefills else threading.Event()
         self.generated_tokens = 0
         self._channels: dict[int, Channel] = {}  # by request id
-        self._in_flight: deque[Launch] = deque()
+        self._in_flight: deque[Step] = deque()
         self._runtime_lock = threading.Lock()
         # Guards the five below, and changes to the channels. Reentrant, because the garbage
         # collector can close a stream, and so call `abort`, anywhere.
@@ -62,7 +71,8 @@ class StepLoop:
 
         def run() -> None:
             with self._runtime_lock:
-                for _ in self._warm():
+                elsewhere = self._prefills.warmup() if self._prefills else ()
+                for _ in chain(self.runtime.warmup(), elsewhere):
                     if interrupted.is_set():
                         return
 
@@ -85,9 +95,9 @@ class StepLoop:
             thread.join()
         # After a failure, the thread may wait for good in a collective whose peer is gone.
         if self._runtime_lock.acquire(timeout=1 if self._failed else -1):
-            self.runtime.close()
-            if self._trace:
-                self._trace.close()
+            for part in (self._prefills, self.runtime, self._trace):
+                if part:
+                    part.close()
             self._runtime_lock.release()
 
     def fail(self, failure: BaseException) -> None:
@@ -101,13 +111,14 @@ class StepLoop:
             channel.close(failure)
 
     def stats(self) -> dict[str, int]:
-        return counters(self.scheduler, self.runtime, self.generated_tokens)
-
-    def _launch(self, plans: Plans) -> Launch:
-        return self.runtime.launch(plans)
-
-    def _warm(self) -> Iterator[None]:
-        return self.runtime.warmup()
+        stats = Counter(dict.fromkeys(("link_raw_bytes", "link_wire_bytes", "rejoins"), 0))
+        for part in (self.scheduler, self.runtime, self._prefills):
+            stats.update(part.stats() if part else {})
+        own = {
+            "generated_tokens": self.generated_tokens,
+            "micro_batches": self.runtime.micro_batches,
+        }
+        return own | stats
 
     def _open_channels(self) -> ChainMap[int, Channel]:
         return ChainMap(self._channels, self._arrivals)
@@ -120,11 +131,13 @@ class StepLoop:
         try:
             while self._take_mail():
                 with self._runtime_lock:
-                    while self._step() and not self.scheduler.groups:
-                        pass  # no work outlives the last request
+                    busy = self._advance()
                 for request_id in self.scheduler.take_ended():
                     with self._lock:
                         self._channels.pop(request_id).close()
+                if not busy and self.scheduler.groups:  # they wait for another host
+                    self._news.wait(_POLL_SECONDS)
+                    self._news.clear()
         except BaseException as failure:
             self.fail(failure)
 
@@ -147,25 +160,55 @@ class StepLoop:
                     self.scheduler.finish(request_id, index)
         return True
 
-    def _step(self) -> bool:
+    def _advance(self) -> bool:
         """False if there was nothing to do."""
-        if plans := self.scheduler.schedule():
-            self._in_flight.append(self._launch(plans))
-        elif not self._in_flight:
+        try:
+            if not self.runtime.ready():
+                return False
+            while (busy := self._step()) and not self.scheduler.groups:
+                pass  # no work outlives the last request
+            return busy
+        except LinkError:
+            self._in_flight.clear()
+            self.scheduler.restart()
+        except Unreachable as error:
+            self._reject(dict.fromkeys(self.scheduler.groups, error))
+        return True
+
+    def _step(self) -> bool:
+        for handoff in self.scheduler.receive():
+            assert handoff.result is not None
+            self._record(handoff.group.request.id, 0, handoff.result)
+        plans = self.scheduler.schedule(self.runtime.micro_batches)
+        if self._prefills:
+            self._reject(self._prefills.exchange())
+        if plans:
+            self._in_flight.append(self.runtime.launch(plans))
+        elif self._in_flight:
+            self._commit(self._in_flight.popleft())
+        else:
             return False
-        if not plans or len(self._in_flight) >= self.runtime.depth:
+        while len(self._in_flight) >= self.runtime.depth:
             self._commit(self._in_flight.popleft())
         return True
 
-    def _commit(self, launch: Launch) -> None:
-        results = launch.read()
+    def _commit(self, step: Step) -> None:
+        results = step.read()
         if self._trace:
-            self._trace.record(launch)
+            self._trace.record(step)
         for chunk, result in results:
-            channel, index = self._channels[chunk.request.id], chunk.sample_index
             self.scheduler.commit(chunk, result.token)
-            if channel.transcript.samples[index].finish_reason is not None:
-                continue  # planned before the sample was known to have ended
-            self.generated_tokens += chunk.samples
-            if channel.record(index, result):
-                self.scheduler.finish(chunk.request.id, index)
+            self._record(chunk.request.id, chunk.sample_index, result)
+
+    def _record(self, request_id: int, index: int, result: ChunkResult) -> None:
+        channel = self._channels[request_id]
+        if channel.transcript.samples[index].finish_reason is not None:
+            return  # planned before the sample was known to have ended
+        self.generated_tokens += result.token is not None
+        if channel.record(index, result):
+            self.scheduler.finish(request_id, index)
+
+    def _reject(self, failures: dict[int, Unreachable]) -> None:
+        for request_id, failure in failures.items():
+            for index in self._channels[request_id].reject(failure):
+                self.scheduler.finish(request_id, index)

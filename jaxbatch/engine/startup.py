@@ -1,40 +1,129 @@
-"""Brings an engine up: alone, or in step with the other processes of its mesh."""
+"""Brings up this process's part of an engine, whatever other hosts it has.
 
-from dataclasses import replace
-from typing import Any
+Each way has two phases, so that whatever will be refused is refused before any weight is loaded.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import jax
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.engine.cluster import Cluster
-from jaxbatch.errors import InputError
+from jaxbatch.engine.agreement import refuse_differences
+from jaxbatch.engine.cluster.follower import Follower
+from jaxbatch.engine.cluster.leader import Leader, TranscriptOf
+from jaxbatch.engine.cluster.mirror import Broadcast, Mirror
+from jaxbatch.engine.cluster.processes import Cluster
+from jaxbatch.engine.executor import Executor
+from jaxbatch.engine.links.chain import Chain, ChainSetup
+from jaxbatch.engine.links.prefills import Prefills
+from jaxbatch.engine.links.remote import Dialer, Remote
+from jaxbatch.engine.links.worker import Worker
+from jaxbatch.engine.loop import StepLoop
+from jaxbatch.engine.trace import Trace
+from jaxbatch.plan import Capacity
+from jaxbatch.runtime.runtime import Runtime
 from jaxbatch.runtime.setup import Setup
+from jaxbatch.scheduler.scheduler import Scheduler
 
 # The options that may differ between the processes of a mesh.
 _LOCAL_OPTIONS = {
-    "model",
-    "devices",
-    "process_id",
-    "coordinator_address",
-    "num_processes",
-    "gpu_memory_utilization",
     "compilation_cache",
+    "coordinator_address",
+    "devices",
+    "gpu_memory_utilization",
+    "link_secret",
+    "model",
+    "num_processes",
+    "process_id",
     "trace_file",
 }
 
 
-def agree(cluster: Cluster, config: EngineConfig, setup: Setup) -> Setup:
-    """Refuse processes that differ, and take the smallest of their pools."""
+class Settled(NamedTuple):
+    source: Any  # the model's folder and config
+    capacity: Capacity
+    load: Callable[[TranscriptOf], StepLoop | Follower]
+
+
+def settle(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) -> Settled:
+    if cluster and cluster.index:
+        return (_work if config.workers else _mirror)(config, cluster, on_failure)
+
+    def dial(dialer: Dialer, addresses: list[str]) -> list[Remote]:
+        remotes = dialer.dial(addresses, config.worker_timeout)
+        for remote in remotes:
+            on_failure.callback(remote.link.close, 0)
+        return remotes
+
+    if config.workers:
+        dialer = Dialer(config, cluster.secret if cluster else config.secret)
+        remotes = dial(dialer, cluster.addresses() if cluster else config.workers)
+        chain = ChainSetup.of(config, dialer, remotes)
+        setup, capacity = chain.setup, chain.capacity
+        if cluster:
+            cluster.gather(asdict(capacity))
+    else:
+        setup = _agreed_setup(config, cluster) if cluster else Setup.of(config)
+        capacity = setup.capacity
+    prefills = trace = None
+    if config.prefill_workers:
+        own = Dialer(config, config.secret)
+        prefills = Prefills(config, setup, own, dial(own, config.prefill_workers))
+    if config.trace_file:
+        trace = Trace(config.trace_file, capacity.num_replicas, capacity.num_stages)
+        on_failure.callback(trace.close)
+
+    def load(transcript_of: TranscriptOf) -> StepLoop:
+        executor: Executor
+        if config.workers:
+            executor = Chain(config, chain, dialer, remotes)
+        else:
+            runtime = Runtime(setup, config)
+            executor = Broadcast(runtime, cluster) if cluster else runtime
+        on_failure.callback(executor.close)
+        if prefills:
+            prefills.start()
+        handoffs = prefills.handoffs if prefills else None
+        scheduler = Scheduler(capacity, config.enable_prefix_caching, handoffs)
+        if cluster is None:
+            return StepLoop(scheduler, executor, prefills, trace)
+        return Leader(cluster, transcript_of, scheduler, executor, prefills, trace)
+
+    return Settled(setup.source, capacity, load)
+
+
+def _mirror(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Settled:
+    """This process holds a part of process 0's mesh."""
+    setup = _agreed_setup(config, cluster)
+
+    def load(_: TranscriptOf) -> Follower:
+        mirror = Mirror(Runtime(setup, config))
+        on_failure.callback(mirror.close)
+        return Follower(cluster, mirror, mirror.close)
+
+    return Settled(setup.source, setup.capacity, load)
+
+
+def _work(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Settled:
+    """This process is one of process 0's workers."""
+    worker = Worker(config, cluster.listen_address, cluster.secret)
+    on_failure.callback(worker.close)
+    threading.Thread(target=worker.serve, daemon=True).start()
+    cluster.gather(worker.port)
+    capacity = Capacity(**cluster.gather(None)[0])
+    return Settled(worker.source, capacity, lambda _: Follower(cluster, None, worker.close))
+
+
+def _agreed_setup(config: EngineConfig, cluster: Cluster) -> Setup:
+    """Refuses processes that differ, and takes the smallest of their pools."""
+    setup = Setup.of(config)
     own = config.model_dump(exclude=_LOCAL_OPTIONS) | setup.fingerprint()
+    own |= {"the attention": setup.attention.name, "JAX's version": jax.__version__}
     first, *others = everyone = cluster.gather([own, setup.capacity.num_pages])
     for index, (theirs, _) in enumerate(others, 1):
         refuse_differences(first[0], theirs, "process 0", f"process {index}")
-    num_pages = min(pages for _, pages in everyone)
-    return replace(setup, capacity=replace(setup.capacity, num_pages=num_pages))
-
-
-def refuse_differences(ours: dict[str, Any], theirs: dict[str, Any], us: str, them: str) -> None:
-    for name in ours | theirs:
-        if ours.get(name) != theirs.get(name):
-            raise InputError(
-                f"{name} is {ours.get(name)!r} on {us}, but {theirs.get(name)!r} on {them}: "
-                "start both with the same model, options and versions"
-            )
+    return setup.with_num_pages(min(pages for _, pages in everyone))

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from jaxbatch.engine.executor import Step
 from jaxbatch.errors import InputError
-from jaxbatch.runtime.runtime import Launch
 
 
 class Trace:
@@ -26,7 +26,7 @@ class Trace:
             for stage in range(num_stages):
                 self._name("thread_name", f"stage {stage}", pid=replica + 1, tid=stage + 1)
 
-    def record(self, launch: Launch) -> None:
+    def record(self, launch: Step) -> None:
         start, self._last_end = max(launch.time, self._last_end), time.perf_counter()
         first, last = (round((t - self._origin) * 1e6) for t in (start, self._last_end))
         for stage, plans in enumerate(launch.stages):

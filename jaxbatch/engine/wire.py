@@ -1,5 +1,7 @@
 """Requests, plans and results as JSON values, for other processes."""
 
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from jaxbatch.plan import Chunk, ChunkResult, PageMove, Plan, Plans, Request, Scores
@@ -39,17 +41,23 @@ class PlanStream:
     def __init__(self) -> None:
         self._seated: dict[tuple[int, int], Request] = {}  # by replica and seat
 
-    def write(self, plans: Plans) -> list[Any]:
+    def write(self, plans: Plans, arrays: list[Any]) -> list[Any]:
+        """Appends the data of the plans' moves to `arrays`."""
+        arrays += [array for plan in plans for move in plan.moves for array in move.data]
         return [
-            [[self._write_chunk(replica, chunk) for chunk in plan.chunks], plan.moves]
+            [
+                [self._write_chunk(replica, chunk) for chunk in plan.chunks],
+                [(*move[:-1], len(move.data)) for move in plan.moves],
+            ]
             for replica, plan in enumerate(plans)
         ]
 
-    def read(self, values: list[Any]) -> Plans:
+    def read(self, values: list[Any], arrays: Iterable[Any]) -> Plans:
+        data = iter(arrays)
         return tuple(
             Plan(
                 tuple(self._read_chunk(replica, *chunk) for chunk in chunks),
-                tuple(PageMove(*move) for move in moves),
+                tuple(PageMove._make([*move, tuple(islice(data, n))]) for *move, n in moves),
             )
             for replica, (chunks, moves) in enumerate(values)
         )

@@ -1,9 +1,11 @@
 """The `jaxbatch` command."""
 
 import json
+import logging
 import os
 import statistics
 import sys
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -119,6 +121,27 @@ def convert(
     from jaxbatch.models.convert import convert_model
 
     convert_model(checked, output, check_tokenizer=lambda folder: Tokenizer(folder, max_tokens=1))
+
+
+@app.command()
+@with_flags(EngineConfig)
+def worker(
+    listen: Annotated[str, typer.Option(help="HOST:PORT. Beyond loopback it needs a secret.")],
+    config: ConfigFile = None,
+    **flags: Any,
+) -> None:
+    """Run layers or prefills for an engine on another host, until it is stopped.
+
+    The engine gives the role and the sizes. The mesh, devices and memory are this worker's own.
+    """
+    checked = EngineConfig(**_engine_options(config, flags))
+    from jaxbatch.engine.links.worker import Worker
+
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("jaxbatch").setLevel(logging.INFO)
+    with closing(Worker(checked, listen, checked.secret)) as own:
+        print(f"listening on {listen.rpartition(':')[0]}:{own.port}", flush=True)
+        own.serve()
 
 
 def _engine_options(config: Path | None, flags: dict[str, Any]) -> dict[str, Any]:

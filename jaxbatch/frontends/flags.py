@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
+from pydantic import SecretStr
 
 from jaxbatch.errors import InputError
 from jaxbatch.validation import Options
@@ -59,6 +60,8 @@ def _flag_type(annotation: Any) -> Any:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Annotated, Union, types.UnionType):
         return _flag_type(arguments[0])
+    if annotation is SecretStr:
+        return str
     if origin is list:
         return list[str] if _flag_type(arguments[0]) is str else list[int]
     return annotation if origin in (None, Literal) else origin

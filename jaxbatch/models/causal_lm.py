@@ -1,5 +1,6 @@
 """What every family is: an embedding, a list of layers, and a head."""
 
+import math
 from typing import Any, ClassVar
 
 import jax
@@ -18,10 +19,20 @@ class Ends(nnx.Module):
     def __init__(self, config: Any, dtype: jnp.dtype) -> None:
         vocab_size, width = config.vocab_size, config.hidden_size
         self.dtype, self.vocab_size = dtype, vocab_size
+        self.boundary = (width,)  # what passes between layers for each token
         self.rope = Rope.of(config, head_dim(config))
         self.embed_tokens = Table(vocab_size, width)
         self.norm = RMSNorm(width, config.rms_norm_eps)
         self.lm_head = None if config.tie_word_embeddings else Table(vocab_size, width)
+
+    def part(self, embeds: bool, samples: bool) -> "Ends":
+        """A copy without the weights that a host has no use for."""
+        part: Any = nnx.clone(self)
+        if not embeds and not (samples and self.lm_head is None):
+            del part.embed_tokens
+        if not samples:
+            del part.norm, part.lm_head
+        return part
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """From tokens [...] to what passes between layers [..., width]."""
@@ -47,6 +58,11 @@ class CausalLM(nnx.Module):
 
     def layer(self, config: Any, index: int) -> DecoderLayer:
         raise NotImplementedError
+
+    def weight_counts(self) -> tuple[list[int], int]:
+        """The weights that a token is multiplied with: in each layer, and in the head."""
+        layers = [sum(math.prod(w.shape) for w in jax.tree.leaves(layer)) for layer in self.layers]
+        return layers, math.prod(self.ends.embed_tokens.weight.get_value().shape)
 
     @staticmethod
     def tensor_name(path: tuple[str | int, ...]) -> str:

@@ -46,6 +46,12 @@ class ModelSource:
         checkpoint.check(described)
         return checkpoint
 
+    def fingerprint(self) -> dict[str, Any]:
+        """The keys of the config that can change the output."""
+        ignored = ("_", "transformers", "unsloth", "id2label", "label2id", "dtype", "torch_dtype")
+        values = self.config.to_dict().items()
+        return {f"the model's {key}": value for key, value in values if not key.startswith(ignored)}
+
     def load(self, dtype: jnp.dtype) -> CausalLM:
         """The whole module, for use without the engine."""
         described = self.describe(dtype)

@@ -1,5 +1,6 @@
 """Where weights come from: safetensors files, or a seed."""
 
+import hashlib
 import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -58,6 +59,15 @@ class Weights(Protocol):
 
     def read(self, tensor: Tensor, part: Part) -> np.ndarray:
         """In the model's layout. The rest of the tensor stays on the disk."""
+
+
+def corner_hash(described: CausalLM, weights: Weights) -> str:
+    """Of a corner of every tensor. It is quick, and tells fine-tunes of one model apart."""
+    digest = hashlib.sha256()
+    for tensor in jax.tree.leaves(described):
+        corner = tuple(slice(0, min(size, 4)) for size in tensor.shape)
+        digest.update(np.ascontiguousarray(weights.read(tensor, corner), np.float32).data)
+    return digest.hexdigest()[:16]
 
 
 class StoredWeights(ABC):

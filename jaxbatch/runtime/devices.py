@@ -16,10 +16,10 @@ from jaxbatch.runtime.shards import divides
 
 def candidate_devices(config: EngineConfig) -> list[Any]:
     """Under `jax.distributed`, a mesh of several devices spans the processes unless it is given
-    local `devices`."""
+    local `devices`, or its layers go on in `workers`."""
     local = jax.local_devices()
     if config.devices is None:
-        return local if config.num_devices == 1 else jax.devices()
+        return local if config.num_devices == 1 or config.workers else jax.devices()
     for device in config.devices:
         if not (isinstance(device, jax.Device) or device in range(len(local))):
             raise InputError(
@@ -38,7 +38,9 @@ def spans_processes(config: EngineConfig) -> bool:
     return len(processes) == jax.process_count() > 1
 
 
-def choose_mesh(config: EngineConfig, candidates: list[Any], model: CausalLM) -> Mesh:
+def choose_mesh(
+    config: EngineConfig, candidates: list[Any], model: CausalLM, num_layers: int
+) -> Mesh:
     """Takes the first devices, and as many from each process."""
     sizes = Place(
         config.data_parallel_size, config.pipeline_parallel_size, config.tensor_parallel_size
@@ -51,19 +53,19 @@ def choose_mesh(config: EngineConfig, candidates: list[Any], model: CausalLM) ->
             "give devices of every process, or only of this one"
         )
     totals = [len(hosts) * each for each in range(1, min(map(len, hosts)) + 1)]
-    _check(sizes, totals, model)
+    _check(sizes, totals, model, num_layers)
     return Mesh([d for own in hosts for d in own[: config.num_devices // len(hosts)]], sizes)
 
 
-def _check(sizes: Place, totals: list[int], model: CausalLM) -> None:
+def _check(sizes: Place, totals: list[int], model: CausalLM, num_layers: int) -> None:
     dimensions = {d for tensor in jax.tree.leaves(model) for d in tensor.dimensions}
     axes = sorted((d for d in dimensions if isinstance(d, Axis)), key=lambda axis: axis.name)
-    num_layers = len(model.layers)
     if uneven := [axis for axis in axes if not divides(axis, sizes.shard)]:
         counts = " and ".join(f"{axis.count} {axis.name}" for axis in uneven)
         reason = f"tensor_parallel_size={sizes.shard} does not divide the model's {counts}"
     elif sizes.stage > num_layers:
-        reason = f"pipeline_parallel_size={sizes.stage} exceeds the model's {num_layers} layers"
+        whose = "the model's" if num_layers == len(model.layers) else "this host's"
+        reason = f"pipeline_parallel_size={sizes.stage} exceeds {whose} {num_layers} layers"
     elif math.prod(sizes) not in totals:
         reason = f"the mesh needs {math.prod(sizes)} devices, but there are {totals[-1]}"
         if totals[0] > 1:

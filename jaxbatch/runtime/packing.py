@@ -38,7 +38,7 @@ class MicroBatch(NamedTuple):
         return cls._make([*fields, table.reshape(bounds.sequences, -1)])
 
     def split(self, num_parts: int) -> list[Any]:
-        """A `RaggedBatch` for each of equal runs of tokens, as if the later ones were not there yet."""
+        """Into `RaggedBatch`es of equal size, each as if the later ones were not there yet."""
         if num_parts == 1:
             return [RaggedBatch(self.query_lens, self.context_lens, self.page_table)]
         size, ends, parts = len(self.tokens) // num_parts, self.query_lens.cumsum(), []

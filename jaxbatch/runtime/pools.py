@@ -1,4 +1,4 @@
-"""The pools of paged state on the devices, and the pages that wait in host memory."""
+"""The pools of paged state on the devices, and the ways of a page into and out of them."""
 
 from collections import deque
 from itertools import zip_longest
@@ -10,34 +10,53 @@ import numpy as np
 
 from jaxbatch.plan import PageMove
 from jaxbatch.runtime.mesh import Mesh, Place
+from jaxbatch.runtime.page_layout import PageLayout
 from jaxbatch.runtime.programs import Programs
 from jaxbatch.runtime.stage import Pools
 
 Lane = tuple[int, int]  # replica, stage
+Page = dict[Place, list[jax.Array]]  # in host memory: for each device, a block of each pool
 NO_PAGE = -1
 # A page in transit takes device memory outside the pool, so the host waits once there are more.
 _MOST_IN_TRANSIT = 16
 
 
 class PagedState:
-    def __init__(self, programs: Programs, shapes: list[dict[str, Any]], num_pages: int) -> None:
+    def __init__(
+        self, programs: Programs, shapes: list[dict[str, Any]], num_pages: int, layout: PageLayout
+    ) -> None:
         self._mesh: Mesh = programs.mesh
-        self._run, self._num_pages = programs.run, num_pages
+        self._run, self._num_pages, self._layout = programs.run, num_pages, layout
         self.pools: Pools = jax.tree.map(self._mesh.zeros, shapes)
         self.offloaded_bytes = self.fetched_bytes = 0  # of all processes
-        leaves = jax.tree.leaves(shapes)
-        self._lane_bytes = sum(x.size * x.dtype.itemsize for x in leaves) // num_pages
-        self._lane_bytes *= self._mesh.sizes.shard
+        self._page_shapes = [
+            jax.ShapeDtypeStruct((len(x) // num_pages, *x.shape[1:]), x.dtype)
+            for x in jax.tree.leaves(shapes)
+        ]
+        block_bytes = sum(x.size * x.dtype.itemsize for x in self._page_shapes)
+        self._lane_bytes = block_bytes * self._mesh.sizes.shard
         self._host: dict[Place, dict[int, list[jax.Array]]] = {p: {} for p in self._mesh.local}
         self._in_transit: deque[Any] = deque()
-        self._filler: list[dict[Place, jax.Array]] = []  # for the devices that fetch nothing
+        self._filler: Page = {}  # on the devices, for those that take no page in
 
     def move(self, moves: dict[Lane, tuple[PageMove, ...]]) -> None:
         """Queue each lane's moves in their order. Lanes that move the same way share a program."""
+        ways = {"out": self._out, "in": self._in, "import": self._import, "within": self._within}
         for together in zip_longest(*moves.values()):
-            for way, run in (("out", self._out), ("in", self._in), ("within", self._within)):
+            for way, run in ways.items():
                 if same := {lane: m for lane, m in zip(moves, together) if m and m.way == way}:
                     run(same)
+
+    def read(self, pages: dict[Lane, int]) -> Page:
+        """Queue the copy of a page of each lane to host memory."""
+        moves = {lane: PageMove("out", page, NO_PAGE) for lane, page in pages.items()}
+        page = self._run(read_page, self.pools, self._pairs(moves), num_pages=self._num_pages)
+        blocks = [self._mesh.blocks(leaf) for leaf in page]
+        return {
+            place: self._transfer([leaf[place] for leaf in blocks], place, "pinned_host")
+            for place in self._mesh.local
+            if place[:2] in pages
+        }
 
     def warmup(self, with_host: bool) -> None:
         for run in (self._within, self._out, self._in) if with_host else (self._within,):
@@ -46,7 +65,7 @@ class PagedState:
     def close(self) -> None:
         for array in jax.tree.leaves(self.pools):
             array.delete()
-        self._host, self._in_transit, self._filler = {}, deque(), []
+        self._host, self._in_transit, self._filler = {}, deque(), {}
 
     def _pairs(self, moves: dict[Lane, PageMove]) -> Any:
         pairs = np.full((*self._mesh.sizes[:2], 2), NO_PAGE, np.int32)
@@ -60,34 +79,39 @@ class PagedState:
         )
 
     def _out(self, moves: dict[Lane, PageMove]) -> None:
-        page = self._run(read_page, self.pools, self._pairs(moves), num_pages=self._num_pages)
-        blocks = [self._mesh.blocks(leaf) for leaf in page]
-        self._filler = self._filler or blocks
-        for place, device in self._mesh.local.items():
-            if move := moves.get(place[:2]):
-                own = [leaf[place] for leaf in blocks]
-                self._host[place][move.target] = self._transfer(own, device, "pinned_host")
+        for place, blocks in self.read({lane: m.source for lane, m in moves.items()}).items():
+            self._host[place][moves[place[:2]].target] = blocks
         self.offloaded_bytes += len(moves) * self._lane_bytes
 
     def _in(self, moves: dict[Lane, PageMove]) -> None:
+        self._write(moves, lambda move, place: self._host[place][move.source])
+        self.fetched_bytes += len(moves) * self._lane_bytes
+
+    def _import(self, moves: dict[Lane, PageMove]) -> None:
+        self._write(moves, lambda move, p: self._layout.split(move.data, p, self._page_shapes))
+
+    def _write(self, moves: dict[Lane, PageMove], blocks_of: Any) -> None:
+        if not self._filler:
+            zeros = [self._mesh.blocks(self._mesh.zeros(x)) for x in self._page_shapes]
+            self._filler = {place: [leaf[place] for leaf in zeros] for place in self._mesh.local}
         by_device = [
-            self._transfer(self._host[place][move.source], device, "device")
+            self._transfer(blocks_of(move, place), place, "device")
             if (move := moves.get(place[:2]))
-            else [leaf[place] for leaf in self._filler]
-            for place, device in self._mesh.local.items()
+            else self._filler[place]
+            for place in self._mesh.local
         ]
         page = [self._mesh.join(list(blocks)) for blocks in zip(*by_device)]
         self.pools = self._run(
             write_page, self.pools, self._pairs(moves), page, donate=(0,), num_pages=self._num_pages
         )
-        self.fetched_bytes += len(moves) * self._lane_bytes
 
-    def _transfer(self, arrays: list[jax.Array], device: Any, memory: str) -> list[jax.Array]:
+    def _transfer(self, blocks: list[Any], place: Place, memory: str) -> list[jax.Array]:
         """Starts a copy, which runs beside the steps that are queued."""
         if len(self._in_transit) >= _MOST_IN_TRANSIT * len(self._mesh.local):
             jax.block_until_ready(self._in_transit.popleft())
+        device = self._mesh.local[place]
         target = jax.sharding.make_single_device_sharding(device, memory_kind=memory)
-        self._in_transit.append(copies := jax.device_put(arrays, target))
+        self._in_transit.append(copies := jax.device_put(blocks, target))
         return copies
 
 

@@ -62,6 +62,10 @@ class Sampled:
     scores: DeviceScores | None
     prompt_scores: list[DeviceScores]
 
+    @property
+    def arrays(self) -> Any:
+        return self.tokens, self.scores, self.prompt_scores
+
     def read(self) -> list[tuple[Chunk, ChunkResult]]:
         results = []
         for replica, plan in enumerate(self.plans):

@@ -34,19 +34,22 @@ def step(
     stages: Stages,
     pools: Pools,
     activations: jax.Array,  # [largest bucket, width] the stage's output, from step to step
-    last_tokens: jax.Array,  # [seats]
+    last_tokens: jax.Array | None,  # [seats] None if another host samples
+    entering: jax.Array | None,  # [bucket, width] from the host before; None to embed the tokens
     packed: jax.Array,
     *,
     attention: PagedAttention,
     num_pages: int,
     shape: StepShape,
 ) -> tuple[Pools, jax.Array, jax.Array]:
-    """The new pools and activations, and a number to wait on: the next step consumes those two."""
+    """The new pools and activations, which the next step consumes, and an array to wait on: the
+    stage's output if another host needs it, else one number."""
     bounds = shape.bounds
     batch = MicroBatch.view(packed, bounds)
-    x = vocabulary.embed(
-        ends, jnp.where(batch.tokens < 0, last_tokens[~batch.tokens], batch.tokens)
-    )
+    tokens = batch.tokens
+    if last_tokens is not None:
+        tokens = jnp.where(tokens < 0, last_tokens[~tokens], tokens)
+    x = vocabulary.embed(ends, tokens) if entering is None else entering
     if divided("stage"):
         onward = [(stage, stage + 1) for stage in range(lax.axis_size("stage") - 1)]
         passed = lax.ppermute(activations[: bounds.tokens], "stage", onward)
@@ -64,7 +67,8 @@ def step(
 
     xs, pools = stages.run(run_layer, jnp.split(x, shape.num_parts), pools)
     x = jnp.concatenate(xs)
-    return pools, lax.dynamic_update_slice_in_dim(activations, x, 0, axis=0), x[0, :1]
+    activations = lax.dynamic_update_slice_in_dim(activations, x, 0, axis=0)
+    return pools, activations, x if last_tokens is None else x[0, :1]
 
 
 class PagedRun:

@@ -58,12 +58,27 @@ class Group:
     sequences: list[Sequence]
     spare_pages: list[int] = field(default_factory=list)  # reserved, and in no sequence yet
     num_scored: int = 0  # prompt positions whose logprobs are planned
+    num_reported: int = 0  # those of them that have been committed
+    away: bool = False  # another host is computing the prompt
     replica: int = 0  # the one that admitted it last
     turn_end: int = 0  # the length that its sequences may reach in the present turn
 
     @classmethod
     def of(cls, request: Request) -> "Group":
         return cls(request, [Sequence(i, list(request.prompt)) for i in range(request.params.n)])
+
+    def afresh(self) -> "Group":
+        """With only what has been committed, and holding nothing."""
+        sequences = [
+            Sequence(
+                s.index,
+                s.tokens,
+                num_computed_before=max(s.num_computed_before, s.num_computed),
+                finished=s.finished,
+            )
+            for s in self.sequences
+        ]
+        return Group(self.request, sequences, [], self.num_reported, self.num_reported)
 
     @property
     def unfinished(self) -> list[Sequence]:

@@ -15,18 +15,24 @@ class Pacer:
     change of size pads the others, and prefill is let in as a steady stream beside the decodes."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self._buckets, self._stages = capacity.buckets, capacity.num_stages
-        self._alone = capacity.num_stages == capacity.num_replicas == 1
-        self._recent: deque[int] = deque([0], maxlen=max(1, capacity.num_stages - 1))
+        self._buckets, self._replicas = capacity.buckets, capacity.num_replicas
+        self._recent: deque[int] = deque()
+
+    def reset(self) -> None:
+        """The pipeline is empty."""
+        self._recent.clear()
 
     def record(self, num_tokens: int) -> None:
         """The largest plan of a step."""
         self._recent.append(num_tokens)
 
-    def budget(self, decodes: int, backlog: int) -> int:
+    def budget(self, decodes: int, backlog: int, stages: int) -> int:
         """For a micro-batch's share of decodes, and all the prefill that its replica could do."""
-        stages, largest = self._stages, self._buckets[-1]
-        if self._alone:  # the prefill ends on a bucket, and its rest rides with the next decodes
+        largest = self._buckets[-1]
+        while len(self._recent) > max(1, stages - 1):
+            self._recent.popleft()
+        if stages == self._replicas == 1:
+            # The prefill ends on a bucket, and its rest rides with the next step's decodes.
             bucket = self._at_most(decodes + backlog)
             return bucket if 0 < decodes < bucket else largest
         if not decodes and stages == 1:
@@ -35,7 +41,7 @@ class Pacer:
             # Smaller chunks fill and drain the pipeline sooner, but take more steps.
             best = math.sqrt(STEP_OVERHEAD * backlog / (stages - 1))
             return self._at_least(min(backlog / stages, best))
-        held = self._at_least(max(self._recent))
+        held = self._at_least(max(self._recent, default=0))
         if decodes:  # the size is held while the backlog can fill it for a whole round
             held = min(held, self._at_most(decodes + math.ceil(backlog / stages)))
         return max(held, self._at_least(decodes + backlog / (MAX_ROUNDS * stages)))

@@ -36,7 +36,7 @@ class Replica:
             Turns(capacity, self.reservations, self.running) if capacity.num_host_pages else None
         )
         self.leaving: set[Sequence] = set()  # to be released when their work in flight is done
-        self._requeue = requeue
+        self._requeue, self._samples_elsewhere = requeue, capacity.samples_elsewhere
 
     def admit(self, group: Group) -> bool:
         if len(group.unfinished) > len(self.reservations.free_seats):
@@ -56,11 +56,11 @@ class Replica:
         ready: list[Work] = []
         in_pipeline, short_of_pages = 0, False
         for group in list(self.running.values()):
-            work = []
-            for s in group.sequences:
+            work, waits = [], self._samples_elsewhere or group.request.needs_tokens_on_host
+            for s in () if group.away else group.sequences:
                 if s.finished or not s.pages or s.length >= group.max_length:
                     continue
-                if s.ready_at > step or (s.num_pending and group.request.needs_tokens_on_host):
+                if s.ready_at > step or (s.num_pending and waits):
                     in_pipeline += 1
                 else:
                     work.append((group, s))

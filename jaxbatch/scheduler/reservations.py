@@ -64,6 +64,12 @@ class Reservations:
         child.num_computed = num_tokens
         self.pool.share(child.pages)
 
+    def fork_siblings(self, group: Group, leader: Sequence) -> None:
+        """The leader has caught up, so the others can start, one token before the prompt's end."""
+        for sequence in group.unfinished:
+            if not sequence.pages:
+                self.fork(leader, sequence, len(group.request.prompt) - 1)
+
     def cache_full_pages(self, sequence: Sequence) -> None:
         """Plans run in order, so a page may be offered as soon as its last token is planned."""
         if self._prefix_caching and sequence.pages:

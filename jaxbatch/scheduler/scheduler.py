@@ -2,10 +2,12 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from jaxbatch.plan import ON_DEVICE, Capacity, Chunk, Plan, Plans, Request
 from jaxbatch.scheduler.groups import Group, Sequence
+from jaxbatch.scheduler.handoffs import Handoff, Handoffs
 from jaxbatch.scheduler.pacing import Pacer
 from jaxbatch.scheduler.replica import Ready, Replica
 
@@ -27,14 +29,17 @@ class Scheduler:
     `schedule` may be called again before earlier plans are committed.
     """
 
-    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
+    def __init__(
+        self, capacity: Capacity, prefix_caching: bool, handoffs: Handoffs | None = None
+    ) -> None:
+        self.handoffs = handoffs
         self.groups: dict[int, Group] = {}  # by request id, until it holds nothing
         self.waiting: OrderedDict[int, Group] = OrderedDict()  # oldest first
-        self.replicas = [
-            Replica(capacity, prefix_caching, self._requeue) for _ in range(capacity.num_replicas)
-        ]
+        self._new_replica = partial(Replica, capacity, prefix_caching, self._requeue)
+        self.replicas = [self._new_replica() for _ in range(capacity.num_replicas)]
         self._pacer = Pacer(capacity)
-        self._num_stages = capacity.num_stages
+        self._capacity, self._num_stages = capacity, capacity.num_stages
+        self._chunks_in_flight = self._earlier_hits = 0
         self._step = self._preemptions = self._recomputed_tokens = 0
         self._drained_at = 0  # the step by which every plan has left the pipeline
         self._ended: list[int] = []
@@ -42,14 +47,17 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self.groups[request.id] = self.waiting[request.id] = Group.of(request)
 
-    def schedule(self) -> Plans | None:
+    def schedule(self, micro_batches: int) -> Plans | None:
         """The next step's plans, which are empty if it only moves earlier ones along.
 
-        None if nothing can run until a plan is committed.
+        None if nothing can run until a plan is committed. The sequences are dealt into so many
+        `micro_batches`.
         """
+        if not self._chunks_in_flight:
+            self._pacer.reset()
         ready = [replica.ready(self._step) for replica in self.replicas]
-        share = -(-max(r.num_decoding for r in ready) // self._num_stages)
-        budget = self._pacer.budget(share, self._backlog(ready))
+        share = -(-max(r.num_decoding for r in ready) // micro_batches)
+        budget = self._pacer.budget(share, self._backlog(ready), micro_batches)
         drafts = [Draft([], budget) for _ in ready]
         for draft, r in zip(drafts, ready):
             for work in r.decodes[:share] + r.prefills:
@@ -70,6 +78,8 @@ class Scheduler:
         group = self.groups[chunk.request.id]
         sequence = group.sequences[chunk.sample_index]
         sequence.chunks_in_flight -= 1
+        self._chunks_in_flight -= 1
+        group.num_reported += len(chunk.scored)
         if token is not None:
             sequence.num_pending -= 1
             sequence.tokens.append(token)
@@ -81,9 +91,30 @@ class Scheduler:
         group = self.groups[request_id]
         sequence = group.sequences[sample_index]
         sequence.finished = True
+        if self.handoffs:
+            self.handoffs.cancel(group)
         if not group.unfinished and self.waiting.pop(request_id, None) is None:
             self.replicas[group.replica].remove(group)
         self._release(group, sequence)
+
+    def receive(self) -> list[Handoff]:
+        """Take in what other hosts have computed. Returns the hand-offs that this completes."""
+        reservations = [replica.reservations for replica in self.replicas]
+        return self.handoffs.receive(reservations) if self.handoffs else []
+
+    def restart(self) -> None:
+        """All pages and all plans in flight are lost. Every group is computed again."""
+        groups, self.groups, self.waiting = self.groups, {}, OrderedDict()
+        for request_id, group in groups.items():
+            if self.handoffs:
+                self.handoffs.cancel(group)
+            if group.unfinished:
+                self.groups[request_id] = self.waiting[request_id] = group.afresh()
+            else:
+                self._ended.append(request_id)
+        self._earlier_hits = self.stats()["prefix_hit_tokens"]
+        self.replicas = [self._new_replica() for _ in self.replicas]
+        self._chunks_in_flight = self._drained_at = 0
 
     def take_ended(self) -> list[int]:
         """The requests that have finished, hold nothing and have no work in flight."""
@@ -99,7 +130,9 @@ class Scheduler:
             "host_pages_in_use": sum(host.pool.num_held for host in hosts),
             "preemptions": self._preemptions,
             "recomputed_tokens": self._recomputed_tokens,
-            "prefix_hit_tokens": sum(reservations.prefix_hit_tokens for reservations in pools),
+            "prefix_hit_tokens": self._earlier_hits + sum(own.prefix_hit_tokens for own in pools),
+            "handed_off_tokens": self.handoffs.num_tokens if self.handoffs else 0,
+            "num_pages": self._capacity.num_pages * len(pools),
         }
 
     def _backlog(self, ready: list[Ready]) -> int:
@@ -146,9 +179,11 @@ class Scheduler:
         self.waiting[group.request.id] = group
         self.waiting.move_to_end(group.request.id, last=False)
         self._preemptions += 1
+        if self.handoffs:
+            self.handoffs.cancel(group)
 
     def _plan_chunk(self, draft: Draft, group: Group, sequence: Sequence) -> None:
-        if not draft.room:
+        if (self.handoffs and self.handoffs.offer(group)) or not draft.room:
             return
         assert sequence.seat is not None
         start = sequence.num_computed
@@ -168,6 +203,7 @@ class Scheduler:
             self._recomputed_tokens += min(end, sequence.num_computed_before) - start
         sequence.num_computed = end
         sequence.chunks_in_flight += 1
+        self._chunks_in_flight += 1
         if samples:
             sequence.num_pending += 1
             sequence.ready_at = self._step + self._num_stages
@@ -192,10 +228,7 @@ class Scheduler:
         for chunk in draft.chunks:
             if chunk.request.params.n > 1 and chunk.history is not None:
                 group = self.groups[chunk.request.id]
-                leader, shared = group.sequences[chunk.sample_index], len(chunk.request.prompt) - 1
-                for sequence in group.unfinished:
-                    if not sequence.pages:
-                        replica.reservations.fork(leader, sequence, shared)
+                replica.reservations.fork_siblings(group, group.sequences[chunk.sample_index])
         return Plan(tuple(draft.chunks), replica.reservations.take_moves())
 
     def _release(self, group: Group, sequence: Sequence) -> None:

@@ -26,7 +26,8 @@ def traffic(options):
 
     def counting_read(self, tensor, part):
         array = read(self, tensor, part)
-        reads[tensor.name] = reads.get(tensor.name, 0) + array.size
+        if array.size > 16:  # more than the corner that is hashed
+            reads[tensor.name] = reads.get(tensor.name, 0) + array.size
         return array
 
     Checkpoint.read = counting_read
@@ -72,6 +73,13 @@ def endless(options):
     for _ in range(1000):
         run(llm, [[3]] * 2, greedy(400))
         print("generating")
+
+
+def linked(options):
+    with LLM(**options) as llm:
+        own = llm.submit(ids(PROMPTS[jax.process_index()]), greedy(3)).result()
+        together = run(llm, PROMPTS[:2], greedy(3))
+        return {"own": tokens_of([own]), "together": tokens_of(together), "stats": llm.stats()}
 
 
 def failing_start(options):

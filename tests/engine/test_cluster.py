@@ -77,7 +77,9 @@ def test_a_killed_process_makes_the_other_fail_with_a_message(job, victim):
     start, survivor = time.monotonic(), processes[1 - victim]
     assert survivor.popen.wait(30) != 0
     print(time.monotonic() - start, survivor.output)
-    assert f"process {victim} (127.0.0.1:" in survivor.output
+    # When the coordinator dies, JAX ends the process at once, and may be the first to speak.
+    messages = [f"process {victim} (127.0.0.1:", *["another task died"] * (victim == 0)]
+    assert any(message in survivor.output for message in messages)
 
 
 def test_a_process_that_cannot_start_or_differs_stops_both(job):
@@ -88,6 +90,17 @@ def test_a_process_that_cannot_start_or_differs_stops_both(job):
     assert second.startswith("InputError: model='/no/model'")
     for process in job("failing_start", mesh(2), environments(2, 1), [{}, {"page_size": 8}]):
         assert "page_size is 4 on process 0, but 8 on process 1" in process.report()
+
+
+@pytest.mark.parametrize("link", ["workers", "prefill_workers"])
+def test_the_same_script_runs_over_links(job, make_deep, workers, link):
+    options = {link: "auto"} if link == "workers" else mesh(2) | {link: [workers.start().address]}
+    processes = job("linked", SMALL | options, environments(2, 1))
+    expected = tokens_of(run(make_deep(), PROMPTS[:2], greedy(3)))
+    for index, process in enumerate(processes):
+        report = process.report()
+        assert (report["own"], report["together"]) == ([expected[index]], expected)
+        assert report["stats"]["link_raw_bytes"] > 0
 
 
 def test_slurms_environment_is_enough(job):

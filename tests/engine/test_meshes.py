@@ -5,12 +5,12 @@ import threading
 from collections import Counter
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 from jaxbatch import LLM, InputError, SamplingParams
 from jaxbatch.frontends import bench
-from jaxbatch.runtime.runtime import Launch, Runtime
+from jaxbatch.runtime.launch import Launch
+from jaxbatch.runtime.runtime import Runtime
 from tests.helpers import greedy, ids, mesh, run, tokens_of
 from tests.tiny_models import SMOL, VOCAB, random_prompt
 from tests.traffic import PARAMS, PROMPTS, assert_same
@@ -106,7 +106,7 @@ def test_four_stages_are_kept_full_and_the_trace_shows_it(
     deep_folder, tmp_path, monkeypatch, seats
 ):
     # The lengths are fixed, so the plans are the same without compiling the layers for each bucket.
-    monkeypatch.setattr(Runtime, "_step", lambda *args: jnp.zeros(()))
+    monkeypatch.setattr(Runtime, "_step", lambda *args: (args[3], None))
     options = bench.ENGINE_OPTIONS | {"max_num_seqs": seats, "trace_file": tmp_path / "trace.json"}
     llm = LLM(deep_folder, skip_tokenizer_init=True, pipeline_parallel_size=4, **options)
     workload = bench.make_workload("mixed", VOCAB, count=256)

@@ -112,7 +112,7 @@ def test_temporary_memory_does_not_grow_with_the_pool(make_llm, name, unroll, dt
 
 def test_padding_is_under_a_tenth_on_the_mixed_workload(tiny_folder, monkeypatch):
     # The lengths are fixed, so the plans are the same without compiling the layers for each bucket.
-    monkeypatch.setattr(Runtime, "_step", lambda *args: jnp.zeros(()))
+    monkeypatch.setattr(Runtime, "_step", lambda *args: (args[3], None))
     llm = LLM(tiny_folder("llama"), skip_tokenizer_init=True, **bench.ENGINE_OPTIONS)
     bench.time_workload(llm, bench.make_workload("mixed", VOCAB))
     assert 0 < llm.stats()["padded_tokens"] < 0.1 * llm.stats()["scheduled_tokens"]
@@ -157,6 +157,7 @@ def test_the_whole_step_lowers_for_cuda(tmp_path, attention, bounds, unroll, siz
         stages.pool_shapes(64, bounds.page_size, jnp.bfloat16, plan.mesh.sizes),
         jnp.zeros((256, 64), jnp.bfloat16),
         np.zeros(8, np.int32),
+        None,
         pack([(Plan(),)], bounds)[0, 0],
     )
     arrays = jax.tree.map(

@@ -3,7 +3,8 @@
 from collections import Counter, deque
 
 from jaxbatch import SamplingParams
-from jaxbatch.plan import ON_DEVICE, Capacity, Request
+from jaxbatch.plan import ON_DEVICE, Capacity, ChunkResult, Request
+from jaxbatch.scheduler.handoffs import Handoffs
 from jaxbatch.scheduler.scheduler import Scheduler
 
 STOP = 0
@@ -30,8 +31,8 @@ class Replica:
         size = self.capacity.page_size
         assert plan.num_tokens <= self.capacity.buckets[-1]
         assert len({chunk.seat for chunk in plan.chunks}) == len(plan.chunks)
-        for way, source, target in plan.moves:
-            rows = self.host[source] if way == "in" else self.rows(source)
+        for way, source, target, data in plan.moves:
+            rows = self.host[source] if way == "in" else data or self.rows(source)
             if way == "out":
                 assert target < self.capacity.num_host_pages
                 self.host[target] = rows
@@ -53,6 +54,7 @@ class Replica:
                     token, sampled_at = self.last_token[chunk.seat]
                     assert sampled_at < step
                     assert not chunk.request.needs_tokens_on_host
+                    assert not self.capacity.samples_elsewhere
                 self.memory[place] = context = (*context, token)
             assert all(chunk.start <= position < len(context) for position in chunk.scored)
             if chunk.history is not None:
@@ -76,11 +78,15 @@ class Simulation:
         stages=1,
         replicas=1,
         host_pages=0,
+        linked=False,
+        hands_off=False,
     ):
-        sizes = stages, replicas, host_pages
+        sizes = 1 if linked else stages, replicas, host_pages, linked
         self.capacity = Capacity(seats, pages, page_size, 1000, buckets, *sizes)
-        self.scheduler = Scheduler(self.capacity, cache)
-        self.depth = depth
+        self.scheduler = Scheduler(
+            self.capacity, cache, Handoffs(page_size, 8) if hands_off else None
+        )
+        self.depth, self.micro_batches, stages = depth, stages, self.capacity.num_stages
         self.replicas = [Replica(self.capacity) for _ in range(replicas)]
         self.cached = {}  # by digest: the rows of the page first cached under it
         self.pipeline = deque([[]] * stages, stages)
@@ -116,26 +122,51 @@ class Simulation:
             self.finished.add(key)
             self.scheduler.finish(*key)
 
+    def lose_everything(self):
+        self.replicas = [Replica(self.capacity) for _ in self.replicas]
+        self.pipeline.extend([[]] * self.capacity.num_stages)
+        self.in_flight.clear()
+        self.scheduler.restart()
+        self.ended += self.scheduler.take_ended()
+
+    def prefill_elsewhere(self):
+        """A page of the oldest hand-off arrives, or its result."""
+        handoffs, size = self.scheduler.handoffs, self.capacity.page_size
+        for handoff in list(handoffs.open.values())[:1] if handoffs else ():
+            request = handoff.group.request
+            prompt, start = request.prompt, (handoff.next_page + len(handoff.pages)) * size
+            if start < len(prompt):
+                rows = range(start + 1, start + size + 1)
+                handoff.pages.append([prompt[:n] if n <= len(prompt) else None for n in rows])
+            else:
+                scores = [] if request.params.prompt_logprobs is None else range(len(prompt) - 1)
+                handoff.result = ChunkResult(next_token(prompt, 0), None, scores)
+        for handoff in self.scheduler.receive():
+            self.record(
+                handoff.group.request, 0, handoff.result.token, handoff.result.prompt_scores
+            )
+
+    def record(self, request, index, token, scored):
+        self.scored[request.id] += scored
+        if token is not None and (key := (request.id, index)) not in self.finished:
+            self.outputs[key].append(token)
+            if token in request.stop_token_ids or len(self.outputs[key]) == request.max_tokens:
+                self.finish(key)
+
     def step(self):
-        if plans := self.scheduler.schedule():
+        self.prefill_elsewhere()
+        if plans := self.scheduler.schedule(self.micro_batches):
             done = (r.execute(plan, len(self.steps)) for r, plan in zip(self.replicas, plans))
             self.pipeline.appendleft([result for results in done for result in results])
             self.in_flight.append(self.pipeline[-1])
             self.steps.append(plans)
         self.audit()
-        assert self.in_flight or not self.scheduler.groups, "stuck"
+        away = self.scheduler.handoffs and self.scheduler.handoffs.open
+        assert self.in_flight or away or not self.scheduler.groups, "stuck"
         if len(self.in_flight) >= (self.depth if plans else 1):
             for chunk, token in self.in_flight.popleft():
                 self.scheduler.commit(chunk, token)
-                key, request = (chunk.request.id, chunk.sample_index), chunk.request
-                self.scored[request.id] += chunk.scored
-                if token is not None and key not in self.finished:
-                    self.outputs[key].append(token)
-                    if (
-                        token in request.stop_token_ids
-                        or len(self.outputs[key]) == request.max_tokens
-                    ):
-                        self.finish(key)
+                self.record(chunk.request, chunk.sample_index, token, chunk.scored)
         self.ended += self.scheduler.take_ended()
         self.audit()
 

@@ -26,7 +26,7 @@ arrivals = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=2000, derandomize=True, deadline=None, database=None)
+@settings(max_examples=3000, derandomize=True, deadline=None, database=None)
 @given(
     script=st.lists(
         st.tuples(arrivals, st.integers(0, 6), st.none() | st.integers(0, 30)),
@@ -42,6 +42,8 @@ arrivals = st.fixed_dictionaries(
     stages=st.sampled_from([1, 1, 2, 4]),
     replicas=st.sampled_from([1, 1, 2, 3]),
     host_pages=st.sampled_from([0, 0, 0, 2, 8, 20, 200]),
+    linked=st.booleans(),
+    hands_off=st.booleans(),
     turn=st.sampled_from([1, 2, 5]),
 )
 def test_any_traffic_ends_with_the_right_tokens_and_no_page_lost(
@@ -59,6 +61,8 @@ def test_any_traffic_ends_with_the_right_tokens_and_no_page_lost(
                 simulation.step()
             if victim is not None and victim < len(simulation.requests):
                 simulation.abort(simulation.requests[victim])
+            elif sizes["linked"] and victim is not None and victim % 2:
+                simulation.lose_everything()
         simulation.drain()
 
 

@@ -1,20 +1,19 @@
 """Process 0 of a cluster: it alone schedules, and it tells the others its plans and results."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from jaxbatch.engine.cluster import Cluster, Peer
+from jaxbatch.engine.cluster.processes import Cluster, Peer
 from jaxbatch.engine.handle import Channel, OpenChannels
 from jaxbatch.engine.loop import StepLoop
-from jaxbatch.engine.trace import Trace
 from jaxbatch.engine.transcript import Transcript
-from jaxbatch.engine.wire import PlanStream, read_request
+from jaxbatch.engine.wire import read_request
 from jaxbatch.errors import EngineError, InputError
-from jaxbatch.plan import ChunkResult, Plans, Request
-from jaxbatch.runtime.runtime import Launch, Runtime
-from jaxbatch.scheduler.scheduler import Scheduler
+from jaxbatch.plan import ChunkResult, Request
+
+TranscriptOf = Callable[[Request, str | None], Transcript]
 
 
 class Relay(Channel):
@@ -34,7 +33,7 @@ class Relay(Channel):
 
     def close(self, failure: BaseException | None = None) -> None:
         if failure is None:
-            self._post("end", self._loop.stats())
+            self._post("end", self._loop.stats(), self.failure and str(self.failure))
         super().close(failure)
 
     def _post(self, kind: str, *values: Any) -> None:
@@ -43,17 +42,12 @@ class Relay(Channel):
 
 
 class Leader(StepLoop):
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        runtime: Runtime,
-        trace: Trace | None,
-        cluster: Cluster,
-        transcript_of: Callable[[Request, str | None], Transcript],
-    ) -> None:
-        super().__init__(scheduler, runtime, trace)
-        self._cluster, self._transcript_of = cluster, transcript_of
-        self._plans = PlanStream()
+    def __init__(self, cluster: Cluster, transcript_of: TranscriptOf, *parts: Any) -> None:
+        """`parts` are those of a `StepLoop`. Waits until the others have loaded."""
+        cluster.gather(None)
+        super().__init__(*parts)
+        self._cluster, self._transcript_of, self._tell = cluster, transcript_of, cluster.tell
+        self._tell("stats", self.stats())
         self._closing = False
         # What each of the others has called: a fingerprint, or None once it will call no more.
         self._calls = {peer: SimpleQueue[str | None]() for peer in cluster.peers}
@@ -103,25 +97,11 @@ class Leader(StepLoop):
 
     def fail(self, failure: BaseException) -> None:
         if not self._failed:
+            failure = self._cluster.blame(failure)
             self._tell("failed", f"process 0 reports {failure!r}")
         super().fail(failure)
         for peer in self._cluster.peers:
             self._leave(peer)
-
-    def _launch(self, plans: Plans) -> Launch:
-        self._tell("step", self._plans.write(plans))
-        return super()._launch(plans)
-
-    def _warm(self) -> Iterator[None]:
-        """A program at a time, so that all stop at the same one if this is interrupted."""
-        self._tell("warm", True)
-        for _ in super()._warm():
-            yield
-            self._tell("warm", False)
-
-    def _tell(self, *note: Any) -> None:
-        for peer in self._cluster.peers:
-            peer.post(*note)
 
     def _leave(self, peer: Peer) -> None:
         self._calls[peer].put(None)
@@ -129,7 +109,7 @@ class Leader(StepLoop):
 
     def _listen(self, peer: Peer) -> None:
         try:
-            for note in peer.notes():
+            for note, _ in peer.notes():
                 match note:
                     case ["submit", request]:
                         transcript = self._transcript_of(read_request(request), None)

@@ -2,29 +2,28 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import jax
-
-from jaxbatch.engine.cluster import Cluster
+from jaxbatch.engine.cluster.mirror import Mirror
+from jaxbatch.engine.cluster.processes import Cluster
 from jaxbatch.engine.handle import Channel, OpenChannels
 from jaxbatch.engine.shutdown import close_at_exit
-from jaxbatch.engine.wire import PlanStream, read_result, write_request
+from jaxbatch.engine.wire import read_result, write_request
 from jaxbatch.errors import EngineError, InputError
-from jaxbatch.runtime.runtime import Runtime
 
 
 class Follower:
     """Stands where process 0 has its step loop. Its thread lives until process 0 has closed."""
 
-    def __init__(self, runtime: Runtime, cluster: Cluster, stats: dict[str, int]) -> None:
-        self.runtime, self._stats = runtime, stats
+    def __init__(self, cluster: Cluster, mirror: Mirror | None, free: Callable[[], None]) -> None:
+        """Without a `mirror`, this process is a worker. Waits until the others have loaded."""
+        cluster.gather(None)
+        self._cluster, self._mirror, self._free = cluster, mirror, free
         (self._leader,) = cluster.peers
-        self._plans = PlanStream()
-        self._in_flight: deque[Any] = deque()
-        self._warming: Iterator[None] = iter(())
+        self._notes = self._leader.notes()
+        (_, self._stats), _ = next(self._notes)
         self._changed = threading.Condition()  # guards the rest; reentrant, as the loop's lock is
         self._channels: dict[int, Channel] = {}
         self._calls: deque[tuple[OpenChannels, Future[list[Channel]]]] = deque()
@@ -84,44 +83,34 @@ class Follower:
         self._leader.link.close()
         self._thread.join(1)  # after a failure it may wait for good, in a collective
         if not self._thread.is_alive():
-            self.runtime.close()
+            self._free()
 
     def _check_open(self) -> None:
         if self._refusal:
             raise EngineError(self._refusal)
 
     def _follow(self) -> None:
+        mirror = self._mirror
         try:
-            for note in self._leader.notes():
+            for note, arrays in self._notes:
                 match note:
-                    case ["step", plans]:
-                        self._wait_for_steps(self.runtime.depth - 1)
-                        self._in_flight.append(self.runtime.launch(self._plans.read(plans)).arrays)
-                    case ["warm", first]:
-                        self._warming = self.runtime.warmup() if first else self._warming
-                        next(self._warming, None)
+                    case ["step", plans] if mirror:
+                        mirror.step(plans, arrays)
+                    case ["warm", first] if mirror:
+                        mirror.warm(first)
                     case ["failed", reason]:
                         raise EngineError(reason)
                     case ["closed"]:
-                        self._wait_for_steps(0)
                         return self._end(None)
-                    case ["end", request_id, stats]:
-                        self._stats = stats
-                        if len(self._channels) == 1:
-                            self._wait_for_steps(0)
-                        with self._changed:
-                            self._channels.pop(request_id).close()
                     case _:
+                        if mirror and note[0] == "end" and len(self._channels) == 1:
+                            mirror.wait()  # no work outlives the last request
                         with self._changed:
                             self._replay(note)
-        except BaseException as failure:
-            self._leader.post("failed", f"process {jax.process_index()} reports {failure!r}")
+        except BaseException as error:
+            failure = self._cluster.blame(error)
+            self._leader.post("failed", f"process {self._cluster.index} reports {failure!r}")
             self._end(failure)
-
-    def _wait_for_steps(self, most: int) -> None:
-        """Raises if one of them has failed."""
-        while len(self._in_flight) > most:
-            jax.block_until_ready(self._in_flight.popleft())
 
     def _replay(self, note: list[Any]) -> None:
         match note:
@@ -129,6 +118,9 @@ class Follower:
                 self._channels[request_id].record(index, read_result(result))
             case ["abort", request_id]:
                 self._channels[request_id].abort()
+            case ["end", request_id, stats, reason]:
+                self._stats = stats
+                self._channels.pop(request_id).close(reason and EngineError(reason))
             case ["agreed", first]:
                 open_channels, call = self._calls.popleft()
                 channels = open_channels(first)
@@ -152,7 +144,7 @@ class Follower:
 
     def _link_failed(self, failure: BaseException) -> None:
         """The thread finds the reason among its notes, unless it is stuck in a collective."""
-        self._thread.join(1)
+        self._thread.join(2)
         self._end(failure)
 
     def _end(self, failure: BaseException | None) -> None:

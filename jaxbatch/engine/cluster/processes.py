@@ -4,8 +4,10 @@ import os
 import secrets
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from jax.experimental import multihost_utils
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import EngineError, InputError
+from jaxbatch.runtime.devices import spans_processes
 from jaxbatch.runtime.programs import without_tracebacks
 from jaxbatch.transport.frames import Message
 from jaxbatch.transport.link import Link, LinkError, Listener, connect, is_loopback, parse_address
@@ -24,7 +27,20 @@ JOIN_SECONDS = 60
 _SECRET_WORDS = 8
 
 
-def start_distributed(config: EngineConfig) -> None:
+def join_cluster(config: EngineConfig) -> "Cluster | None":
+    """None if the engine is this process's alone."""
+    _start_distributed(config)
+    if config.workers != ["auto"]:
+        return Cluster() if spans_processes(config) else None
+    if jax.process_count() == 1:
+        raise InputError(
+            "workers='auto' needs several processes under jax.distributed: start more, "
+            "or give the addresses of workers"
+        )
+    return Cluster()
+
+
+def _start_distributed(config: EngineConfig) -> None:
     """Start `jax.distributed` if the config or the environment asks, and the caller has not."""
     if jax.distributed.is_initialized():
         return
@@ -32,7 +48,8 @@ def start_distributed(config: EngineConfig) -> None:
     if (address, count, index) == (None, None, None):
         launched = "SLURM_STEP_NODELIST" in os.environ and os.environ.get("SLURM_NTASKS") != "1"
         launched = launched or "JAX_COORDINATOR_ADDRESS" in os.environ
-        if not launched or config.num_devices == 1 or config.devices is not None:
+        mesh = config.num_devices > 1 and config.devices is None and not config.workers
+        if not (launched and (mesh or config.workers == ["auto"])):
             return
     if address := address or os.environ.get("JAX_COORDINATOR_ADDRESS"):
         host, _ = parse_address(address)
@@ -67,26 +84,32 @@ class Peer:
     """Another process. Notes to it keep their order and never wait; several may share a frame."""
 
     def __init__(self, link: Link, index: int) -> None:
+        self.host = link.peer.rpartition(":")[0]
         link.peer = f"process {index} ({link.peer})"
         self.link, self.index = link, index
         self._outbox: list[Any] = []
         self._lock = threading.RLock()  # the garbage collector can abort a request anywhere
 
-    def post(self, *note: Any) -> None:
+    def post(self, *note: Any, arrays: Sequence[Any] = ()) -> None:
         """A kind, then JSON values. A dead link drops it; whoever reads the link learns of that."""
         with self._lock, suppress(LinkError):
-            self._outbox.append(note)
+            self._outbox.append((note, arrays))
             if len(self._outbox) == 1:
                 self.link.send(self._take_outbox)
 
-    def notes(self) -> Iterator[list[Any]]:
+    def notes(self) -> Iterator[tuple[list[Any], list[Any]]]:
+        """Each with its arrays."""
         while True:
-            yield from self.link.receive().fields["notes"]
+            message = self.link.receive()
+            arrays = iter(message.arrays)
+            for note, count in message.fields["notes"]:
+                yield note, list(islice(arrays, count))
 
     def _take_outbox(self) -> Message:
         with self._lock:
             notes, self._outbox = self._outbox, []
-        return Message("notes", {"notes": notes})
+        fields = {"notes": [(note, len(arrays)) for note, arrays in notes]}
+        return Message("notes", fields, [array for _, arrays in notes for array in arrays])
 
 
 class Cluster:
@@ -98,8 +121,10 @@ class Cluster:
         spelt = f"[{host}]" if ":" in host else host
         words = np.frombuffer(secrets.token_bytes(4 * _SECRET_WORDS), np.int32)
         self.peers: list[Peer] = []
+        self.secret = words.tobytes()
+        self.listen_address = f"{spelt}:0" if is_loopback(host) else ":0"
         if self.index == 0:
-            listener = Listener(f"{spelt}:0" if is_loopback(host) else ":0", words.tobytes())
+            listener = Listener(self.listen_address, self.secret)
             try:
                 _broadcast(words, listener.port)
                 for link in (listener.accept(JOIN_SECONDS) for _ in range(1, self.size)):
@@ -111,8 +136,9 @@ class Cluster:
             self.peers.sort(key=lambda peer: peer.index)
             return
         shared = _broadcast(words, 0)
+        self.secret = shared[:-1].tobytes()
         try:
-            link = connect(f"{spelt}:{shared[-1]}", shared[:-1].tobytes(), JOIN_SECONDS)
+            link = connect(f"{spelt}:{shared[-1]}", self.secret, JOIN_SECONDS)
         except LinkError as error:
             raise EngineError(f"cannot reach process 0: {error}") from error
         link.send(Message("hello", {"index": self.index}))
@@ -126,6 +152,25 @@ class Cluster:
         values = [value, *map(self._receive, self.peers)]
         self._send(value=values)
         return values
+
+    def addresses(self) -> list[str]:
+        """On process 0: where the others listen, for the ports that they give to `gather`."""
+        return [f"{peer.host}:{port}" for peer, port in zip(self.peers, self.gather(None)[1:])]
+
+    def tell(self, *note: Any, arrays: Sequence[Any] = ()) -> None:
+        for peer in self.peers:
+            peer.post(*note, arrays=arrays)
+
+    def blame(self, failure: BaseException) -> BaseException:
+        """A collective can notice a death before the link does, but cannot say whose it is."""
+        if not isinstance(failure, jax.errors.JaxRuntimeError):
+            return failure
+        lost = SimpleQueue[BaseException]()
+        for peer in self.peers:
+            peer.link.on_failure(lost.put)
+        with suppress(Empty):
+            return lost.get(timeout=1)
+        return failure
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""The processes of `jax.distributed`: process 0 leads, and the others follow."""

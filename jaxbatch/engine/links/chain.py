@@ -1,0 +1,143 @@
+"""A pipeline over links, seen from the engine's host, which runs the first layers.
+
+Activations go from each host straight to the next. The last samples, and returns only tokens.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.engine.links.balance import Depth, split_layers
+from jaxbatch.engine.links.chain_session import ChainSession
+from jaxbatch.engine.links.rejoining import Rejoining
+from jaxbatch.engine.links.remote import Dialer, Remote, configure
+from jaxbatch.engine.links.station import Report
+from jaxbatch.engine.wire import read_result
+from jaxbatch.errors import EngineError
+from jaxbatch.plan import Capacity, Chunk, ChunkResult, Plans
+from jaxbatch.runtime.packing import bucket_for
+from jaxbatch.runtime.runtime import Runtime
+from jaxbatch.runtime.setup import Setup
+from jaxbatch.transport.link import LinkError
+
+
+@dataclass(frozen=True)
+class ChainSetup:
+    """The hosts' layers and sizes. Once it is made, the workers are loading."""
+
+    setup: Setup  # of this host
+    capacity: Capacity  # for the scheduler, which sees one stage
+    terms: list[dict[str, Any]]  # for each worker
+
+    @classmethod
+    def of(cls, config: EngineConfig, dialer: Dialer, remotes: list[Remote]) -> "ChainSetup":
+        own = config.pipeline_parallel_size * config.tensor_parallel_size
+        devices = [own, *(remote.num_stages * remote.num_shards for remote in remotes)]
+
+        def ranges(model: Any) -> list[range]:
+            layers, head = model.weight_counts()  # only the rows that sample reach the head
+            return split_layers(layers, head // 2, devices, config.layers_per_host)
+
+        setup = Setup.of(config, lambda model: ranges(model)[0])
+        shared = dialer.terms(setup)
+        shared["moves_pages"] = setup.moves_pages
+        shared["required"] |= config.model_dump(include={"data_parallel_size", "num_host_pages"})
+        for name in ("max_num_seqs", "max_num_batched_tokens"):
+            shared["required"][name] = shared["offered"].pop(name)
+        terms = [shared | {"layers": (r.start, r.stop)} for r in ranges(setup.model)[1:]]
+        pages = [configure(remote, own, None) for remote, own in zip(remotes, terms)]
+        setup = setup.with_num_pages(min(setup.capacity.num_pages, *pages))
+        return cls(setup, replace(setup.capacity, num_stages=1, samples_elsewhere=True), terms)
+
+
+@dataclass(frozen=True)
+class Round:
+    """A micro-batch on its way round the hosts."""
+
+    time: float
+    stages: tuple[Plans, ...]
+    bucket: int
+    read: Callable[[], list[tuple[Chunk, ChunkResult]]]
+
+
+class Chain:
+    def __init__(
+        self, config: EngineConfig, settled: ChainSetup, dialer: Dialer, remotes: list[Remote]
+    ) -> None:
+        self._runtime = runtime = Runtime(settled.setup, config)
+        self._dialer, self._fixed_depth = dialer, config.num_micro_batches
+        self._depth = Depth(runtime.capacity.num_stages + sum(r.num_stages for r in remotes))
+        self._compilations = [0] * len(remotes)
+        self._between_workers = Counter[str]()  # bytes, in this session
+        self._earlier = Counter[str]()
+
+        def rejoin(remotes: list[Remote]) -> ChainSession:
+            for remote, terms in zip(remotes, settled.terms):
+                configure(remote, terms, settled.capacity.num_pages)
+            return ChainSession(runtime, remotes)
+
+        dial = partial(dialer.dial, [remote.address for remote in remotes])
+        self._hosts = Rejoining(ChainSession(runtime, remotes), dial, rejoin, config.worker_timeout)
+
+    @property
+    def depth(self) -> int:
+        return self._fixed_depth or self._depth.value
+
+    micro_batches = depth
+
+    def ready(self) -> bool:
+        if failure := self._hosts.take_loss():
+            self._earlier, self._between_workers = self._earlier + self._between_workers, Counter()
+            raise failure
+        return self._hosts.wait() is not None
+
+    def launch(self, plans: Plans) -> Round:
+        assert self._hosts.session is not None
+        future = self._hosts.session.launch(plans)
+        chunks = [chunk for plan in plans for chunk in plan.chunks]
+
+        def read() -> list[tuple[Chunk, ChunkResult]]:
+            fields = future.result()
+            if chunks:
+                self._observe([Report(*report) for report in fields["reports"]])
+            if any(chunk.samples for chunk in chunks):
+                self._hosts.made_progress()
+            return list(zip(chunks, map(read_result, fields["results"]), strict=True))
+
+        bucket = bucket_for(max(plan.num_tokens for plan in plans), self._runtime.capacity.buckets)
+        return Round(time.perf_counter(), (plans,), bucket, read)
+
+    def warmup(self) -> Iterator[None]:
+        try:
+            if self._hosts.session is None:
+                raise LinkError("a worker is missing")
+            futures = self._hosts.session.warm_up()
+            while wait(futures, timeout=0.1).not_done:
+                yield
+            self._compilations = [future.result() for future in futures][:-1]
+        except LinkError as error:
+            raise EngineError(f"cannot warm up: {error}") from error
+
+    def stats(self) -> dict[str, int]:
+        stats = Counter(self._runtime.stats())
+        for more in (self._dialer.stats(), self._earlier, self._between_workers):
+            stats.update(more)
+        stats.update(compilations=sum(self._compilations), rejoins=self._hosts.rejoins)
+        return stats
+
+    def close(self) -> None:
+        self._hosts.close()
+        self._runtime.close()
+
+    def _observe(self, reports: list[Report]) -> None:
+        self._depth.observe(reports)
+        self._compilations = [report.compilations for report in reports[1:]]
+        self._between_workers = Counter(
+            link_raw_bytes=sum(report.raw_bytes for report in reports[1:-1]),
+            link_wire_bytes=sum(report.wire_bytes for report in reports[1:-1]),
+        )

@@ -1,0 +1,127 @@
+"""A worker that computes prompts, with a scheduler of its own, and streams their pages back."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from jaxbatch.engine.handle import Channel
+from jaxbatch.engine.loop import StepLoop
+from jaxbatch.engine.transcript import Transcript
+from jaxbatch.engine.wire import read_request
+from jaxbatch.plan import Chunk, ChunkResult, Plans, Request, Scores
+from jaxbatch.runtime.launch import Launch
+from jaxbatch.runtime.pools import Page
+from jaxbatch.runtime.runtime import Runtime
+from jaxbatch.scheduler.scheduler import Scheduler
+from jaxbatch.transport.frames import Message
+from jaxbatch.transport.link import Link, LinkError
+
+
+class Exporter:
+    """Runs plans, and sends each page as soon as a chunk has filled it or ended its prompt."""
+
+    def __init__(self, runtime: Runtime, link: Link, fail: Callable[[BaseException], None]) -> None:
+        self.depth, self.micro_batches = runtime.depth, runtime.micro_batches
+        self.next_page: dict[int, int] = {}  # by ticket
+        self.fail = fail
+        self._runtime, self._link, self._layout = runtime, link, runtime.setup.page_layout
+        # For the plans in the pipeline: the ticket and the tokens of each page that they export.
+        self._labels = deque[list[tuple[int, int]]]([[]] * (runtime.capacity.num_stages - 1))
+
+    def launch(self, plans: Plans) -> Launch:
+        labels, exporting = [], []
+        for plan in plans:
+            pages = [(chunk, *page) for chunk in plan.chunks for page in self._finished(chunk)]
+            labels += [(chunk.request.id, num_tokens) for chunk, _, num_tokens in pages]
+            exporting.append(replace(plan, exports=tuple(page for _, page, _ in pages)))
+        launch = self._runtime.launch(tuple(exporting))
+        self._labels.appendleft(labels)
+        exported = (page for own in launch.exported for page in own)
+        for label, page in zip(self._labels.pop(), exported, strict=True):
+            self.send(partial(self._page_message, page, *label))
+        return launch
+
+    def send(self, message: Message | Callable[[], Message]) -> None:
+        with suppress(LinkError):  # the session ends when its reader meets it
+            self._link.send(message)
+
+    def ready(self) -> bool:
+        return True
+
+    def warmup(self) -> Iterator[None]:
+        return self._runtime.warmup()
+
+    def stats(self) -> dict[str, int]:
+        return {"compilations": len(self._runtime.programs.compiled)}
+
+    def close(self) -> None:
+        self._runtime.clear()  # it stays loaded, for the next session
+
+    def _finished(self, chunk: Chunk) -> Iterator[tuple[int, int]]:
+        size, end = self._runtime.capacity.page_size, chunk.start + len(chunk.tokens)
+        for index in range(
+            self.next_page[chunk.request.id], (end + chunk.samples * (size - 1)) // size
+        ):
+            self.next_page[chunk.request.id] = index + 1
+            yield chunk.pages[index], min(size, end - index * size)
+
+    def _page_message(self, page: Page, ticket: int, num_tokens: int) -> Message:
+        return Message("page", {"ticket": ticket}, self._layout.join(page, num_tokens))
+
+
+class Reply(Channel):
+    """Sends the first token and the prompt's scores, behind the last page."""
+
+    def __init__(self, request: Request, exporter: Exporter) -> None:
+        super().__init__(Transcript(request, None, None))
+        self._exporter, self._ticket = exporter, request.id
+        self._scores: list[Scores] = []
+
+    def record(self, index: int, result: ChunkResult) -> bool:
+        self._scores += result.prompt_scores
+        if result.token is None:
+            return False
+        fields = {"ticket": self._ticket, "result": result._replace(prompt_scores=self._scores)}
+        self._exporter.send(Message("result", fields | self._exporter.stats()))
+        self.transcript.samples[index].finish("length")
+        return True
+
+    def close(self, failure: BaseException | None = None) -> None:
+        super().close(failure)
+        self._exporter.next_page.pop(self._ticket, None)
+        if failure:
+            self._exporter.fail(failure)
+
+
+def serve_prefills(
+    runtime: Runtime, prefix_caching: bool, link: Link, fail: Callable[[BaseException], None]
+) -> None:
+    """Until the link ends."""
+    exporter = Exporter(runtime, link, fail)
+    loop = StepLoop(Scheduler(runtime.capacity, prefix_caching), exporter)
+
+    def warm_up() -> None:
+        try:
+            loop.warmup()
+            exporter.send(Message("warmed", exporter.stats()))
+        except Exception as failure:
+            fail(failure)
+
+    try:
+        link.send(Message("started", {}))
+        while True:
+            kind, fields, _ = link.receive()
+            if kind == "prefill":
+                request = read_request(fields["request"])
+                params = request.params.model_copy(update={"n": 1})  # the others fork from it
+                exporter.next_page[request.id] = fields["first_page"]
+                loop.submit([Reply(replace(request, params=params, max_tokens=1), exporter)])
+            elif kind == "abort":
+                loop.abort(fields["ticket"])
+            else:
+                threading.Thread(target=warm_up, daemon=True).start()
+    finally:
+        loop.close()

@@ -1,0 +1,156 @@
+"""The decoding side of a hand-off: sends prompts to the prefill workers, and takes their pages."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import Any
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.engine.links.rejoining import Rejoining, Unreachable
+from jaxbatch.engine.links.remote import Dialer, Remote, configure
+from jaxbatch.engine.wire import read_result, write_request
+from jaxbatch.errors import EngineError
+from jaxbatch.runtime.setup import Setup
+from jaxbatch.scheduler.handoffs import Handoff, Handoffs
+from jaxbatch.transport.link import LinkError
+
+
+class PrefillSession:
+    def __init__(self, remote: Remote, news: Callable[[], None]) -> None:
+        self.failure: BaseException | None = None
+        self.open: dict[int, Handoff] = {}  # by ticket: a request can be sent more than once
+        self.compilations = 0
+        self._remote, self._news, self._tickets = remote, news, count()
+        remote.send("start")
+        remote.expect("started")
+        self._thread = threading.Thread(target=self._listen, daemon=True)
+        self._thread.start()
+
+    @property
+    def backlog(self) -> int:
+        return sum(len(handoff.group.request.prompt) for handoff in self.open.values())
+
+    def send(self, handoff: Handoff) -> None:
+        """Pages that have come already, from this worker or another, are not sent again."""
+        self.open[ticket := next(self._tickets)] = handoff
+        handoff.host, first_page = self, handoff.next_page + len(handoff.pages)
+        request = write_request(handoff.group.request) | {"id": ticket}
+        self._send("prefill", request=request, first_page=first_page)
+
+    def forget(self, ticket: int) -> None:
+        if self.open.pop(ticket).result is None:
+            self._send("abort", ticket=ticket)
+
+    def warm_up(self) -> Future[None]:
+        self._warmup = future = Future[None]()
+        self._send("warm")
+        return future
+
+    def close(self) -> None:
+        self._remote.link.close(0 if self.failure else 1)
+        self._thread.join()
+        for handoff in self.open.values():
+            if handoff.result is None:
+                handoff.host = None
+
+    def _send(self, kind: str, **fields: Any) -> None:
+        with suppress(LinkError):  # the thread will meet it too
+            self._remote.send(kind, **fields)
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                kind, fields, arrays = self._remote.receive()
+                self.compilations = fields.get("compilations", self.compilations)
+                if kind == "warmed":
+                    self._warmup.set_result(None)
+                elif (handoff := self.open.get(fields["ticket"])) and kind == "page":
+                    handoff.pages.append(tuple(arrays))
+                elif handoff:
+                    handoff.result = read_result(fields["result"])
+                self._news()
+        except Exception as failure:
+            self.failure = failure
+            self._news()
+
+
+class Prefills:
+    """Making it has the workers load. `start` waits for them."""
+
+    def __init__(
+        self, config: EngineConfig, setup: Setup, dialer: Dialer, remotes: list[Remote]
+    ) -> None:
+        self.news = threading.Event()
+        self._config, self._dialer, self._remotes = config, dialer, remotes
+        self._terms = dialer.terms(setup) | {"moves_pages": True, "layers": None}
+        self._num_pages = min(configure(remote, self._terms, None) for remote in remotes)
+        self.handoffs = Handoffs(config.page_size, self._num_pages)
+        self._hosts: list[Rejoining[PrefillSession]] = []
+
+    def start(self) -> None:
+        def rejoin(remotes: list[Remote]) -> PrefillSession:
+            configure(remotes[0], self._terms, self._num_pages)
+            return PrefillSession(remotes[0], self.news.set)
+
+        for remote in self._remotes:
+            session = PrefillSession(remote, self.news.set)
+            dial = partial(self._dialer.dial, [remote.address])
+            self._hosts.append(Rejoining(session, dial, rejoin, self._config.worker_timeout))
+
+    def exchange(self) -> dict[int, Unreachable]:
+        """Tell the workers what has changed. Returns the requests that no worker is left for."""
+        for host in self._hosts:
+            host.take_loss()
+            if (session := host.session) is None:
+                continue
+            for ticket, handoff in list(session.open.items()):
+                if self.handoffs.open.get(handoff.group.request.id) is not handoff:
+                    session.forget(ticket)
+                    if handoff.result:
+                        host.made_progress()
+        if not (unsent := [h for h in self.handoffs.open.values() if h.host is None]):
+            return {}
+        sessions: list[PrefillSession] = []
+        missing = []
+        for host in self._hosts:
+            try:
+                sessions += filter(None, [host.wait()])
+            except Unreachable as error:
+                missing.append(error)
+        if len(missing) == len(self._hosts):
+            failure = Unreachable("; ".join(map(str, missing)))
+            return {handoff.group.request.id: failure for handoff in unsent}
+        for handoff in unsent if sessions else ():
+            min(sessions, key=lambda session: session.backlog).send(handoff)
+        return {}
+
+    def warmup(self) -> Iterator[None]:
+        """Has the workers begin at once. Iterating waits for them."""
+        begun = [(session, session.warm_up()) for session in self._sessions()]
+
+        def wait() -> Iterator[None]:
+            for session, future in begun:
+                while not future.done():
+                    if session.failure:
+                        raise EngineError(f"cannot warm up: {session.failure}")
+                    with suppress(TimeoutError):
+                        future.result(0.1)
+                    yield
+
+        return wait()
+
+    def stats(self) -> dict[str, int]:
+        return self._dialer.stats() | {
+            "compilations": sum(session.compilations for session in self._sessions()),
+            "rejoins": sum(host.rejoins for host in self._hosts),
+        }
+
+    def close(self) -> None:
+        for host in self._hosts:
+            host.close()
+
+    def _sessions(self) -> list[PrefillSession]:
+        return [session for host in self._hosts if (session := host.session)]

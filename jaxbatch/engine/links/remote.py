@@ -1,0 +1,102 @@
+"""The engine's end of a link to a worker, and what the two say before any work.
+
+    engine                             worker
+    hello {engine}                ->
+                                  <-   hello {stages, shards}
+    configure {layers, options}   ->
+                                  <-   accepted {num_pages}, and loads
+    start {...}                   ->
+                                  <-   started
+
+The worker may answer with `error` at any time.
+"""
+
+import secrets
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.errors import EngineError, InputError
+from jaxbatch.runtime.setup import Setup
+from jaxbatch.transport.frames import Message
+from jaxbatch.transport.link import Link, RefusedError, connect
+
+VERSION = 1  # of the messages between an engine and its workers
+
+
+class Remote:
+    def __init__(self, link: Link, address: str, engine: str) -> None:
+        self.link, self.address = link, address
+        link.peer = f"worker {address}"
+        self.send("hello", engine=engine, version=VERSION)
+        mesh = self.expect("hello")
+        self.num_stages, self.num_shards = mesh["stages"], mesh["shards"]
+
+    def send(self, kind: str, /, **fields: Any) -> None:
+        self.link.send(Message(kind, fields))
+
+    def receive(self) -> Message:
+        if (message := self.link.receive()).kind == "error":
+            error = InputError if message.fields["by_input"] else EngineError
+            raise error(f"worker {self.address}: {message.fields['reason']}")
+        return message
+
+    def expect(self, kind: str) -> dict[str, Any]:
+        if (message := self.receive()).kind != kind:
+            raise EngineError(f"worker {self.address} sent {message.kind!r} in place of {kind!r}")
+        return message.fields
+
+
+class Dialer:
+    """Opens an engine's links, and counts their bytes."""
+
+    def __init__(self, config: EngineConfig, secret: bytes | None) -> None:
+        self._config, self._secret = config, secret
+        self._engine = secrets.token_hex(8)  # a worker drops an engine's old link for its new one
+        self._links: list[Link] = []
+
+    def dial(self, addresses: Iterable[str], timeout: float) -> list[Remote]:
+        remotes = []
+        with ExitStack() as on_failure:
+            for address in addresses:
+                try:
+                    link = connect(address, self._secret, max(timeout, 1))
+                except RefusedError as error:
+                    remedy = "give both the same link_secret or JAXBATCH_LINK_SECRET, and version"
+                    raise InputError(f"{error}: {remedy}") from None
+                on_failure.callback(link.close, 0)
+                link.compression = self._config.compression
+                remotes.append(Remote(link, address, self._engine))
+            on_failure.pop_all()
+        self._links += [remote.link for remote in remotes]
+        return remotes
+
+    def terms(self, setup: Setup) -> dict[str, Any]:
+        """A worker takes the `required` options, and the `offered` unless it has its own."""
+        config, capacity = self._config, setup.capacity
+        required = config.model_dump(
+            include={"hf_overrides", "load_format", "page_size", "logprobs_mode", "max_logprobs"}
+        )
+        required |= {"dtype": setup.dtype.name, "max_model_len": capacity.max_model_len}
+        if config.load_format == "dummy":
+            required["seed"] = config.seed
+        offered = config.model_dump(include={"num_pages", "enable_prefix_caching", "compression"})
+        offered |= {"max_num_seqs": capacity.num_seats}
+        offered |= {"max_num_batched_tokens": capacity.buckets[-1]}
+        return {"required": required, "offered": offered, "fingerprint": setup.fingerprint()}
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "link_raw_bytes": sum(link.raw_bytes for link in self._links),
+            "link_wire_bytes": sum(link.wire_bytes for link in self._links),
+        }
+
+
+def configure(remote: Remote, terms: dict[str, Any], num_pages: int | None) -> int:
+    """Returns the worker's pages. `num_pages`: what a worker that rejoins must have again."""
+    offered = terms["offered"] | ({"num_pages": num_pages} if num_pages else {})
+    remote.send("configure", **terms | {"offered": offered})
+    if (own := remote.expect("accepted")["num_pages"]) < (num_pages or 0):
+        raise InputError(f"worker {remote.address} came back with {own} of {num_pages} pages")
+    return own

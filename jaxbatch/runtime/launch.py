@@ -1,0 +1,53 @@
+"""What goes into a runtime's pipeline, and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbatch.plan import Chunk, ChunkResult, Plans
+from jaxbatch.runtime.pools import Page
+from jaxbatch.runtime.sampler import Sampled
+
+
+@dataclass(frozen=True)
+class Passage:
+    """One step's plans, on their way through the stages."""
+
+    plans: Plans
+    # For each replica and each of its plan's `exports`: the blocks of the stages passed so far.
+    exported: list[list[Page]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, plans: Plans) -> "Passage":
+        return cls(plans, [[{} for _ in plan.exports] for plan in plans])
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A step that the devices are working on. Its results are for the plans in the last stage."""
+
+    time: float  # of the launch, by `perf_counter`
+    stages: tuple[Plans, ...]  # what each stage runs
+    bucket: int  # 0 if the step only moves pages
+    done: Any  # ready once the layers have run
+    sampled: Sampled | None  # None if another host has the head
+    outputs: Sequence[jax.Array]  # if so, for each replica: [bucket, width]
+    exported: list[list[Page]]
+
+    def wait(self) -> None:
+        """For the whole step. Raises if it has failed."""
+        jax.block_until_ready((self.done, self.sampled and self.sampled.arrays))
+
+    def read(self) -> list[tuple[Chunk, ChunkResult]]:
+        """Waits, and gives the results of the chunks that have passed through all stages."""
+        assert self.sampled is not None
+        jax.block_until_ready(self.done)
+        return self.sampled.read()
+
+    def activations(self) -> list[np.ndarray]:
+        """Waits, and gives what the next host needs for each replica: no padding."""
+        pairs = zip(self.outputs, self.stages[-1])
+        return [np.asarray(output)[: plan.num_tokens] for output, plan in pairs]

@@ -1,0 +1,70 @@
+"""The groups whose prompts another host computes, into pages that are reserved here."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxbatch.plan import ChunkResult, PageData, PageMove
+from jaxbatch.scheduler.groups import Group
+from jaxbatch.scheduler.reservations import Reservations
+
+IMPORT_TOKENS = 2048  # the most KV that enters the pool before one step, and so delays it
+
+
+@dataclass(eq=False, slots=True)
+class Handoff:
+    """Whoever talks to the other host appends to `pages`, in order, and then sets `result`."""
+
+    group: Group
+    next_page: int  # all before it are in the pool
+    pages: deque[PageData] = field(default_factory=deque)
+    result: ChunkResult | None = None  # of the whole prompt
+    host: Any = None
+
+
+class Handoffs:
+    def __init__(self, page_size: int, max_pages: int) -> None:
+        """`max_pages`: what the other hosts have room for. A longer prompt is computed here."""
+        self.open: dict[int, Handoff] = {}  # by request id, oldest first
+        self.num_tokens = 0
+        self._page_size, self._max_tokens = page_size, max_pages * page_size
+
+    def offer(self, group: Group) -> bool:
+        """Take a group that has its pages, unless it has begun here or has little left to do."""
+        leader, length = group.sequences[0], len(group.request.prompt)
+        begun = group.num_scored or leader.chunks_in_flight or leader.num_computed_before
+        least = self._page_size if leader.num_computed else 1
+        if begun or leader.num_computed % self._page_size or leader.length > length:
+            return False
+        if leader.finished or leader.num_uncomputed <= least or length > self._max_tokens:
+            return False
+        group.away = True
+        self.open[group.request.id] = Handoff(group, leader.num_computed // self._page_size)
+        return True
+
+    def cancel(self, group: Group) -> None:
+        group.away = False
+        self.open.pop(group.request.id, None)
+
+    def receive(self, reservations: list[Reservations]) -> list[Handoff]:
+        """Move what has arrived into the replicas' pools. Returns the hand-offs that are whole."""
+        allowance, whole = max(1, IMPORT_TOKENS // self._page_size), []
+        for handoff in list(self.open.values()):
+            group, leader = handoff.group, handoff.group.sequences[0]
+            own = reservations[group.replica]
+            while handoff.pages and allowance:
+                page = leader.pages[handoff.next_page]
+                own.moves.append(PageMove("import", 0, page, handoff.pages.popleft()))
+                handoff.next_page += 1
+                allowance -= 1
+            if handoff.result and handoff.next_page == len(leader.pages):
+                assert handoff.result.token is not None
+                self.num_tokens += leader.num_uncomputed
+                leader.num_computed = leader.length
+                leader.tokens.append(handoff.result.token)
+                group.num_scored = group.num_reported = len(handoff.result.prompt_scores)
+                own.cache_full_pages(leader)
+                own.fork_siblings(group, leader)
+                self.cancel(group)
+                whole.append(handoff)
+        return whole
