@@ -6,7 +6,7 @@ from collections import deque
 
 from jaxbatch.plan import Capacity
 
-MAX_ROUNDS = 8  # through the pipeline, over which a backlog of prefill is spread
+MAX_ROUNDS = 12  # through the pipeline, over which a backlog of prefill is spread
 STEP_OVERHEAD = 128  # about what a step costs beside its tokens, in tokens
 
 
@@ -17,10 +17,12 @@ class Pacer:
     def __init__(self, capacity: Capacity) -> None:
         self._buckets, self._replicas = capacity.buckets, capacity.num_replicas
         self._recent: deque[int] = deque()
+        self._peak = 0  # of the backlog, since it was last cleared
 
     def reset(self) -> None:
         """The pipeline is empty."""
         self._recent.clear()
+        self._peak = 0
 
     def record(self, num_tokens: int) -> None:
         """The largest plan of a step."""
@@ -32,9 +34,9 @@ class Pacer:
         while len(self._recent) > max(1, stages - 1):
             self._recent.popleft()
         if stages == self._replicas == 1:
-            # The prefill ends on a bucket, and its rest rides with the next step's decodes.
+            # Most of the prefill ends on a bucket, and its rest rides with the next decodes.
             bucket = self._at_most(decodes + backlog)
-            return bucket if 0 < decodes < bucket else largest
+            return bucket if decodes and bucket > decodes + backlog / 2 else largest
         if not decodes and stages == 1:
             return largest
         if not decodes and not any(self._recent):
@@ -44,7 +46,9 @@ class Pacer:
         held = self._at_least(max(self._recent, default=0))
         if decodes:  # the size is held while the backlog can fill it for a whole round
             held = min(held, self._at_most(decodes + math.ceil(backlog / stages)))
-        return max(held, self._at_least(decodes + backlog / (MAX_ROUNDS * stages)))
+        self._peak = backlog and max(self._peak, backlog)
+        pace = min(backlog, self._peak / (MAX_ROUNDS * stages))
+        return max(held, self._at_least(decodes + pace))
 
     def _at_least(self, count: float) -> int:
         return self._buckets[min(bisect_left(self._buckets, count), len(self._buckets) - 1)]

@@ -60,7 +60,8 @@ class Scheduler:
         budget = self._pacer.budget(share, self._backlog(ready), micro_batches)
         drafts = [Draft([], budget) for _ in ready]
         for draft, r in zip(drafts, ready):
-            for work in r.decodes[:share] + r.prefills:
+            # The oldest move over to the next micro-batch: the youngest will be the last to end.
+            for work in (r.decodes[-share:] if share <= budget else r.decodes) + r.prefills:
                 self._plan_chunk(draft, *work)
         self._admit(drafts, [i for i, r in enumerate(ready) if not r.short_of_pages])
 

@@ -51,7 +51,7 @@ def test_replicas_and_a_tied_head_over_a_link(workers, make_llm, tiny_folder, re
 
 def test_compression_changes_no_bit_of_the_results(make_deep, plain):
     def outcome(compression):
-        options = {"dtype": "bfloat16", "num_micro_batches": 2, "max_num_batched_tokens": 4}
+        options = {"dtype": "bfloat16", "num_micro_batches": 2, "max_num_batched_tokens": 16}
         with make_deep(workers=[plain], compression=compression, **options) as llm:
             return run(llm, PROMPTS, PARAMS), llm.stats()
 
