@@ -187,6 +187,9 @@ def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         # From bytes, PyYAML tells UTF-8 from UTF-16 and skips a byte order mark.
         values = yaml.load(Path(path).read_bytes(), _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:  # whose own message quotes the line, even a secret
+        reason = f"line {error.problem_mark.line + 1}: {error.problem}"
+        raise InputError(f"cannot read the config file {path}: {reason}") from None
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"cannot read the config file {path}: {error}") from None
     if not isinstance(values, dict):

@@ -120,7 +120,9 @@ class LLM:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception | KeyboardInterrupt):
+            self._engine.loop.abandon(error)
         self.close()
 
     def _generate(

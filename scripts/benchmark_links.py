@@ -27,7 +27,7 @@ ENGINES = {
     RAW: {"compression": "off"},
     AUTO: {"compression": "auto"},
 }
-SEQUENCES, PROMPT, OUTPUT = 96, 16, 32
+SEQUENCES, PROMPT, OUTPUT = 384, 8, 20
 
 
 class Namespaces:
@@ -99,7 +99,7 @@ def measure(shares: list[float], repeats: int, use_relay: bool) -> dict[float, d
                 "model": model,
                 "dtype": "bfloat16",
                 "max_num_seqs": SEQUENCES,
-                "num_pages": 128,
+                "num_pages": SEQUENCES * 2,
             }
             options = shared | options | {"workers": [address]}
             engines[name] = pinned.Engine(stack, options, prefix=network.prefixes[0])
@@ -153,7 +153,7 @@ def main() -> None:
         "--shares",
         nargs="+",
         type=float,
-        default=[0.25, 0.5, 1, 2, float("inf")],
+        default=[0.25, 0.5, 1, float("inf")],
         help="of the rate at which a raw transfer takes as long as a stage's compute",
     )
     parser.add_argument("--repeats", type=int, default=3)

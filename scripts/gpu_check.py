@@ -1,4 +1,4 @@
-"""Checks and times jaxbatch on a GPU. Needs no network or weights, and ends within eight minutes.
+"""Checks and times jaxbatch on a GPU. Needs no network or weights, and ends within ten minutes.
 
     python scripts/gpu_check.py           on a card
     python scripts/gpu_check.py --tiny    anywhere: toy sizes, which only show that the script works
@@ -17,12 +17,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # runs without being installed
 os.environ["HF_HUB_OFFLINE"] = "1"
 
-SECONDS = {"kernel": 100, "looped": 120, "unrolled": 160, "transformers": 80}
+SECONDS = {"kernel": 100, "looped": 120, "unrolled": 160, "transformers": 80, "halves": 130}
 LLAMA_3_8B = {
     "model_type": "llama",
     "vocab_size": 128256,
@@ -145,26 +146,52 @@ def report_rates(name: str, generate: Callable[[list[list[int]], int], object], 
         print(f"{name}: {rate:.1f} tokens/s for {batch} x ({length} in, {length} out)")
 
 
-def check_engine(tiny: bool, unroll: bool) -> None:
-    from jaxbatch import LLM, SamplingParams
+def dummy_engine(model: dict, **options):
+    from jaxbatch import LLM
 
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(TINY if tiny else LLAMA_3_8B))
-        llm = LLM(
+        (Path(folder) / "config.json").write_text(json.dumps(model))
+        return LLM(
             folder,
             load_format="dummy",
             skip_tokenizer_init=True,
             dtype="bfloat16",
-            max_model_len=512,
             max_num_seqs=32,
             enable_prefix_caching=False,
-            unroll_layers=unroll,
+            **options,
         )
 
-    def generate(prompts: list[list[int]], length: int) -> None:
-        params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
-        llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
 
+def generate_with(llm, prompts: list[list[int]], length: int) -> None:
+    from jaxbatch import SamplingParams
+
+    params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
+    llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+
+
+def check_halves(tiny: bool) -> None:
+    import jax
+
+    if tiny:
+        jax.config.update("jax_num_cpu_devices", 2)
+    if (cards := min(1 << (jax.device_count().bit_length() - 1), 2 if tiny else 8)) == 1:
+        print("there is one card, so the two prefill halves are not timed")
+        return
+    model, length = (TINY, 8) if tiny else (LLAMA_3_8B | {"num_hidden_layers": 8}, 2048)
+    prompts = [[3 + i % 200 for i in range(length)]] * 16
+    for overlap in (False, True):
+        options = {"enable_prefill_overlap": overlap, "prefill_overlap_tokens": length}
+        options |= {"max_model_len": 2 * length, "max_num_batched_tokens": 2 * length}
+        with dummy_engine(model, tensor_parallel_size=cards, **options) as llm:
+            rate = len(prompts) * length / median_seconds(partial(generate_with, llm, prompts, 1))
+            halves = "two halves" if llm.stats()["overlapped_steps"] else "whole"
+        layers = model["num_hidden_layers"]
+        print(f"prefill of {layers} layers on {cards} cards, {halves}: {rate:.0f} tokens/s")
+
+
+def check_engine(tiny: bool, unroll: bool) -> None:
+    llm = dummy_engine(TINY if tiny else LLAMA_3_8B, max_model_len=512, unroll_layers=unroll)
+    generate = partial(generate_with, llm)
     attention = llm._engine.loop.runtime.setup.attention.name
     report_rates(f"jaxbatch, {'unrolled' if unroll else 'looped'}, {attention}", generate, tiny)
 
@@ -197,6 +224,8 @@ def main() -> None:
         return check_kernel(args.tiny)
     if args.part == "transformers":
         return check_transformers(args.tiny)
+    if args.part == "halves":
+        return check_halves(args.tiny)
     if args.part:
         return check_engine(args.tiny, unroll=args.part == "unrolled")
 

@@ -81,6 +81,7 @@ def test_a_config_file_as_editors_save_it(tmp_path, tiny_folder, encoding):
         ("model: m\nseed: 1\nseed: 2", "line 3 repeats 'seed'"),
         ("model: m\npage_size: 1\npage-size: 2", "line 3 repeats 'page_size'"),
         ("model: [", "cannot read"),
+        ("model: m\nlink_secret: @hidden", "line 2: [^\n]* start any token$"),
         ("", "option: value"),
         ("seed: 1", "names no model"),
     ],

@@ -19,6 +19,16 @@ def test_the_launch_script_answers_from_a_shipped_config():
     assert "Paris" in out
 
 
+def test_the_same_script_answers_in_two_local_processes_that_share_the_model():
+    launch = [
+        "scripts/launch.py",
+        "configs/smollm2-135m-stages.yaml",
+        "What is the capital of France?",
+    ]
+    out = python("scripts/spawn.py", "-n", "2", sys.executable, *launch)
+    assert sorted(re.findall(r"^\[(\d)\] .*Paris", out, re.MULTILINE)) == ["0", "1"]
+
+
 def test_the_readme_example_runs():
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert "Paris" in python("-c", example)
@@ -27,10 +37,12 @@ def test_the_readme_example_runs():
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter needs JAX 0.12")
 def test_the_gpu_check_reports_every_figure():
     out = "".join(
-        python("scripts/gpu_check.py", "--tiny", "--part", part) for part in ("kernel", "unrolled")
+        python("scripts/gpu_check.py", "--tiny", "--part", part)
+        for part in ("kernel", "unrolled", "halves")
     )
     for figure in (r"kernel error 0\.0", r"floor \d+ us, xla \d+ us", r"unrolled.*\d tokens/s"):
         assert re.search(figure, out)
+    assert re.findall(r"on 2 cards, (.*): \d+ tokens/s", out) == ["whole", "two halves"]
 
 
 def test_without_a_suitable_python_the_run_script_says_how_to_get_one(tmp_path):

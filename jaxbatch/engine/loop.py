@@ -73,7 +73,7 @@ class StepLoop:
             with self._runtime_lock:
                 elsewhere = self._prefills.warmup() if self._prefills else ()
                 for _ in chain(self.runtime.warmup(), elsewhere):
-                    if interrupted.is_set():
+                    if interrupted.is_set() or self._refusal:
                         return
 
         with ThreadPoolExecutor(1) as worker:
@@ -99,6 +99,9 @@ class StepLoop:
                 if part:
                     part.close()
             self._runtime_lock.release()
+
+    def abandon(self, error: BaseException) -> None:
+        """The caller's own code has raised. Other processes must not be waited for in `close`."""
 
     def fail(self, failure: BaseException) -> None:
         """End every request, from any thread. The pools may be lost, so none can go on."""

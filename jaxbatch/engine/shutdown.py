@@ -1,6 +1,7 @@
 """Closes engines when Python exits: a thread that is still inside XLA would crash the process."""
 
 import atexit
+import sys
 import weakref
 from typing import Any
 
@@ -16,4 +17,6 @@ def close_at_exit(loop: Any) -> None:
 
 def _close_all() -> None:
     for loop in list(_OPEN):
+        if uncaught := getattr(sys, "last_exc", None):
+            loop.abandon(uncaught)
         loop.close()

@@ -51,16 +51,21 @@ class Mesh:
         return self.join([jax.device_put(block_for(p), d) for p, d in self.local.items()])
 
     def zeros(self, like: Any) -> jax.Array:
-        return self.join([jnp.zeros(like.shape, like.dtype, device=d) for d in self.local.values()])
+        def block(device: Any) -> jax.Array:
+            with jax.default_device(device):  # or JAX fills it on the first device, and copies it
+                return jnp.zeros(like.shape, like.dtype, device=device)
+
+        return self.join(list(map(block, self.local.values())))
 
     def spread(self, blocks: np.ndarray) -> Any:
         """A program's input, from blocks [replicas or 1, stages or 1, ...] on the host."""
         if self.sharding.num_devices == 1:
             return blocks[0, 0]
         each = np.broadcast_to(blocks[:, :, None], (*self.sizes, *blocks.shape[2:]))
+        joined = each.reshape(-1, *blocks.shape[3:])
         if self.sharding.is_fully_addressable:
-            return each.reshape(-1, *blocks.shape[3:])  # a program transfers it fastest itself
-        return self.put(each.__getitem__)
+            return joined  # a program transfers it fastest itself
+        return jax.make_array_from_callback(joined.shape, self.sharding, joined.__getitem__)
 
 
 def divided(*axes: str) -> tuple[str, ...]:

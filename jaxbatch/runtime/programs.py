@@ -20,6 +20,8 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
 }
 _GPU_MESH_OPTIONS: dict[str, Any] = {
+    # Tuning would wait for every process, even one that took the program from its disk cache.
+    "xla_gpu_shard_autotuning": False,
     "xla_disable_hlo_passes": "all-reduce-combiner",
     "xla_gpu_enable_latency_hiding_scheduler": True,
 }
@@ -43,7 +45,7 @@ class Programs:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.compiled: dict[Any, jax.stages.Compiled] = {}
-        gpu_options = _GPU_MESH_OPTIONS if mesh.sizes.shard > 1 else {}
+        gpu_options = _GPU_MESH_OPTIONS if mesh.sharding.num_devices > 1 else {}
         self._options = _CPU_OPTIONS if mesh.device.platform == "cpu" else gpu_options
 
     def run(

@@ -8,7 +8,9 @@ from jaxbatch.plan import ChunkResult, PageData, PageMove
 from jaxbatch.scheduler.groups import Group
 from jaxbatch.scheduler.reservations import Reservations
 
-IMPORT_TOKENS = 2048  # the most KV that enters the pool before one step, and so delays it
+# No more pages enter the pools before one step once this is reached. They delay the step, and
+# travel with its plans in one message.
+IMPORT_BYTES = 128 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +22,7 @@ class Handoff:
     pages: deque[PageData] = field(default_factory=deque)
     result: ChunkResult | None = None  # of the whole prompt
     host: Any = None
+    losses: list[str] = field(default_factory=list)  # why each earlier host did not finish it
 
 
 class Handoffs:
@@ -48,15 +51,15 @@ class Handoffs:
 
     def receive(self, reservations: list[Reservations]) -> list[Handoff]:
         """Move what has arrived into the replicas' pools. Returns the hand-offs that are whole."""
-        allowance, whole = max(1, IMPORT_TOKENS // self._page_size), []
+        allowance, whole = IMPORT_BYTES, []
         for handoff in list(self.open.values()):
             group, leader = handoff.group, handoff.group.sequences[0]
             own = reservations[group.replica]
-            while handoff.pages and allowance:
-                page = leader.pages[handoff.next_page]
-                own.moves.append(PageMove("import", 0, page, handoff.pages.popleft()))
+            while handoff.pages and allowance > 0:
+                data = handoff.pages.popleft()
+                own.moves.append(PageMove("import", 0, leader.pages[handoff.next_page], data))
                 handoff.next_page += 1
-                allowance -= 1
+                allowance -= sum(array.nbytes for array in data)
             if handoff.result and handoff.next_page == len(leader.pages):
                 assert handoff.result.token is not None
                 self.num_tokens += leader.num_uncomputed

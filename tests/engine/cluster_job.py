@@ -1,8 +1,10 @@
 """What each process of `test_cluster.py` runs: a scenario by name, and the engine's options."""
 
 import json
+import os
 import sys
 import time
+from contextlib import suppress
 
 import jax
 
@@ -73,6 +75,16 @@ def endless(options):
     for _ in range(1000):
         run(llm, [[3]] * 2, greedy(400))
         print("generating")
+
+
+def raising(options):
+    """One process raises in the block, while the other waits for something else."""
+    with suppress(ZeroDivisionError), LLM(**options) as llm:
+        if jax.process_index() == int(os.environ["RAISER"]):
+            raise ZeroDivisionError
+        while not (error := error_of(lambda: llm.submit(ids([3]), greedy(1)).result())):
+            time.sleep(0.1)
+        return error
 
 
 def linked(options):

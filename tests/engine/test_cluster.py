@@ -82,6 +82,14 @@ def test_a_killed_process_makes_the_other_fail_with_a_message(job, victim):
     assert any(message in survivor.output for message in messages)
 
 
+@pytest.mark.parametrize("raiser", [0, 1])
+def test_an_exception_in_one_script_is_not_held_up_and_fails_the_other(job, raiser):
+    places = [place | {"RAISER": str(raiser)} for place in environments(2, 1)]
+    reports = [process.report() for process in job("raising", mesh(2) | SMALL, places)]
+    assert reports[raiser] is None
+    assert f"process {raiser} reports ZeroDivisionError" in reports[1 - raiser]
+
+
 def test_a_process_that_cannot_start_or_differs_stops_both(job):
     processes = job("failing_start", mesh(2), environments(2, 1), [{}, {"model": "/no/model"}])
     first, second = (process.report() for process in processes)

@@ -8,9 +8,12 @@ import jax
 import pytest
 
 from jaxbatch import LLM, InputError, SamplingParams
+from jaxbatch.config import EngineConfig
 from jaxbatch.frontends import bench
+from jaxbatch.models.convert import convert_model
 from jaxbatch.runtime.launch import Launch
 from jaxbatch.runtime.runtime import Runtime
+from tests.conftest import TINY_OPTIONS
 from tests.helpers import greedy, ids, mesh, run, tokens_of
 from tests.tiny_models import SMOL, VOCAB, random_prompt
 from tests.traffic import PARAMS, PROMPTS, assert_same
@@ -43,6 +46,19 @@ def test_biases_tied_heads_and_one_kv_head_are_sharded_rightly(make_llm, record,
     llm = make_llm(name, max_num_batched_tokens=2, **mesh(2, 2))
     case = record(name)["cases"][1]
     assert tokens_of(run(llm, [case["prompt"]], greedy(16))) == [[case["greedy"][:16]]]
+
+
+def test_smollm2_on_four_stages_gives_the_tokens_of_transformers(record):
+    cases = record("smollm2")["cases"][:2]
+    options = {"max_num_batched_tokens": 4, "num_pages": 8, "skip_tokenizer_init": True}
+    with LLM(SMOL, dtype="float32", pipeline_parallel_size=4, **options) as llm:
+        results = run(llm, [case["prompt"] for case in cases], greedy(16))
+    assert tokens_of(results) == [[case["greedy"][:16]] for case in cases]
+
+
+def test_a_converted_model_restores_into_a_mesh(deep_folder, deep_alone, tmp_path):
+    convert_model(EngineConfig(model=deep_folder, skip_tokenizer_init=True), tmp_path / "c", print)
+    assert_same(run(LLM(tmp_path / "c", **TINY_OPTIONS | mesh(2, 4)), PROMPTS, PARAMS), deep_alone)
 
 
 def test_two_prefill_halves_keep_each_requests_own_parameters(make_deep, deep_alone):

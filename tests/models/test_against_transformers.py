@@ -5,7 +5,7 @@ import pytest
 
 from jaxbatch import LLM
 from jaxbatch.models.loading import ModelSource
-from tests.helpers import chosen, greedy, prompt_logprobs, run
+from tests.helpers import chosen, greedy, mesh, prompt_logprobs, run
 from tests.tiny_models import CONFIGS, SMOL
 
 
@@ -41,10 +41,17 @@ def test_smollm2_chat_template(smol, record):
     assert [r.prompt_token_ids for r in results] == [case["prompt"] for case in expected["cases"]]
 
 
-@pytest.mark.parametrize("budget", [1, 32], ids=["decoded", "prefilled"])
-@pytest.mark.parametrize("name", [*CONFIGS, "smollm2"])
-def test_bfloat16_strays_at_most_one_and_a_half_times_as_far(make_llm, record, name, budget):
-    options = {"dtype": "bfloat16", "max_num_batched_tokens": budget}
+@pytest.mark.parametrize(
+    ("name", "budget", "layout"),
+    [
+        *((name, budget, {}) for name in [*CONFIGS, "smollm2"] for budget in (1, 32)),
+        ("smollm2", 32, mesh(2, 3)),
+    ],
+)
+def test_bfloat16_strays_at_most_one_and_a_half_times_as_far(
+    make_llm, record, name, budget, layout
+):
+    options = {"dtype": "bfloat16", "max_num_batched_tokens": budget} | layout
     cases = record(name)["cases"]
     if name == "smollm2":
         llm = LLM(SMOL, num_pages=32, **options)

@@ -16,7 +16,7 @@ from jaxbatch.kernels.attention import BatchBounds
 from jaxbatch.kernels.attention_hopper import HopperAttention
 from jaxbatch.kernels.attention_xla import StaticXlaAttention
 from jaxbatch.plan import Plan
-from jaxbatch.runtime import memory, setup
+from jaxbatch.runtime import memory, programs, setup
 from jaxbatch.runtime.loader import leaf_shape
 from jaxbatch.runtime.packing import pack
 from jaxbatch.runtime.programs import on_blocks
@@ -108,6 +108,13 @@ def test_temporary_memory_does_not_grow_with_the_pool(make_llm, name, unroll, dt
         return [program.memory_analysis().temp_size_in_bytes for program in compiled.values()]
 
     assert temporaries(128) == temporaries(8192)
+
+
+def test_xla_knows_the_options_for_gpu_meshes():
+    program = jax.jit(jnp.negative).lower(1.0)
+    assert program.compile(programs._GPU_MESH_OPTIONS)(1.0) == -1
+    with pytest.raises(Exception, match="xla_gpu_no_such_option"):
+        program.compile({"xla_gpu_no_such_option": True})
 
 
 def test_padding_is_under_a_tenth_on_the_mixed_workload(tiny_folder, monkeypatch):

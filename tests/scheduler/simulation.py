@@ -1,6 +1,7 @@
 """A simulated pipeline for the scheduler alone, whose pages remember what was written."""
 
 from collections import Counter, deque
+from types import SimpleNamespace
 
 from jaxbatch import SamplingParams
 from jaxbatch.plan import ON_DEVICE, Capacity, ChunkResult, Request
@@ -32,7 +33,7 @@ class Replica:
         assert plan.num_tokens <= self.capacity.buckets[-1]
         assert len({chunk.seat for chunk in plan.chunks}) == len(plan.chunks)
         for way, source, target, data in plan.moves:
-            rows = self.host[source] if way == "in" else data or self.rows(source)
+            rows = self.host[source] if way == "in" else data[0].rows if data else self.rows(source)
             if way == "out":
                 assert target < self.capacity.num_host_pages
                 self.host[target] = rows
@@ -137,7 +138,8 @@ class Simulation:
             prompt, start = request.prompt, (handoff.next_page + len(handoff.pages)) * size
             if start < len(prompt):
                 rows = range(start + 1, start + size + 1)
-                handoff.pages.append([prompt[:n] if n <= len(prompt) else None for n in rows])
+                page = [prompt[:n] if n <= len(prompt) else None for n in rows]
+                handoff.pages.append((SimpleNamespace(rows=page, nbytes=1),))
             else:
                 scores = [] if request.params.prompt_logprobs is None else range(len(prompt) - 1)
                 handoff.result = ChunkResult(next_token(prompt, 0), None, scores)

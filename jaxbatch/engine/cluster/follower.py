@@ -85,6 +85,11 @@ class Follower:
         if not self._thread.is_alive():
             self._free()
 
+    def abandon(self, error: BaseException) -> None:
+        if not self._ended:
+            self._leader.post("failed", f"process {self._cluster.index} reports {error!r}")
+            self._end(error)
+
     def _check_open(self) -> None:
         if self._refusal:
             raise EngineError(self._refusal)
@@ -108,9 +113,7 @@ class Follower:
                         with self._changed:
                             self._replay(note)
         except BaseException as error:
-            failure = self._cluster.blame(error)
-            self._leader.post("failed", f"process {self._cluster.index} reports {failure!r}")
-            self._end(failure)
+            self.abandon(self._cluster.blame(error))
 
     def _replay(self, note: list[Any]) -> None:
         match note:

@@ -79,6 +79,9 @@ class Leader(StepLoop):
     def warmup(self) -> None:
         try:
             super().warmup()
+        except Exception as failure:  # the others may be waiting in a program that never ran here
+            self.fail(failure)
+            raise
         finally:
             self._tell("warmed", self.stats())
 
@@ -102,6 +105,11 @@ class Leader(StepLoop):
         super().fail(failure)
         for peer in self._cluster.peers:
             self._leave(peer)
+        self._cluster.close()  # which reaches even those that are stuck in a collective
+
+    def abandon(self, error: BaseException) -> None:
+        if not self._refusal:
+            self.fail(error)
 
     def _leave(self, peer: Peer) -> None:
         self._calls[peer].put(None)

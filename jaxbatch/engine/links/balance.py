@@ -12,6 +12,8 @@ MOST_MICRO_BATCHES = 32
 # Each further micro-batch makes all smaller, and reads the weights once more. So a gap of less
 # than this share of a step is left unfilled.
 _GAP = 0.25
+# But where a link is the slowest part, the hosts have time to spare, and it must never run dry.
+_RESERVE = 0.5
 
 
 def split_layers(
@@ -50,6 +52,7 @@ class Depth:
         if before != self._compilations:  # the times include a compilation
             return
         way_round = sum(r.step * r.num_stages + r.wire + r.delay for r in reports)
-        self._ratios.append(way_round / max(1, *(max(r.step, r.wire) for r in reports)))
-        wanted = math.ceil(statistics.median(self._ratios) - _GAP)
+        step, wire = max(1, *(r.step for r in reports)), max(r.wire for r in reports)
+        self._ratios.append(way_round / wire + _RESERVE if wire > step else way_round / step - _GAP)
+        wanted = math.ceil(statistics.median(self._ratios))
         self.value = max(self._least, min(wanted, MOST_MICRO_BATCHES))

@@ -75,6 +75,7 @@ class Chain:
         self._compilations = [0] * len(remotes)
         self._between_workers = Counter[str]()  # bytes, in this session
         self._earlier = Counter[str]()
+        self._loss: BaseException | None = None  # that the loop has yet to hear of
 
         def rejoin(remotes: list[Remote]) -> ChainSession:
             for remote, terms in zip(remotes, settled.terms):
@@ -91,8 +92,9 @@ class Chain:
     micro_batches = depth
 
     def ready(self) -> bool:
-        if failure := self._hosts.take_loss():
-            self._earlier, self._between_workers = self._earlier + self._between_workers, Counter()
+        self._notice_loss()
+        if failure := self._loss:
+            self._loss = None
             raise failure
         return self._hosts.wait() is not None
 
@@ -113,10 +115,12 @@ class Chain:
         return Round(time.perf_counter(), (plans,), bucket, read)
 
     def warmup(self) -> Iterator[None]:
+        self._notice_loss()
+        while (session := self._hosts.wait()) is None:
+            time.sleep(0.1)
+            yield
         try:
-            if self._hosts.session is None:
-                raise LinkError("a worker is missing")
-            futures = self._hosts.session.warm_up()
+            futures = session.warm_up()
             while wait(futures, timeout=0.1).not_done:
                 yield
             self._compilations = [future.result() for future in futures][:-1]
@@ -133,6 +137,11 @@ class Chain:
     def close(self) -> None:
         self._hosts.close()
         self._runtime.close()
+
+    def _notice_loss(self) -> None:
+        if failure := self._hosts.take_loss():
+            self._loss = self._loss or failure
+            self._earlier, self._between_workers = self._earlier + self._between_workers, Counter()
 
     def _observe(self, reports: list[Report]) -> None:
         self._depth.observe(reports)

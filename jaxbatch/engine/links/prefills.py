@@ -1,6 +1,8 @@
 """The decoding side of a hand-off: sends prompts to the prefill workers, and takes their pages."""
 
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -9,7 +11,7 @@ from itertools import count
 from typing import Any
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.engine.links.rejoining import Rejoining, Unreachable
+from jaxbatch.engine.links.rejoining import MOST_LOSSES, Rejoining, Unreachable
 from jaxbatch.engine.links.remote import Dialer, Remote, configure
 from jaxbatch.engine.wire import read_result, write_request
 from jaxbatch.errors import EngineError
@@ -24,6 +26,7 @@ class PrefillSession:
         self.open: dict[int, Handoff] = {}  # by ticket: a request can be sent more than once
         self.compilations = 0
         self._remote, self._news, self._tickets = remote, news, count()
+        self._warmups: deque[Future[None]] = deque()
         remote.send("start")
         remote.expect("started")
         self._thread = threading.Thread(target=self._listen, daemon=True)
@@ -45,7 +48,7 @@ class PrefillSession:
             self._send("abort", ticket=ticket)
 
     def warm_up(self) -> Future[None]:
-        self._warmup = future = Future[None]()
+        self._warmups.append(future := Future[None]())
         self._send("warm")
         return future
 
@@ -55,6 +58,7 @@ class PrefillSession:
         for handoff in self.open.values():
             if handoff.result is None:
                 handoff.host = None
+                handoff.losses.append(str(self.failure))
 
     def _send(self, kind: str, **fields: Any) -> None:
         with suppress(LinkError):  # the thread will meet it too
@@ -66,7 +70,7 @@ class PrefillSession:
                 kind, fields, arrays = self._remote.receive()
                 self.compilations = fields.get("compilations", self.compilations)
                 if kind == "warmed":
-                    self._warmup.set_result(None)
+                    self._warmups.popleft().set_result(None)
                 elif (handoff := self.open.get(fields["ticket"])) and kind == "page":
                     handoff.pages.append(tuple(arrays))
                 elif handoff:
@@ -123,12 +127,21 @@ class Prefills:
         if len(missing) == len(self._hosts):
             failure = Unreachable("; ".join(map(str, missing)))
             return {handoff.group.request.id: failure for handoff in unsent}
-        for handoff in unsent if sessions else ():
-            min(sessions, key=lambda session: session.backlog).send(handoff)
-        return {}
+        failures = {}
+        for handoff in unsent:
+            if len(handoff.losses) >= MOST_LOSSES:
+                reason = f"{handoff.losses[-1]}, {MOST_LOSSES} times during this prompt"
+                failures[handoff.group.request.id] = Unreachable(reason)
+            elif sessions:
+                min(sessions, key=lambda session: session.backlog).send(handoff)
+        return failures
 
     def warmup(self) -> Iterator[None]:
         """Has the workers begin at once. Iterating waits for them."""
+        for host in self._hosts:
+            host.take_loss()
+        while not (self._sessions() or any(host.wait() for host in self._hosts)):
+            time.sleep(0.1)
         begun = [(session, session.warm_up()) for session in self._sessions()]
 
         def wait() -> Iterator[None]:

@@ -11,7 +11,7 @@ from jaxbatch.errors import EngineError
 
 MOST_LOSSES = 4  # in a row with no token between them: the work itself may be the cause
 _DIAL_SECONDS = 3.0
-_PAUSE_SECONDS = 0.25
+_PAUSE_SECONDS = 1.0
 _ABSENCE_SECONDS = 1.0  # nobody has asked for this long, so nobody has been waiting
 
 logger = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Rejoining[S: Session]:
     def _reopen(self) -> None:
         while not self._closed.is_set():
             try:
-                self._loading = self._dial(_DIAL_SECONDS)
+                self._loading, back = self._dial(_DIAL_SECONDS), time.monotonic()
                 if self._closed.is_set():
                     raise EngineError("the engine is closed")
                 self.session = self._start(self._loading)
@@ -99,6 +99,8 @@ class Rejoining[S: Session]:
                 return
             except Exception as problem:  # a wrong model or secret can be put right too
                 self._problem = problem
+                if self._loading:  # it was not back after all
+                    self._waited += time.monotonic() - back
                 for remote in self._loading:
                     remote.link.close(0)
             finally:

@@ -12,6 +12,8 @@ The worker may answer with `error` at any time.
 """
 
 import secrets
+import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -54,23 +56,36 @@ class Dialer:
     def __init__(self, config: EngineConfig, secret: bytes | None) -> None:
         self._config, self._secret = config, secret
         self._engine = secrets.token_hex(8)  # a worker drops an engine's old link for its new one
-        self._links: list[Link] = []
+        self._links: dict[str, Link] = {}  # the latest, by address
+        self._earlier = Counter[str]()
 
     def dial(self, addresses: Iterable[str], timeout: float) -> list[Remote]:
         remotes = []
         with ExitStack() as on_failure:
             for address in addresses:
-                try:
-                    link = connect(address, self._secret, max(timeout, 1))
-                except RefusedError as error:
-                    remedy = "give both the same link_secret or JAXBATCH_LINK_SECRET, and version"
-                    raise InputError(f"{error}: {remedy}") from None
-                on_failure.callback(link.close, 0)
-                link.compression = self._config.compression
-                remotes.append(Remote(link, address, self._engine))
+                remotes.append(self._dial(address, time.monotonic() + timeout))
+                on_failure.callback(remotes[-1].link.close, 0)
             on_failure.pop_all()
-        self._links += [remote.link for remote in remotes]
+        earlier = [self._links[r.address] for r in remotes if r.address in self._links]
+        self._earlier += _bytes_of(earlier)
+        self._links = self._links | {remote.address: remote.link for remote in remotes}
         return remotes
+
+    def _dial(self, address: str, deadline: float) -> Remote:
+        """Waits for a worker that has not started yet, or is not yet done with another engine."""
+        while True:
+            try:
+                link = connect(address, self._secret, max(deadline - time.monotonic(), 1))
+            except RefusedError as error:
+                remedy = "give both the same link_secret or JAXBATCH_LINK_SECRET, and version"
+                raise InputError(f"{error}: {remedy}") from None
+            link.compression = self._config.compression
+            try:
+                return Remote(link, address, self._engine)
+            except BaseException as error:
+                link.close(0)
+                if not isinstance(error, EngineError) or time.monotonic() > deadline:
+                    raise
 
     def terms(self, setup: Setup) -> dict[str, Any]:
         """A worker takes the `required` options, and the `offered` unless it has its own."""
@@ -87,10 +102,14 @@ class Dialer:
         return {"required": required, "offered": offered, "fingerprint": setup.fingerprint()}
 
     def stats(self) -> dict[str, int]:
-        return {
-            "link_raw_bytes": sum(link.raw_bytes for link in self._links),
-            "link_wire_bytes": sum(link.wire_bytes for link in self._links),
-        }
+        return dict(self._earlier + _bytes_of(list(self._links.values())))
+
+
+def _bytes_of(links: list[Link]) -> Counter[str]:
+    return Counter(
+        link_raw_bytes=sum(link.raw_bytes for link in links),
+        link_wire_bytes=sum(link.wire_bytes for link in links),
+    )
 
 
 def configure(remote: Remote, terms: dict[str, Any], num_pages: int | None) -> int:

@@ -1,6 +1,7 @@
 """`jaxbatch worker`: serves one engine at a time, in the role that the engine gives it."""
 
 import logging
+import math
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -43,13 +44,16 @@ class Worker:
         self._loaded_for: Any = None
         self._engine: tuple[str, Link] | None = None
         self._role: LayersRole | None = None
+        self._broken: BaseException | None = None
 
     def serve(self) -> None:
-        """Until it is closed."""
+        """Until it is closed. Raises if a device fails."""
         with suppress(LinkError):
             while True:
                 link = self._listener.accept()
                 threading.Thread(target=self._greet, args=(link,), daemon=True).start()
+        if self._broken:
+            raise EngineError(f"a device has failed: {self._broken}")
 
     def close(self) -> None:
         self._listener.close()
@@ -97,6 +101,9 @@ class Worker:
                 self._loaded_for = None  # its pools may be lost
             _report(link, error)
             link.close(1)
+            if isinstance(error, jax.errors.JaxRuntimeError):  # only a new process resets a card
+                self._broken = error
+                self._listener.close()
 
         if terms["layers"] is None:
             serve_prefills(runtime, config.enable_prefix_caching, link, fail)
@@ -116,12 +123,10 @@ class Worker:
 
     def _load(self, config: EngineConfig, terms: dict[str, Any], link: Link) -> Runtime:
         wanted = terms | {"offered": terms["offered"] | {"num_pages": None, "compression": None}}
-        runtime = self._runtime
-        if (
-            runtime
-            and wanted == self._loaded_for
-            and runtime.capacity.num_pages >= (config.num_pages or 0)
-        ):
+        runtime, (loaded_for, asked_pages) = self._runtime, self._loaded_for or (None, None)
+        # A larger pool will do, unless this engine wants as much as fits.
+        enough = runtime and runtime.capacity.num_pages >= (config.num_pages or math.inf)
+        if runtime and wanted == loaded_for and (enough or config.num_pages == asked_pages):
             link.send(Message("accepted", {"num_pages": runtime.capacity.num_pages}))
             return runtime
         self._unload()
@@ -133,7 +138,7 @@ class Worker:
         refuse_differences(terms["fingerprint"], setup.fingerprint(), "the engine", "the worker")
         link.send(Message("accepted", {"num_pages": setup.capacity.num_pages}))
         self._runtime = Runtime(replace(setup, moves_pages=terms["moves_pages"]), config)
-        self._loaded_for = wanted
+        self._loaded_for = wanted, config.num_pages
         return self._runtime
 
     def _unload(self) -> None:

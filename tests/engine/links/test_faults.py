@@ -6,6 +6,7 @@ import time
 import pytest
 
 from jaxbatch import EngineError, SamplingParams
+from jaxbatch.engine.links.prefills import PrefillSession
 from jaxbatch.engine.loop import StepLoop
 from scripts.relay import Relay
 from tests.helpers import greedy, ids, run, tokens_of
@@ -69,6 +70,25 @@ def test_a_worker_is_killed_and_restarted_in_mid_generation(
         stats = llm.stats()
     assert (stats["rejoins"], stats["pages_in_use"]) == (1, 0)
     assert (stats["recomputed_tokens"] > 0) == (role == "workers")
+
+
+@ROLES
+def test_a_warmup_after_a_loss_while_idle_waits_for_the_worker(make_deep, worker, expected, role):
+    with Relay(worker.address) as relay, make_deep(**{role: [relay.address]}) as llm:
+        run(llm, PROMPTS[:1], greedy(1))  # its pages are cached, and about to be lost
+        relay.cut()
+        time.sleep(0.5)
+        llm.warmup()
+        assert_same(run(llm, PROMPTS[:1], PARAMS[:1]), expected[:1])
+        assert llm.stats()["rejoins"] == 1
+
+
+def test_a_prompt_that_breaks_every_prefill_worker_fails(make_deep, workers, worker, monkeypatch):
+    send = PrefillSession.send
+    monkeypatch.setattr(PrefillSession, "send", lambda s, h: send(s, h) or s._remote.link.close(0))
+    llm = make_deep(prefill_workers=[worker.address, workers.start().address])
+    with llm, pytest.raises(EngineError, match="4 times"):
+        llm.submit(ids(random_prompt(500)), greedy(1)).result(120)
 
 
 def test_the_middle_of_three_hosts_is_killed(make_deep, workers, worker, expected, midway):

@@ -80,7 +80,7 @@ def test_more_micro_batches_fly_over_a_link_with_a_delay(make_deep, plain):
 
 @pytest.mark.parametrize(
     ("wire", "delay", "expected"),
-    [(0, 100, 2), (10_000, 0, 3), (40_000, 0, 2), (0, 25_000, 7), (0, 10**7, 32)],
+    [(0, 100, 2), (10_000, 0, 3), (20_000, 0, 3), (40_000, 0, 2), (0, 25_000, 7), (0, 10**7, 32)],
 )
 def test_the_depth_keeps_the_slowest_part_busy(wire, delay, expected):
     depth = Depth(2)
@@ -144,8 +144,14 @@ def test_a_worker_with_another_model_or_other_options_is_refused(workers, plain,
 def test_a_worker_serves_one_engine_at_a_time(make_deep, plain):
     with make_deep(workers=[plain]) as first:
         with pytest.raises(EngineError, match="serving another engine"):
-            make_deep(workers=[plain])
+            make_deep(workers=[plain], worker_timeout=0)
         assert len(run(first, [[3]], greedy(2))[0].outputs[0].token_ids) == 2
+
+
+def test_an_earlier_engines_small_pool_does_not_bind_the_next(make_deep, plain):
+    make_deep(workers=[plain], num_pages=8, max_logprobs=3).close()
+    with make_deep(workers=[plain], num_pages=None, max_logprobs=3) as llm:
+        assert llm.stats()["num_pages"] == 8 * 512 // 4  # all that its seats can fill
 
 
 def test_a_worker_does_not_listen_beyond_loopback_without_a_secret(start, deep_folder):
