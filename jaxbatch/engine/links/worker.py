@@ -39,7 +39,7 @@ class Worker:
         except LinkError as error:
             raise InputError(f"{error}: choose another address") from error
         self.port = self._listener.port
-        self._busy = threading.Lock()  # held through a session; guards the two below
+        self._busy = threading.Lock()  # held through a session; guards the four below
         self._runtime: Runtime | None = None
         self._loaded_for: Any = None
         self._engine: tuple[str, Link] | None = None

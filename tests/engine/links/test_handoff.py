@@ -1,21 +1,16 @@
 """Prefill on one host and decode on another, with real worker processes on loopback."""
 
+from threading import Thread
+
 import pytest
 
+from jaxbatch.config import EngineConfig
+from jaxbatch.engine.links.prefill_role import Exporter
 from jaxbatch.engine.links.prefills import PrefillSession
+from jaxbatch.engine.links.worker import Worker
 from tests.helpers import greedy, ids, run, tokens_of
 from tests.tiny_models import random_prompt
 from tests.traffic import PARAMS, PROMPTS, assert_same
-
-
-@pytest.fixture(scope="module")
-def plain(workers):
-    return workers.start().address
-
-
-@pytest.fixture(scope="module")
-def meshed(workers):
-    return workers.start("--pipeline-parallel-size", 2, "--tensor-parallel-size", 2).address
 
 
 def test_a_hand_off_gives_the_tokens_of_one_host(make_deep, deep_alone, plain):
@@ -64,12 +59,6 @@ def test_only_the_real_tokens_that_the_decoder_lacks_cross_the_link(make_deep, p
 
 
 def test_pages_stream_while_later_chunks_compute(make_deep, monkeypatch, deep_folder):
-    from threading import Thread
-
-    from jaxbatch.config import EngineConfig
-    from jaxbatch.engine.links.prefill_role import Exporter
-    from jaxbatch.engine.links.worker import Worker
-
     events, launch, send = [], Exporter.launch, Exporter.send
     monkeypatch.setattr(Exporter, "launch", lambda *a: events.append("C") or launch(*a))
     monkeypatch.setattr(Exporter, "send", lambda *a: events.append("s") or send(*a))
@@ -82,7 +71,7 @@ def test_pages_stream_while_later_chunks_compute(make_deep, monkeypatch, deep_fo
 
 
 def test_room_is_reserved_first_and_an_abort_in_transit_returns_it(make_deep, plain, monkeypatch):
-    handles, held, send = [], [], PrefillSession.send
+    held, send = [], PrefillSession.send
 
     def abort_after_sending(session, handoff):
         held.append(llm.stats()["pages_in_use"])
@@ -92,8 +81,8 @@ def test_room_is_reserved_first_and_an_abort_in_transit_returns_it(make_deep, pl
 
     monkeypatch.setattr(PrefillSession, "send", abort_after_sending)
     with make_deep(prefill_workers=[plain]) as llm:
-        handles = [llm.submit(ids(random_prompt(400)), greedy(5))]
-        assert handles[0].result().outputs[0].finish_reason == "abort"
+        handle = llm.submit(ids(random_prompt(400)), greedy(5))
+        assert handle.result().outputs[0].finish_reason == "abort"
         assert (held, llm.stats()["pages_in_use"]) == ([100], 0)
         again = [random_prompt(400)[:50]]
         assert tokens_of(run(llm, again, greedy(5))) == tokens_of(

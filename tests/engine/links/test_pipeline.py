@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from jaxbatch import LLM, EngineError, InputError
 from jaxbatch.engine.links.balance import Depth, split_layers
@@ -11,16 +12,6 @@ from tests.conftest import TINY_OPTIONS
 from tests.helpers import greedy, run, tokens_of
 from tests.tiny_models import DEEP, random_prompt, write_model
 from tests.traffic import PARAMS, PROMPTS, assert_same
-
-
-@pytest.fixture(scope="module")
-def plain(workers):
-    return workers.start().address
-
-
-@pytest.fixture(scope="module")
-def meshed(workers):
-    return workers.start("--pipeline-parallel-size", 2, "--tensor-parallel-size", 2).address
 
 
 def test_two_hosts_give_the_tokens_of_one(make_deep, deep_alone, plain):
@@ -124,8 +115,6 @@ def test_bad_options_are_refused(make_deep, plain, options, reason):
 
 
 def test_a_worker_with_another_model_or_other_options_is_refused(workers, plain, tmp_path):
-    from safetensors.numpy import load_file, save_file
-
     options = TINY_OPTIONS | {"workers": [plain]}
     longer = write_model(tmp_path / "longer", "qwen2", **DEEP | {"num_hidden_layers": 14})
     with pytest.raises(InputError, match=f"worker {plain}: .*layers is 14 on the engine, but 5"):
