@@ -82,7 +82,7 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         for what, pages in (("keys", keys), ("values", values)):
             print(f"  a page of {what}: {shares(pages, PAGE_SIZE, 2)}")
         report_rates(outputs[layers // 2, :32])
-        report_rates(outputs[layers // 2 :].reshape(-1)[: (1 << 20) // outputs.itemsize])
+        report_rates(outputs[layers // 2 :].reshape(-1, width)[: 2**20 // outputs[0, 0].nbytes])
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ class Coding(IntEnum):
     RAW = 0
     ZSTD = 1
     PLANES = 2  # signs and mantissas raw, then the exponents through zstd
+    COLUMNS = 3  # the same, with each exponent of a matrix as its distance from its column's peak
 
 
 def encode(array: Any, compress: bool = True) -> bytes:
@@ -71,7 +72,7 @@ def encode_parts(array: Any, compress: bool) -> list[Bytes]:
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     coding, payload = Coding.RAW, list[Bytes]([data.data])
     if compress and data.size >= MIN_COMPRESSED:
-        tried, smaller = _compress(data, array.dtype)
+        tried, smaller = _compress(data, array.dtype, array.shape)
         if sum(map(len, smaller)) < data.size:
             coding, payload = tried, smaller
     size = sum(map(len, payload))
@@ -102,10 +103,10 @@ def decode_first(data: memoryview, limit: int) -> tuple[np.ndarray, memoryview]:
     if (dtype := _TYPES.get(name)) is None:
         raise LinkError(f"an array has the unknown type {name!r}")
     shape = struct.unpack_from(f"<{rank}Q", data, _HEADER.size + name_size)
-    if (nbytes := math.prod(shape) * dtype.itemsize) > limit:
+    if math.prod(shape) * dtype.itemsize > limit:
         raise LinkError(f"an array expands past the limit of {limit} bytes")
     try:
-        flat = _expand(Coding(coding), data[start : start + size], dtype.itemsize, nbytes)
+        flat = _expand(Coding(coding), data[start : start + size], dtype.itemsize, shape)
         return flat.view(dtype).reshape(shape), data[end:]
     except ValueError as error:
         raise LinkError(f"an array is malformed: {error}") from error
@@ -121,7 +122,9 @@ def _payload_start(name_size: int, rank: int) -> int:
     return aligned(_HEADER.size + name_size + 8 * rank)
 
 
-def _compress(data: np.ndarray, dtype: np.dtype) -> tuple[Coding, list[Bytes]]:
+def _compress(
+    data: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]
+) -> tuple[Coding, list[Bytes]]:
     zstd = _zstd()
     if not _is_float(dtype):
         return Coding.ZSTD, [zstd.matching.compress(data.data)]
@@ -135,10 +138,28 @@ def _compress(data: np.ndarray, dtype: np.dtype) -> tuple[Coding, list[Bytes]]:
     rest &= 0x7F
     rest |= (top >= 0x8000).view(np.uint8) * np.uint8(0x80)
     lower = words[:-1].ravel().view(np.uint8)
-    return Coding.PLANES, [lower.data, rest.data, zstd.entropy.compress(exponents.data)]
+    coding = Coding.PLANES
+    if len(shape) == 2 and (peaks := _column_peaks(matrix := exponents.reshape(shape))) is not None:
+        peak = peaks.max(keepdims=True)
+        exponents = np.concatenate([peak, peak - peaks, (peaks - matrix).ravel()])
+        coding = Coding.COLUMNS
+    return coding, [lower.data, rest.data, zstd.entropy.compress(exponents.data)]
 
 
-def _expand(coding: Coding, payload: memoryview, itemsize: int, nbytes: int) -> np.ndarray:
+def _column_peaks(exponents: np.ndarray) -> np.ndarray | None:
+    """If the columns have scales of their own, as the channels of activations do."""
+    if min(exponents.shape) < 16:
+        return None
+    even, odd = exponents[::2].max(0), exponents[1::2].max(0)
+    covariance = np.mean((even - even.mean()) * (odd - odd.mean()))
+    # Not the plain maximum: a sequence's first token dwarfs the rest. Its distances wrap round.
+    return np.minimum(even, odd) if covariance > 0.08 else None
+
+
+def _expand(
+    coding: Coding, payload: memoryview, itemsize: int, shape: tuple[int, ...]
+) -> np.ndarray:
+    nbytes = math.prod(shape) * itemsize
     if coding == Coding.RAW:
         return np.frombuffer(payload, np.uint8)
     if coding == Coding.ZSTD:
@@ -146,7 +167,15 @@ def _expand(coding: Coding, payload: memoryview, itemsize: int, nbytes: int) -> 
     count, width = nbytes // itemsize, itemsize // 2
     lower = np.frombuffer(payload[: nbytes - 2 * count], "<u2").reshape(width - 1, count)
     rest = np.frombuffer(payload, np.int8, count, lower.nbytes)
-    exponents = _zstd().expand(payload[nbytes - count :], count)
+    if coding == Coding.PLANES:
+        exponents = _zstd().expand(payload[nbytes - count :], count)
+    else:
+        _, columns = shape
+        if not count:
+            raise ValueError("an empty matrix has no peaks")
+        coded = _zstd().expand(payload[nbytes - count :], 1 + columns + count)
+        peaks = coded[:1] - coded[1 : 1 + columns]
+        exponents = (peaks - coded[1 + columns :].reshape(shape)).ravel()
     top = rest.astype("<u2")  # widening carries the sign to the top bit
     top &= 0x807F
     top |= np.left_shift(exponents, 7, dtype=np.uint16)

@@ -60,6 +60,9 @@ def test_planes_keep_every_nan_infinity_zero_and_subnormal(dtype):
     record = codec.encode(array)
     assert record[5] == codec.Coding.PLANES
     assert_same(codec.decode(record), array)
+    record = codec.encode(matrix := array.reshape(16, -1).T)
+    assert record[5] == codec.Coding.COLUMNS
+    assert_same(codec.decode(record), matrix)
 
 
 def test_floats_shrink_to_near_their_entropy_and_page_tables_to_almost_nothing():
@@ -119,7 +122,7 @@ def test_a_payload_that_expands_past_its_shape_is_rejected_before_it_does(says_i
     packed=st.binary(max_size=24).map(zstandard.compress) | st.just(b""),
     shape=st.lists(st.integers(0, 6) | st.integers(0, 2**64 - 1), max_size=3),
     name=st.sampled_from([b"|u1", b"bfloat16", b"<f4", b"<c16"]),
-    coding=st.integers(0, 2),
+    coding=st.integers(0, 3),
 )
 def test_a_forged_record_gives_its_declared_shape_or_a_link_error(raw, packed, shape, name, coding):
     try:
