@@ -1,7 +1,7 @@
 """What goes into a runtime's pipeline, and what comes out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ class Passage:
 
     plans: Plans
     # For each replica and each of its plan's `exports`: the blocks of the stages passed so far.
-    exported: list[list[Page]] = field(default_factory=list)
+    exported: list[list[Page]]
 
     @classmethod
     def of(cls, plans: Plans) -> "Passage":

@@ -38,7 +38,7 @@ class Scheduler:
         self._new_replica = partial(Replica, capacity, prefix_caching, self._requeue)
         self.replicas = [self._new_replica() for _ in range(capacity.num_replicas)]
         self._pacer = Pacer(capacity)
-        self._capacity, self._num_stages = capacity, capacity.num_stages
+        self._capacity = capacity
         self._chunks_in_flight = self._earlier_hits = 0
         self._step = self._preemptions = self._recomputed_tokens = 0
         self._drained_at = 0  # the step by which every plan has left the pipeline
@@ -67,7 +67,7 @@ class Scheduler:
 
         plans = tuple(map(self._seal, drafts, self.replicas))
         if any(plan.chunks or plan.moves for plan in plans):
-            self._drained_at = self._step + self._num_stages
+            self._drained_at = self._step + self._capacity.num_stages
         if self._step >= self._drained_at:
             return None
         self._step += 1
@@ -207,7 +207,7 @@ class Scheduler:
         self._chunks_in_flight += 1
         if samples:
             sequence.num_pending += 1
-            sequence.ready_at = self._step + self._num_stages
+            sequence.ready_at = self._step + self._capacity.num_stages
         self.replicas[group.replica].reservations.cache_full_pages(sequence)
         draft.room -= end - start
         draft.chunks.append(
