@@ -2,7 +2,7 @@
 
 It needs PyTorch and not jaxbatch, so it runs in the peers' environment:
 
-    scripts/setup_peers && .venv-peers/transformers/bin/python scripts/record_expected.py
+    scripts/setup_peers && .venv-peers/transformers/bin/python scripts/record_expected.py [NAME ...]
 """
 
 import json
@@ -57,10 +57,13 @@ def record(name: str, source: str | Path, prompts: list[list[int]], **extra: obj
 
 
 def main() -> None:
-    for name in tiny_models.CONFIGS:
+    names = sys.argv[1:] or [*tiny_models.CONFIGS, "smollm2"]
+    for name in tiny_models.CONFIGS.keys() & names:
         with tempfile.TemporaryDirectory() as folder:
             prompts = [tiny_models.random_prompt(length) for length in (1, 7, 32, 150)]
             record(name, tiny_models.write_model(folder, name), prompts)
+    if "smollm2" not in names:
+        return
     tokenizer = AutoTokenizer.from_pretrained(tiny_models.SMOL)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)

@@ -73,6 +73,25 @@ CONFIGS = {
             "mscale_all_dim": 0.5,
         },
     },
+    "mixtral": {
+        "model_type": "mixtral",
+        "intermediate_size": 40,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "sliding_window": 13,
+        "rope_theta": 700.0,
+    },
+    "qwen3_moe": {  # layers 1 and 5 have experts
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 6,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+        "moe_intermediate_size": 24,
+        "num_experts": 12,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": False,
+        "head_dim": 8,
+    },
 }
 
 
@@ -80,29 +99,49 @@ CONFIGS = {
 DEEP = {"num_hidden_layers": 5, "max_window_layers": 2}
 
 
-def tensor_shapes(config):
+def mlp_linears(config, layer):
+    """(outputs, inputs, whether it has a bias) by name."""
     width, inner, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
+
+    def gated(prefix, inner, names=("gate_proj", "up_proj", "down_proj")):
+        shapes = [(inner, width), (inner, width), (width, inner)]
+        return {f"{prefix}.{n}": (*s, config.get("mlp_bias")) for n, s in zip(names, shapes)}
+
+    def sparse(prefix, count, *expert):
+        linears = {f"{prefix}.gate": (count, width, False)}
+        for index in range(count):
+            linears |= gated(f"{prefix}.experts.{index}", *expert)
+        return linears
+
+    if family == "mixtral":
+        return sparse("block_sparse_moe", config["num_local_experts"], inner, ("w1", "w3", "w2"))
+    if family == "qwen3_moe":
+        step, dense = config["decoder_sparse_step"], config["mlp_only_layers"]
+        if layer % step == step - 1 and layer not in dense:
+            return sparse("mlp", config["num_experts"], config["moe_intermediate_size"])
+    return gated("mlp", inner)
+
+
+def tensor_shapes(config):
+    width, family = config["hidden_size"], config["model_type"]
     dim = config.get("head_dim", width // config["num_attention_heads"])
     q, kv = dim * config["num_attention_heads"], dim * config["num_key_value_heads"]
     table = (config["vocab_size"], width)
     shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (width,)}
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = table
-    bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
+    bias = config.get("attention_bias")
     linears = {
         "self_attn.q_proj": (q, width, bias or family == "qwen2"),
         "self_attn.k_proj": (kv, width, bias or family == "qwen2"),
         "self_attn.v_proj": (kv, width, bias or family == "qwen2"),
         "self_attn.o_proj": (width, q, bias),
-        "mlp.gate_proj": (inner, width, mlp_bias),
-        "mlp.up_proj": (inner, width, mlp_bias),
-        "mlp.down_proj": (width, inner, mlp_bias),
     }
     norms = {"input_layernorm": width, "post_attention_layernorm": width}
-    if family == "qwen3":
+    if family.startswith("qwen3"):
         norms |= {"self_attn.q_norm": dim, "self_attn.k_norm": dim}
     for layer in range(config["num_hidden_layers"]):
-        for name, (outputs, inputs, biased) in linears.items():
+        for name, (outputs, inputs, biased) in (linears | mlp_linears(config, layer)).items():
             shapes[f"model.layers.{layer}.{name}.weight"] = (outputs, inputs)
             if biased:
                 shapes[f"model.layers.{layer}.{name}.bias"] = (outputs,)

@@ -10,19 +10,46 @@ from jax import lax
 _TILE_ELEMENTS = 1 << 21
 
 
+def precision_for(x: jax.Array) -> lax.Precision:
+    """A GPU's default for float32 is TF32."""
+    return lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT
+
+
 def einsum(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """In float32. `b` may be held in a narrower type than `a`; widening it is exact."""
-    # A GPU's default for float32 is TF32.
-    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
-    return jnp.einsum(
-        subscripts, a, b.astype(a.dtype), precision=precision, preferred_element_type=jnp.float32
-    )
+    b, precision = b.astype(a.dtype), precision_for(a)
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def widen(
+    weight: jax.Array,  # [..., inputs, outputs]
+    scales: jax.Array | None,  # [..., input blocks, output blocks] of equal size
+    dtype: jnp.dtype,
+) -> jax.Array:  # [..., inputs, outputs]
+    """An FP8 matrix times the scale of each block. With no scales, the matrix as it is."""
+    if scales is None:
+        return weight
+    *stack, rows, columns = scales.shape
+    blocks = weight.reshape(*stack, rows, weight.shape[-2] // rows, columns, -1)
+    wide = blocks.astype(jnp.float32) * scales[..., :, None, :, None]
+    return wide.astype(dtype).reshape(weight.shape)
+
+
+def swiglu(gate: jax.Array, up: jax.Array, limit: float | None) -> jax.Array:
+    """In float32. `limit` clamps the gate from above, and `up` on both sides."""
+    gate, up = gate.astype(jnp.float32), up.astype(jnp.float32)
+    if limit is not None:
+        gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
+    return jax.nn.silu(gate) * up
 
 
 def project(
     x: jax.Array,  # [..., inputs]
     weight: jax.Array,  # [inputs, outputs]
+    scales: jax.Array | None = None,  # see `widen`
 ) -> jax.Array:  # [..., outputs] float32
+    weight = widen(weight, scales, x.dtype)
+
     def whole(x: jax.Array, weight: jax.Array) -> jax.Array:
         return einsum("...i,io->...o", x, weight)
 

@@ -8,7 +8,7 @@ from typing import Literal
 class Axis:
     """`count` units of `unit` entries, such as heads. A device never holds a part of a unit."""
 
-    name: Literal["heads", "kv_heads", "inner", "vocabulary"]
+    name: Literal["heads", "kv_heads", "inner", "experts", "vocabulary"]
     count: int
     unit: int = 1
 

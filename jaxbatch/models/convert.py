@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
@@ -22,7 +21,7 @@ from jaxbatch.models.converted import array_spec, reason
 from jaxbatch.models.folder import FORMAT_VERSION, MARKER, ORBAX, TOKENIZER_FILES
 from jaxbatch.models.loading import ModelSource
 from jaxbatch.models.staging import staged
-from jaxbatch.models.weights import Tensor, Weights
+from jaxbatch.models.weights import Tensor, Weights, stored_tensors
 
 # Readers take both from each array's metadata, so they are no part of the format.
 _CHUNK_SIDE = 256  # a chunk is the least that can be read
@@ -46,7 +45,7 @@ def convert_model(
 
         weights = source.weights(described, config.seed if config.load_format == "dummy" else None)
         dtype = None if config.dtype == "auto" else jnp.dtype(config.dtype)
-        tensors = jax.tree.leaves(described)
+        tensors = stored_tensors(described)
         _save({t.name: _Unread(t, weights, dtype or weights.dtype(t)) for t in tensors}, folder)
 
         files = sorted(file for file in (folder / ORBAX).rglob("*") if file.is_file())

@@ -8,10 +8,14 @@ from jaxbatch.errors import InputError
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.models.llama import Llama
 from jaxbatch.models.mistral import Mistral
+from jaxbatch.models.mixtral import Mixtral
 from jaxbatch.models.qwen2 import Qwen2
 from jaxbatch.models.qwen3 import Qwen3
+from jaxbatch.models.qwen3_moe import Qwen3Moe
 
-FAMILIES = {family.model_type: family for family in (Llama, Mistral, Qwen2, Qwen3)}
+FAMILIES = {
+    family.model_type: family for family in (Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3Moe)
+}
 
 # Keys that every family reads, though not every config class declares them.
 _SHARED_KEYS = {"head_dim", "partial_rotary_factor", "torch_dtype"}

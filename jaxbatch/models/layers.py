@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxbatch.errors import InputError
-from jaxbatch.kernels.matmul import project
+from jaxbatch.kernels.matmul import project, swiglu, widen
 from jaxbatch.models.axes import Axis, Dimension, full_shape
 from jaxbatch.models.rope import Rotation
 
@@ -38,22 +38,36 @@ class Context(NamedTuple):
     attend: Attend
     # Adds up a product over the devices that each hold a part of its inner axis.
     total: Callable[[jax.Array], jax.Array] = lambda whole: whole
+    # Calls routed experts with (x, choices, shares), on whichever devices hold them.
+    dispatch: Callable[..., jax.Array] = lambda experts, *routed: experts(*routed)
 
 
-def weight(*dimensions: Dimension, transposed: bool = False) -> nnx.Param[Any]:
-    """`transposed`: the checkpoint holds the matrix the other way round."""
+def weight(*dimensions: Dimension, **storage: Any) -> nnx.Param[Any]:
+    """`storage` sets the optional fields of the weight's `Tensor`, such as `transposed`."""
     empty = jax.ShapeDtypeStruct(full_shape(dimensions), jnp.float32)
-    return nnx.Param(empty, dimensions=dimensions, transposed=transposed)
+    return nnx.Param(empty, dimensions=dimensions, storage=tuple(storage.items()))
 
 
 class Linear(nnx.Module):
     def __init__(self, inputs: Dimension, outputs: Dimension, bias: bool) -> None:
         self.weight = weight(inputs, outputs, transposed=True)
+        self.weight_scale_inv: nnx.Param[Any] | None = nnx.data(None)  # see `fp8.py`
         self.bias = weight(outputs) if bias else None
+
+    def matrix(self, dtype: jnp.dtype) -> jax.Array:
+        """[inputs, outputs], for other uses than `product`. `weight` may be FP8, and unscaled."""
+        return widen(self.weight[...], self._scales(), dtype)
+
+    def product(self, x: jax.Array) -> jax.Array:
+        """In float32, without the bias or the sum over devices."""
+        return project(x, self.weight[...], self._scales())
+
+    def _scales(self) -> jax.Array | None:
+        return None if self.weight_scale_inv is None else self.weight_scale_inv[...]
 
     def __call__(self, x: jax.Array, context: Context | None = None) -> jax.Array:
         """Pass `context` if the inputs are an `Axis`."""
-        y = project(x, self.weight[...])
+        y = self.product(x)
         if context is not None:
             y = context.total(y)
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
@@ -78,15 +92,19 @@ class RMSNorm(nnx.Module):
 
 
 class GatedMLP(nnx.Module):
-    def __init__(self, width: int, inner: int, bias: bool = False) -> None:
-        axis = Axis("inner", inner)
+    def __init__(
+        self, width: int, inner: int, bias: bool = False, limit: float | None = None
+    ) -> None:
+        axis, self.limit = Axis("inner", inner), limit
         self.gate_proj = Linear(width, axis, bias)
         self.up_proj = Linear(width, axis, bias)
         self.down_proj = Linear(axis, width, bias)
 
+    def hidden(self, x: jax.Array) -> jax.Array:
+        return swiglu(self.gate_proj(x), self.up_proj(x), self.limit).astype(x.dtype)
+
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        gate = jax.nn.silu(self.gate_proj(x).astype(jnp.float32))
-        return self.down_proj((gate * self.up_proj(x)).astype(x.dtype), context)
+        return self.down_proj(self.hidden(x), context)
 
 
 def head_dim(config: Any) -> int:
@@ -141,7 +159,7 @@ class Attention(nnx.Module):
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, config: Any, attention: Attention, mlp: GatedMLP) -> None:
+    def __init__(self, config: Any, attention: Attention, mlp: Callable[..., jax.Array]) -> None:
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)

@@ -56,4 +56,6 @@ class ModelSource:
         """The whole module, for use without the engine."""
         described = self.describe(dtype)
         weights = self.weights(described)
-        return jax.tree.map(lambda t: jnp.asarray(weights.read(t, t.whole), dtype), described)
+        return jax.tree.map(
+            lambda t: jnp.asarray(weights.read(t, t.whole), t.held or dtype), described
+        )

@@ -1,11 +1,12 @@
 """Where weights come from: safetensors files, or a seed."""
 
 import hashlib
+import math
 import zlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +30,17 @@ class Tensor:
 
     name: str
     dimensions: tuple[Dimension, ...]  # in the model
-    transposed: bool
+    transposed: bool = False  # the checkpoint holds the matrix the other way round
+    per_expert: bool = False  # the checkpoint holds a tensor for each index of the first dimension
+    held: str | None = None  # its type on a device, if that must not follow the activations'
+
+    def stored(self) -> list["Tensor"]:
+        """The checkpoint's tensors that make up this one."""
+        if not self.per_expert:
+            return [self]
+        one = replace(self, dimensions=self.dimensions[1:], per_expert=False)
+        names = (self.name.replace(".experts.", f".experts.{i}.") for i in range(self.shape[0]))
+        return [replace(one, name=name) for name in names]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,16 +60,33 @@ def describe(model: CausalLM) -> CausalLM:
     graph, state = nnx.split(model)
 
     def name(path: tuple[Any, ...], weight: Any) -> Any:
-        return weight.replace(Tensor(model.tensor_name(path), weight.dimensions, weight.transposed))
+        storage = dict(weight.storage)
+        return weight.replace(Tensor(model.tensor_name(path), weight.dimensions, **storage))
 
     return nnx.merge(graph, nnx.map_state(name, state))
 
 
-class Weights(Protocol):
-    def dtype(self, tensor: Tensor) -> np.dtype: ...
+def stored_tensors(described: CausalLM) -> list[Tensor]:
+    return [stored for tensor in jax.tree.leaves(described) for stored in tensor.stored()]
+
+
+class Weights(ABC):
+    def dtype(self, tensor: Tensor) -> np.dtype:
+        types = {self._stored_type(stored) for stored in tensor.stored()}
+        return types.pop() if len(types) == 1 else np.dtype(np.float32)
 
     def read(self, tensor: Tensor, part: Part) -> np.ndarray:
         """In the model's layout. The rest of the tensor stays on the disk."""
+        if not tensor.per_expert:
+            return self._read_stored(tensor, part)
+        experts = [self._read_stored(stored, part[1:]) for stored in tensor.stored()[part[0]]]
+        return np.stack(experts, dtype=self.dtype(tensor))
+
+    @abstractmethod
+    def _stored_type(self, tensor: Tensor) -> np.dtype: ...
+
+    @abstractmethod
+    def _read_stored(self, tensor: Tensor, part: Part) -> np.ndarray: ...
 
 
 def corner_hash(described: CausalLM, weights: Weights) -> str:
@@ -70,7 +98,7 @@ def corner_hash(described: CausalLM, weights: Weights) -> str:
     return digest.hexdigest()[:16]
 
 
-class StoredWeights(ABC):
+class StoredWeights(Weights):
     """Files of tensors with the names and the layout of a Hugging Face checkpoint."""
 
     def __init__(self, headers: dict[str, tuple[tuple[int, ...], str]]) -> None:
@@ -78,7 +106,7 @@ class StoredWeights(ABC):
 
     def check(self, model: CausalLM) -> None:
         """Raise unless the files hold exactly the weights of a described model."""
-        tensors: list[Tensor] = jax.tree.leaves(model)
+        tensors = stored_tensors(model)
         for tensor in tensors:
             if tensor.name not in self._headers:
                 raise InputError(f"the checkpoint lacks {tensor.name}, which config.json implies")
@@ -99,10 +127,10 @@ class StoredWeights(ABC):
             elif not name.endswith("rotary_emb.inv_freq"):
                 raise InputError(f"the checkpoint holds {name}, for which config.json has no place")
 
-    def dtype(self, tensor: Tensor) -> np.dtype:
+    def _stored_type(self, tensor: Tensor) -> np.dtype:
         return np.dtype(_FLOAT_TYPES[self._headers[tensor.name][1]])
 
-    def read(self, tensor: Tensor, part: Part) -> np.ndarray:
+    def _read_stored(self, tensor: Tensor, part: Part) -> np.ndarray:
         array = self._read(tensor.name, part[::-1] if tensor.transposed else part)
         return array.T if tensor.transposed else array
 
@@ -136,22 +164,22 @@ class Checkpoint(StoredWeights):
             return tensors.get_slice(name)[part]
 
 
-class DummyWeights:
+class DummyWeights(Weights):
     """Random bfloat16 weights, cut from one block of noise so that billions come quickly."""
 
     def __init__(self, seed: int) -> None:
         noise = np.random.default_rng(seed % 2**64).standard_normal(1_000_003, np.float32)
         self._noise = (0.02 * noise).astype(jnp.bfloat16)
 
-    def dtype(self, tensor: Tensor) -> np.dtype:
+    def _stored_type(self, tensor: Tensor) -> np.dtype:
         return self._noise.dtype
 
-    def read(self, tensor: Tensor, part: Part) -> np.ndarray:
+    def _read_stored(self, tensor: Tensor, part: Part) -> np.ndarray:
         if tensor.name.endswith("norm.weight"):
             return np.ones(tensor.shape, self._noise.dtype)[part]
         # The noise repeats through the tensor, row after row. Only the part's rows are made.
         width, period = tensor.shape[-1], len(self._noise)
-        rows = np.arange(tensor.shape[0])[part[0]] if part[1:] else 0
+        rows = np.arange(math.prod(tensor.shape[:-1])).reshape(tensor.shape[:-1])[part[:-1]]
         starts = (rows * width - zlib.crc32(tensor.name.encode())) % period
         windows = sliding_window_view(np.resize(self._noise, period + width), width)
         return np.require(windows[starts, part[-1]], requirements="W")

@@ -58,6 +58,8 @@ class Loader:
     def _held_type(self, leaf: Leaf) -> np.dtype:
         """A CPU keeps bfloat16 weights narrow and widens them at each use, to read less."""
         tensors = leaf.tensors if isinstance(leaf, Stacked) else [leaf]
+        if held := next((tensor.held for tensor in tensors if tensor.held), None):
+            return jnp.dtype(held)
         narrow = all(self.weights.dtype(tensor) == jnp.bfloat16 for tensor in tensors)
         on_cpu = self.mesh.device.platform == "cpu"
         return np.dtype(jnp.bfloat16 if narrow and on_cpu else self.dtype)

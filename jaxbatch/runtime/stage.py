@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbatch.models.axes import Dimension
+from jaxbatch.models.experts import pick_layer
 from jaxbatch.models.layers import DecoderLayer
 from jaxbatch.models.weights import Tensor
 from jaxbatch.runtime.mesh import Place
@@ -113,8 +114,7 @@ class Stages:
         def apply(kind: int, index: Any, real: Any, x: Any, pools: Pools) -> tuple[Any, Pools]:
             structure, store = self.kinds[kind]
             stack, within = (index, 0) if self.unrolled else (0, index)
-            pick = partial(lax.dynamic_index_in_dim, index=within, keepdims=False)
-            layer = jax.tree.unflatten(structure, map(pick, self.weights[store][stack]))
+            layer = pick_layer(jax.tree.unflatten(structure, self.weights[store][stack]), within)
             y, pool = run_layer(layer, index, real, x, pools[store])
             if real is not True:
                 y = jax.tree.map(partial(jnp.where, real), y, x)

@@ -1,5 +1,6 @@
 """The jitted step: each stage takes over a micro-batch, and runs its layers on it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jaxbatch.kernels.attention import (
 from jaxbatch.models.causal_lm import Ends
 from jaxbatch.models.layers import Context, DecoderLayer
 from jaxbatch.runtime import vocabulary
+from jaxbatch.runtime.dispatch import dispatch
 from jaxbatch.runtime.mesh import divided
 from jaxbatch.runtime.packing import MicroBatch
 from jaxbatch.runtime.stage import Pool, Pools, Stages
@@ -109,4 +111,5 @@ class PagedRun:
             pool.update(read)
             return out
 
-        return Context(self._rotation, attend, lambda part: lax.psum(part, divided("tensor")))
+        total = partial(lax.psum, axis_name=divided("tensor"))
+        return Context(self._rotation, attend, total, partial(dispatch, self._real & writes))

@@ -1,0 +1,122 @@
+"""The gated MLPs of routed experts, as products over rows that are sorted by expert.
+
+A *pair* is a token and one expert that it chose. Every pair is computed, however many choose
+the same expert, and its result depends on no other pair.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbatch.kernels.matmul import precision_for, project, swiglu, widen
+
+# The rows that a CPU multiplies at once: for each expert, the smallest size that takes all of its.
+_TILES = (2, 8, 16, 24, 32, 64, 128)
+
+
+class Matrices(NamedTuple):
+    """One projection of many experts."""
+
+    values: jax.Array  # [stacked experts, inputs, outputs]
+    scales: jax.Array | None = None  # [stacked experts, input blocks, output blocks] see `widen`
+
+
+class Experts(NamedTuple):
+    """`count` experts from `first` on, within stacks that may hold other layers' too.
+
+    Slicing a layer out of the stacks first would copy all of its experts, active or not.
+    """
+
+    gate: Matrices
+    up: Matrices
+    down: Matrices
+    first: jax.Array | int
+    count: int
+    limit: float | None = None  # see `swiglu`
+
+
+def mix_experts(
+    x: jax.Array,  # [tokens, width]
+    choices: jax.Array,  # [tokens, active] A choice outside of [0, count) adds and costs nothing.
+    shares: jax.Array,  # [tokens, active] float32
+    experts: Experts,
+) -> jax.Array:  # [tokens, width] float32
+    """The sum of each token's experts' outputs, weighted by their shares."""
+    chosen = (choices >= 0) & (choices < experts.count)
+    pairs = jnp.where(chosen, choices, experts.count).ravel()
+    order = jnp.argsort(pairs)
+    sizes = jnp.bincount(pairs, length=experts.count + 1)[:-1]
+
+    # Only arrays pass through a derivative's rule.
+    def with_arrays(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        return lambda rows, sizes, arrays: function(rows, sizes, Experts(*arrays, *experts[4:]))
+
+    looped, ragged = with_arrays(_looped), with_arrays(_ragged)
+    grouped = jax.custom_jvp(
+        lambda *args: lax.platform_dependent(*args, cpu=looped, default=ragged)
+    )
+    grouped.defjvp(partial(jax.jvp, ragged))  # a loop of unknown length has no reverse derivative
+    out = grouped(x[order // choices.shape[1]], sizes, experts[:4])
+
+    places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+    weighted = out[places.reshape(choices.shape)] * shares[..., None]
+    return jnp.where(chosen[..., None], weighted, 0).sum(1)
+
+
+def _ragged(
+    rows: jax.Array,  # [pairs, width] sorted by expert
+    sizes: jax.Array,  # [count] the rows of each expert
+    experts: Experts,
+) -> jax.Array:  # [pairs, width] float32, and anything after the last expert's rows
+    """With no loop, since a GPU would wait for the host in each pass."""
+    if len(rows) < experts.count:  # then most experts need not be read
+        active = jnp.argsort(sizes == 0)[: len(rows)]
+    else:
+        active = jnp.arange(experts.count)
+
+    def multiply(x: jax.Array, matrices: Matrices) -> jax.Array:
+        own = jax.tree.map(lambda stack: stack[experts.first + active], matrices)
+        weights = widen(*own, x.dtype).astype(x.dtype)
+        return lax.ragged_dot(x, weights, sizes[active], precision_for(x), jnp.float32)
+
+    return _mlp(rows, multiply, experts)
+
+
+def _looped(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
+    """As `_ragged`, which a CPU would run as every row times every expert."""
+    tiles = [tile for tile in _TILES if tile < len(rows)]
+    tiles = list(_TILES[: len(tiles) + 1])
+    ends, largest = sizes.cumsum(), tiles[-1]
+    rows = jnp.pad(rows, ((0, largest), (0, 0)))
+
+    def run_tile(tile: int, expert: jax.Array, start: jax.Array, out: jax.Array) -> jax.Array:
+        def multiply(x: jax.Array, matrices: Matrices) -> jax.Array:
+            pick = partial(lax.dynamic_index_in_dim, index=experts.first + expert, keepdims=False)
+            return project(x, *jax.tree.map(pick, matrices))
+
+        y = _mlp(lax.dynamic_slice_in_dim(rows, start, tile), multiply, experts)
+        # What a tile computes past its expert's rows, the next one overwrites.
+        return lax.dynamic_update_slice_in_dim(out, y, start, 0)
+
+    def advance(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        start, out = carry
+        expert = (ends <= start).sum()
+        size = jnp.minimum(ends[expert] - start, largest)
+        branches = [partial(run_tile, tile) for tile in tiles]
+        return start + size, lax.switch(
+            (jnp.array(tiles) < size).sum(), branches, expert, start, out
+        )
+
+    empty = jnp.int32(0), jnp.zeros(rows.shape, jnp.float32)
+    return lax.while_loop(lambda carry: carry[0] < ends[-1], advance, empty)[1][:-largest]
+
+
+def _mlp(
+    x: jax.Array, multiply: Callable[[jax.Array, Matrices], jax.Array], experts: Experts
+) -> jax.Array:
+    hidden = swiglu(multiply(x, experts.gate), multiply(x, experts.up), experts.limit)
+    return multiply(hidden.astype(x.dtype), experts.down)

@@ -1,0 +1,24 @@
+"""Mixtral: Mistral with experts in every layer."""
+
+from typing import Any
+
+from jaxbatch.models.causal_lm import CausalLM
+from jaxbatch.models.experts import RoutedExperts, Router, SparseMLP
+from jaxbatch.models.layers import Attention, DecoderLayer
+
+_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+
+
+class Mixtral(CausalLM):
+    model_type = "mixtral"
+    architecture = "MixtralForCausalLM"
+
+    def layer(self, config: Any, index: int) -> DecoderLayer:
+        width, count = config.hidden_size, config.num_local_experts
+        router = Router(width, count, config.num_experts_per_tok, normalise=True)
+        mlp = SparseMLP(router, RoutedExperts(count, width, config.intermediate_size))
+        return DecoderLayer(config, Attention(config, window=config.sliding_window), mlp)
+
+    @staticmethod
+    def tensor_name(path: tuple[str | int, ...]) -> str:
+        return CausalLM.tensor_name(tuple(_NAMES.get(str(key), key) for key in path))

@@ -1,0 +1,25 @@
+"""Qwen3-MoE: Qwen3 with experts in some or all layers."""
+
+from typing import Any
+
+from jaxbatch.errors import InputError
+from jaxbatch.models.causal_lm import CausalLM
+from jaxbatch.models.experts import RoutedExperts, Router, SparseMLP
+from jaxbatch.models.layers import Attention, DecoderLayer, GatedMLP
+
+
+class Qwen3Moe(CausalLM):
+    model_type = "qwen3_moe"
+    architecture = "Qwen3MoeForCausalLM"
+
+    def layer(self, config: Any, index: int) -> DecoderLayer:
+        bias, window = config.attention_bias, config.sliding_window
+        attention = Attention(config, qkv_bias=bias, out_bias=bias, qk_norm=True, window=window)
+        width, count, step = config.hidden_size, config.num_experts, config.decoder_sparse_step
+        if step < 1:
+            raise InputError(f"config.json sets decoder_sparse_step={step}, which must be positive")
+        if count == 0 or (index + 1) % step or index in config.mlp_only_layers:
+            return DecoderLayer(config, attention, GatedMLP(width, config.intermediate_size))
+        router = Router(width, count, config.num_experts_per_tok, config.norm_topk_prob)
+        experts = RoutedExperts(count, width, config.moe_intermediate_size)
+        return DecoderLayer(config, attention, SparseMLP(router, experts))
