@@ -1,0 +1,53 @@
+"""Manifold-constrained hyper-connections (mHC): a residual connection of several streams."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbatch.kernels.matmul import project
+
+
+class Mixing(NamedTuple):
+    norm_epsilon: float
+    epsilon: float
+    iterations: int  # of Sinkhorn's normalisation
+
+
+def connect(
+    block: Callable[[jax.Array], jax.Array],  # from [..., width] to the same
+    x: jax.Array,  # [..., streams, width]
+    projection: jax.Array,  # [streams * width, (2 + streams) * streams]
+    bias: jax.Array,  # [(2 + streams) * streams]
+    scales: jax.Array,  # [3]
+    mixing: Mixing,
+) -> jax.Array:  # [..., streams, width]
+    """The streams decide how much of each the block reads, how much of its output each takes, and
+    how they mix among themselves."""
+    *leading, streams, _ = x.shape
+    wide = x.astype(jnp.float32)
+    flat = wide.reshape(*leading, -1)
+    norm = lax.rsqrt(jnp.mean(flat * flat, -1, keepdims=True) + mixing.norm_epsilon)
+    scales = scales[jnp.minimum(jnp.arange(len(bias)) // streams, 2)]
+    logits = project(flat, projection) * norm * scales + bias
+    reads, writes, mixes = jnp.split(logits[..., None], [streams, 2 * streams], axis=-2)
+
+    read = ((jax.nn.sigmoid(reads) + mixing.epsilon) * wide).sum(-2)
+    out = 2 * jax.nn.sigmoid(writes) * block(read.astype(x.dtype))[..., None, :]
+    mixes = _doubly_stochastic(mixes.reshape(*leading, streams, streams), mixing)
+    # A sum over so few streams fuses with the rest, and a matrix product would not.
+    for source in range(streams):
+        out += mixes[..., source, :, None] * wide[..., source, None, :]
+    return out.astype(x.dtype)
+
+
+def _doubly_stochastic(logits: jax.Array, mixing: Mixing) -> jax.Array:  # [..., from, to]
+    def normalised(matrix: jax.Array, axis: int) -> jax.Array:
+        return matrix / (matrix.sum(axis, keepdims=True) + mixing.epsilon)
+
+    first = normalised(jax.nn.softmax(logits) + mixing.epsilon, -2)
+    return lax.fori_loop(
+        1, mixing.iterations, lambda _, m: normalised(normalised(m, -1), -2), first
+    )
