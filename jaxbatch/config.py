@@ -87,6 +87,8 @@ class EngineConfig(Options):
     """Devices that share each stage's matrices and heads."""
     data_parallel_size: Integer = Field(default=1, ge=1)
     """Replicas of the model behind one queue. Each has max_num_seqs seats and num_pages pages."""
+    enable_expert_parallel: bool = False
+    """Divide whole experts over the tensor and data axes, not each expert over the tensor axis."""
     enable_prefill_overlap: bool = True
     """With tensor parallelism, run a large prefill as two halves that hide each other's sums."""
     prefill_overlap_tokens: Integer = Field(default=1024, ge=2)

@@ -5,8 +5,9 @@ the same expert, and its result depends on no other pair.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,9 @@ class Matrices(NamedTuple):
     scales: jax.Array | None = None  # [stacked experts, input blocks, output blocks] see `widen`
 
 
-class Experts(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Experts:
     """`count` experts from `first` on, within stacks that may hold other layers' too.
 
     Slicing a layer out of the stacks first would copy all of its experts, active or not.
@@ -35,8 +38,8 @@ class Experts(NamedTuple):
     up: Matrices
     down: Matrices
     first: jax.Array | int
-    count: int
-    limit: float | None = None  # see `swiglu`
+    count: int = field(metadata={"static": True})
+    limit: float | None = field(default=None, metadata={"static": True})  # see `swiglu`
 
 
 def mix_experts(
@@ -50,28 +53,28 @@ def mix_experts(
     pairs = jnp.where(chosen, choices, experts.count).ravel()
     order = jnp.argsort(pairs)
     sizes = jnp.bincount(pairs, length=experts.count + 1)[:-1]
-
-    # Only arrays pass through a derivative's rule.
-    def with_arrays(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        return lambda rows, sizes, arrays: function(rows, sizes, Experts(*arrays, *experts[4:]))
-
-    looped, ragged = with_arrays(_looped), with_arrays(_ragged)
-    grouped = jax.custom_jvp(
-        lambda *args: lax.platform_dependent(*args, cpu=looped, default=ragged)
-    )
-    grouped.defjvp(partial(jax.jvp, ragged))  # a loop of unknown length has no reverse derivative
-    out = grouped(x[order // choices.shape[1]], sizes, experts[:4])
-
+    out = _grouped(x[order // choices.shape[1]], sizes, experts)
     places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
     weighted = out[places.reshape(choices.shape)] * shares[..., None]
     return jnp.where(chosen[..., None], weighted, 0).sum(1)
 
 
-def _ragged(
+@jax.custom_jvp
+def _grouped(
     rows: jax.Array,  # [pairs, width] sorted by expert
     sizes: jax.Array,  # [count] the rows of each expert
     experts: Experts,
 ) -> jax.Array:  # [pairs, width] float32, and anything after the last expert's rows
+    return lax.platform_dependent(rows, sizes, experts, cpu=_looped, default=_ragged)
+
+
+@_grouped.defjvp
+def _derivative(arguments: Any, tangents: Any) -> Any:
+    """A loop of unknown length has no reverse derivative."""
+    return jax.jvp(_ragged, arguments, tangents)
+
+
+def _ragged(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
     """With no loop, since a GPU would wait for the host in each pass."""
     if len(rows) < experts.count:  # then most experts need not be read
         active = jnp.argsort(sizes == 0)[: len(rows)]
@@ -80,14 +83,14 @@ def _ragged(
 
     def multiply(x: jax.Array, matrices: Matrices) -> jax.Array:
         own = jax.tree.map(lambda stack: stack[experts.first + active], matrices)
-        weights = widen(*own, x.dtype).astype(x.dtype)
+        weights = widen(own.values, own.scales, x.dtype).astype(x.dtype)
         return lax.ragged_dot(x, weights, sizes[active], precision_for(x), jnp.float32)
 
     return _mlp(rows, multiply, experts)
 
 
 def _looped(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
-    """As `_ragged`, which a CPU would run as every row times every expert."""
+    """A CPU would run `ragged_dot` as every row times every expert."""
     tiles = [tile for tile in _TILES if tile < len(rows)]
     tiles = list(_TILES[: len(tiles) + 1])
     ends, largest = sizes.cumsum(), tiles[-1]

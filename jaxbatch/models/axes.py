@@ -13,8 +13,22 @@ class Axis:
     unit: int = 1
 
 
-Dimension = int | Axis  # a plain number is whole on every device
+@dataclass(frozen=True)
+class Blocks:
+    """An entry for each `size` entries of another dimension, as the scales of a matrix have."""
+
+    of: int | Axis
+    size: int
+
+
+Dimension = int | Axis | Blocks  # a plain number is whole on every device
+
+
+def full_size(dimension: Dimension) -> int:
+    if isinstance(dimension, Blocks):
+        return -(-full_size(dimension.of) // dimension.size)
+    return dimension.count * dimension.unit if isinstance(dimension, Axis) else dimension
 
 
 def full_shape(dimensions: tuple[Dimension, ...]) -> tuple[int, ...]:
-    return tuple(d.count * d.unit if isinstance(d, Axis) else d for d in dimensions)
+    return tuple(map(full_size, dimensions))

@@ -45,8 +45,11 @@ def convert_model(
 
         weights = source.weights(described, config.seed if config.load_format == "dummy" else None)
         dtype = None if config.dtype == "auto" else jnp.dtype(config.dtype)
-        tensors = stored_tensors(described)
-        _save({t.name: _Unread(t, weights, dtype or weights.dtype(t)) for t in tensors}, folder)
+        tree = {
+            t.name: _Unread(t, weights, dtype if dtype and not t.held else weights.dtype(t))
+            for t in stored_tensors(described)
+        }
+        _save(tree, folder)
 
         files = sorted(file for file in (folder / ORBAX).rglob("*") if file.is_file())
         sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from jaxbatch.errors import InputError
-from jaxbatch.models.weights import Part, StoredWeights
+from jaxbatch.models.weights import FP8, Part, StoredWeights
 
-_TYPE_NAMES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+_TYPE_NAMES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", FP8: "F8_E4M3"}
 
 
 def array_spec(folder: Path) -> dict[str, Any]:

@@ -167,3 +167,14 @@ class SharedAndRoutedExperts(SparseMLP):
             RoutedExperts(config.n_routed_experts, width, inner, limit),
             GatedMLP(width, inner * config.n_shared_experts, limit=limit),
         )
+
+
+def sparse_mlps(model: nnx.Module) -> list[SparseMLP]:
+    return [module for _, module in nnx.iter_modules(model) if isinstance(module, SparseMLP)]
+
+
+def spread_experts(model: nnx.Module) -> None:
+    if not (modules := sparse_mlps(model)):
+        raise InputError("enable_expert_parallel=True, but the model has no experts: drop it")
+    for module in modules:
+        module.experts.spread()

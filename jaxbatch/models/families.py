@@ -18,7 +18,7 @@ FAMILIES = {
 }
 
 # Keys that every family reads, though not every config class declares them.
-_SHARED_KEYS = {"head_dim", "partial_rotary_factor", "torch_dtype"}
+_SHARED_KEYS = {"head_dim", "partial_rotary_factor", "quantization_config", "torch_dtype"}
 # Keys that say nothing about the forward pass. So do those that begin with "_" or "unsloth".
 _METADATA_KEYS = {
     "attn_implementation",
@@ -43,6 +43,7 @@ _SIZES = (
     "vocab_size",
     "hidden_size",
     "intermediate_size",
+    "moe_intermediate_size",
     "num_hidden_layers",
     "num_attention_heads",
     "num_key_value_heads",

@@ -1,6 +1,8 @@
 """Opens a model by name: its config, its empty module and the source of its weights."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -8,8 +10,10 @@ import jax.numpy as jnp
 
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.models.converted import Converted
+from jaxbatch.models.experts import spread_experts
 from jaxbatch.models.families import parse_config
 from jaxbatch.models.folder import ModelFolder
+from jaxbatch.models.fp8 import BlockScaling
 from jaxbatch.models.weights import Checkpoint, DummyWeights, Weights, describe
 
 
@@ -18,6 +22,7 @@ class ModelSource:
     folder: ModelFolder
     family: type[CausalLM]
     config: Any  # transformers' config object
+    scaling: BlockScaling | None = None
 
     @classmethod
     def open(
@@ -25,7 +30,9 @@ class ModelSource:
     ) -> "ModelSource":
         folder = ModelFolder.open(model, revision)
         folder.converted_sizes()  # a newer format is refused before its config is interpreted
-        return cls(folder, *parse_config(folder.read_json("config.json"), overrides or {}))
+        values, overrides = folder.read_json("config.json"), overrides or {}
+        scaling = BlockScaling.parse((values | overrides).get("quantization_config"))
+        return cls(folder, *parse_config(values, overrides), scaling)
 
     def eos_token_ids(self) -> frozenset[int]:
         named = [self.config.eos_token_id]
@@ -34,16 +41,33 @@ class ModelSource:
         ids = [i for entry in named for i in (entry if isinstance(entry, list) else [entry])]
         return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < self.config.vocab_size)
 
-    def describe(self, dtype: jnp.dtype) -> CausalLM:
+    def describe(self, dtype: jnp.dtype, expert_parallel: bool = False) -> CausalLM:
         """The module for activations of `dtype`, with a `Tensor` in place of each array."""
-        return describe(self.family(self.config, dtype))
+        model = self.family(self.config, dtype)
+        if expert_parallel:
+            spread_experts(model)
+        if self.scaling:
+            self.scaling.apply(model, self._tensor_names())
+        return describe(model)
+
+    def _tensor_names(self) -> Iterable[str] | None:
+        """The checkpoint's, if they are known without downloading its weights."""
+        folder, index = self.folder, "model.safetensors.index.json"
+        if (sizes := folder.converted_sizes()) is not None:
+            return [Path(file).parent.name for file in sizes]
+        if (whole := folder.path / "model.safetensors").exists():
+            return Checkpoint([whole]).names
+        names = (
+            folder.read_json(index).get("weight_map") if (folder.path / index).exists() else None
+        )
+        return names if isinstance(names, dict) else None
 
     def weights(self, described: CausalLM, dummy_seed: int | None = None) -> Weights:
         if dummy_seed is not None:
             return DummyWeights(dummy_seed)
         arrays = self.folder.converted_arrays()
         checkpoint = Checkpoint(self.folder.weight_files()) if arrays is None else Converted(arrays)
-        checkpoint.check(described)
+        checkpoint.check(described, self.scaling.block if self.scaling else None)
         return checkpoint
 
     def fingerprint(self) -> dict[str, Any]:
@@ -53,8 +77,8 @@ class ModelSource:
         return {f"the model's {key}": value for key, value in values if not key.startswith(ignored)}
 
     def load(self, dtype: jnp.dtype) -> CausalLM:
-        """The whole module, for use without the engine."""
-        described = self.describe(dtype)
+        """The whole module, for use without the engine. FP8 matrices are widened, once."""
+        described = describe(self.family(self.config, dtype))
         weights = self.weights(described)
         return jax.tree.map(
             lambda t: jnp.asarray(weights.read(t, t.whole), t.held or dtype), described

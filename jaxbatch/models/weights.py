@@ -1,6 +1,7 @@
 """Where weights come from: safetensors files, or a seed."""
 
 import hashlib
+import json
 import math
 import zlib
 from abc import ABC, abstractmethod
@@ -16,10 +17,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 from safetensors import SafetensorError, safe_open
 
 from jaxbatch.errors import InputError
-from jaxbatch.models.axes import Dimension, full_shape
+from jaxbatch.models.axes import Blocks, Dimension, full_shape
 from jaxbatch.models.causal_lm import CausalLM
+from jaxbatch.models.spellings import Entry, Header, entries, plain_name
 
+FP8 = "float8_e4m3fn"
+SCALES = "_scale_inv"  # after an FP8 matrix's name. Despite the name, they multiply.
+_FP8_NAME = "F8_E4M3"
 _FLOAT_TYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
+_READABLE_TYPES = _FLOAT_TYPES | {_FP8_NAME: jnp.float8_e4m3fn}
 
 Part = tuple[slice, ...]  # of a tensor, in the model's layout: in bounds, not empty, with step 1
 
@@ -99,27 +105,32 @@ def corner_hash(described: CausalLM, weights: Weights) -> str:
 
 
 class StoredWeights(Weights):
-    """Files of tensors with the names and the layout of a Hugging Face checkpoint."""
+    """Files of tensors with the names and the layout of a Hugging Face checkpoint.
 
-    def __init__(self, headers: dict[str, tuple[tuple[int, ...], str]]) -> None:
-        self._headers = headers  # shape and type, by name
+    An FP8 matrix is read as it is if the model holds it so, and otherwise times its scales.
+    """
 
-    def check(self, model: CausalLM) -> None:
-        """Raise unless the files hold exactly the weights of a described model."""
-        tensors = stored_tensors(model)
-        for tensor in tensors:
-            if tensor.name not in self._headers:
-                raise InputError(f"the checkpoint lacks {tensor.name}, which config.json implies")
-            shape, dtype = self._headers[tensor.name]
-            if shape != (expected := tensor.stored_shape):
-                raise InputError(f"{tensor.name} is {shape}, but config.json implies {expected}")
-            if dtype not in _FLOAT_TYPES:
-                raise InputError(
-                    f"{tensor.name} is {dtype}; only BF16, F16 and F32 are implemented"
-                )
-        for name in sorted(self._headers.keys() - {tensor.name for tensor in tensors}):
+    def __init__(self, headers: dict[str, Header]) -> None:
+        self._entries = entries(headers)
+        self._block: tuple[int, int] | None = None
+
+    def check(self, model: CausalLM, block: tuple[int, int] | None = None) -> None:
+        """Raise unless the files hold exactly the weights of a described model.
+
+        `block` is the outputs and inputs that share a scale, if the config allows FP8.
+        """
+        self._block, unused = block, dict(self._entries)
+        for tensor in stored_tensors(model):
+            self._check(tensor)
+            unused.pop(plain_name(tensor.name), None)
+            if self._entry(tensor).dtype == _FP8_NAME:
+                self._check(scales := self._scales(tensor))
+                unused.pop(plain_name(scales.name), None)
+        for name in sorted(entry.name for entry in unused.values()):
             if name == "lm_head.weight":  # some tied checkpoints store the table twice
-                if not np.array_equal(self._read(name), self._read("model.embed_tokens.weight")):
+                if unused[name].dtype not in _FLOAT_TYPES or not np.array_equal(
+                    self._read(name), self._read("model.embed_tokens.weight")
+                ):
                     raise InputError(
                         "config.json ties lm_head.weight to the embedding, but they differ: "
                         "pass hf_overrides={'tie_word_embeddings': False}"
@@ -127,11 +138,49 @@ class StoredWeights(Weights):
             elif not name.endswith("rotary_emb.inv_freq"):
                 raise InputError(f"the checkpoint holds {name}, for which config.json has no place")
 
+    def _check(self, tensor: Tensor) -> None:
+        if plain_name(tensor.name) not in self._entries:
+            raise InputError(f"the checkpoint lacks {tensor.name}, which config.json implies")
+        name, shape, dtype, _, first_row = self._entry(tensor)
+        if shape != (expected := tensor.stored_shape):
+            raise InputError(f"{tensor.name} is {shape}, but config.json implies {expected}")
+        if dtype == _FP8_NAME and self._block and len(shape) == 2 and not name.endswith(SCALES):
+            if first_row % self._block[0]:
+                raise InputError(
+                    f"a block of {name} spans the gate and the up-projection, which is not "
+                    "implemented: save the checkpoint with a tensor for each expert"
+                )
+        elif tensor.held == FP8:
+            raise InputError(f"{tensor.name} is {dtype}, but quantization_config implies FP8")
+        elif dtype not in _FLOAT_TYPES:
+            raise InputError(
+                f"{tensor.name} is {dtype}; only BF16, F16 and F32 are implemented, "
+                f"and {_FP8_NAME} for matrices if config.json has a quantization_config"
+            )
+
+    def _entry(self, tensor: Tensor) -> Entry:
+        return self._entries[plain_name(tensor.name)]
+
+    def _scales(self, tensor: Tensor) -> Tensor:
+        """Of an FP8 matrix, in the files' layout."""
+        sizes = zip(tensor.stored_shape, self._block or ())
+        return Tensor(tensor.name + SCALES, tuple(Blocks(*pair) for pair in sizes))
+
     def _stored_type(self, tensor: Tensor) -> np.dtype:
-        return np.dtype(_FLOAT_TYPES[self._headers[tensor.name][1]])
+        if (dtype := self._entry(tensor).dtype) == _FP8_NAME:
+            return jnp.dtype(FP8 if tensor.held == FP8 else "float32")
+        return np.dtype(_FLOAT_TYPES[dtype])
 
     def _read_stored(self, tensor: Tensor, part: Part) -> np.ndarray:
-        array = self._read(tensor.name, part[::-1] if tensor.transposed else part)
+        entry, part = self._entry(tensor), part[::-1] if tensor.transposed else part
+        array = self._read(entry.name, entry.locate(part))
+        array = array if entry.expert is None else array[0]
+        if entry.dtype == _FP8_NAME and tensor.held != FP8:
+            scales = self._scales(tensor)
+            blocks = (
+                np.arange(s.start, s.stop) // size for s, size in zip(part, self._block or ())
+            )
+            array = array.astype(np.float32) * self.read(scales, scales.whole)[np.ix_(*blocks)]
         return array.T if tensor.transposed else array
 
     @abstractmethod
@@ -143,43 +192,54 @@ class Checkpoint(StoredWeights):
     """Safetensors files. Only their headers are read until a tensor is asked for."""
 
     def __init__(self, files: list[Path]) -> None:
-        self._files: dict[str, Path] = {}
-        headers = {}
+        self._places: dict[str, tuple[Path, int, Header]] = {}  # with the offset of its bytes
         for file in files:
             try:
-                with safe_open(file, "numpy") as tensors:
-                    for name in tensors.keys():  # noqa: SIM118 (not a mapping)
-                        header = tensors.get_slice(name)
-                        headers[name] = tuple(header.get_shape()), header.get_dtype()
-                        self._files[name] = file
+                safe_open(file, "numpy")  # validates the header against the file's size
+                with file.open("rb") as stream:
+                    header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+                    start = stream.tell()
             except (SafetensorError, OSError) as error:
                 raise InputError(
                     f"{file} is truncated or corrupt ({error}): download or copy it again"
                 ) from None
-        super().__init__(headers)
+            header.pop("__metadata__", None)
+            for name, found in header.items():
+                offset = start + found["data_offsets"][0]
+                self._places[name] = file, offset, (tuple(found["shape"]), found["dtype"])
+        super().__init__({name: place[2] for name, place in self._places.items()})
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._places)
 
     def _read(self, name: str, part: Part = (slice(None),)) -> np.ndarray:
-        # Opened each time, so that the mapped file does not stay in the process's memory.
-        with safe_open(self._files[name], "numpy") as tensors:
-            return tensors.get_slice(name)[part]
+        # safetensors cannot give NumPy FP8, and would parse a long header for every expert.
+        # Mapped each time, so that the file does not stay in the process's memory.
+        file, offset, (shape, dtype) = self._places[name]
+        return np.array(np.memmap(file, _READABLE_TYPES[dtype], "r", offset, shape)[part])
 
 
 class DummyWeights(Weights):
-    """Random bfloat16 weights, cut from one block of noise so that billions come quickly."""
+    """Random bfloat16 or FP8 weights, cut from one block of noise so that billions come quickly."""
 
     def __init__(self, seed: int) -> None:
         noise = np.random.default_rng(seed % 2**64).standard_normal(1_000_003, np.float32)
         self._noise = (0.02 * noise).astype(jnp.bfloat16)
+        self._fp8_noise = noise.astype(jnp.dtype(FP8))  # its scales are 0.02
 
     def _stored_type(self, tensor: Tensor) -> np.dtype:
-        return self._noise.dtype
+        return (self._fp8_noise if tensor.held == FP8 else self._noise).dtype
 
     def _read_stored(self, tensor: Tensor, part: Part) -> np.ndarray:
         if tensor.name.endswith("norm.weight"):
             return np.ones(tensor.shape, self._noise.dtype)[part]
+        if tensor.name.endswith(SCALES):
+            return np.full(tensor.shape, 0.02, self._noise.dtype)[part]
+        noise = self._fp8_noise if tensor.held == FP8 else self._noise
         # The noise repeats through the tensor, row after row. Only the part's rows are made.
-        width, period = tensor.shape[-1], len(self._noise)
+        width, period = tensor.shape[-1], len(noise)
         rows = np.arange(math.prod(tensor.shape[:-1])).reshape(tensor.shape[:-1])[part[:-1]]
         starts = (rows * width - zlib.crc32(tensor.name.encode())) % period
-        windows = sliding_window_view(np.resize(self._noise, period + width), width)
+        windows = sliding_window_view(np.resize(noise, period + width), width)
         return np.require(windows[starts, part[-1]], requirements="W")

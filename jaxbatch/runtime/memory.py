@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 import psutil
 
 from jaxbatch.errors import InputError
+from jaxbatch.models.causal_lm import CausalLM
+from jaxbatch.models.experts import SparseMLP, sparse_mlps
+from jaxbatch.runtime.mesh import Mesh
+from jaxbatch.runtime.shards import block_shape
 
 # On a CPU the pool shares memory with everything else, so the default does not take it all.
 _CPU_POOL_BYTES = 1 << 30
@@ -18,6 +22,21 @@ class Footprint(NamedTuple):
     weight_bytes: int
     working_bytes: int  # the sampler's tables and the temporaries of the largest step
     page_bytes: int  # one page, in all layers
+
+
+def expert_bytes(model: CausalLM, mesh: Mesh, num_tokens: int, itemsize: int) -> int:
+    """An upper estimate of the temporaries of one layer's routed experts."""
+
+    def of(mlp: SparseMLP) -> int:
+        count, width, inner = block_shape(mlp.experts.gate_proj.weight.dimensions, mesh.sizes)
+        pairs = num_tokens * mlp.gate.active * (mesh.sizes.replica if mlp.experts.is_spread else 1)
+        rows = 4 * pairs * 3 * (width + inner)
+        if mesh.device.platform == "cpu":
+            return rows
+        # XLA may copy the layer's matrices, and expand `ragged_dot` to every row for every expert.
+        return rows + itemsize * count * (3 * width * inner + pairs * max(width, inner))
+
+    return max(map(of, sparse_mlps(model)), default=0)
 
 
 def free_bytes(device: Any) -> int:

@@ -1,6 +1,5 @@
 """Settles what the config leaves open, before the weights are loaded."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +18,7 @@ from jaxbatch.plan import Capacity
 from jaxbatch.runtime import memory
 from jaxbatch.runtime.attention_choice import HeadShape, choose_attention
 from jaxbatch.runtime.devices import candidate_devices, choose_mesh
-from jaxbatch.runtime.loader import Loader, leaf_shape
+from jaxbatch.runtime.loader import Loader, narrowest_blocks, size_of
 from jaxbatch.runtime.mesh import Mesh, Place
 from jaxbatch.runtime.packing import bucket_sizes
 from jaxbatch.runtime.page_layout import PageLayout
@@ -49,7 +48,7 @@ class Setup:
         on_cpu = candidates[0].platform == "cpu"
         auto = "float32" if on_cpu or "float32" in str(shape.dtype) else "bfloat16"
         dtype = jnp.dtype(auto if config.dtype == "auto" else config.dtype)
-        model = source.describe(dtype)
+        model = source.describe(dtype, config.enable_expert_parallel)
         layers = choose_layers(model) if choose_layers else range(len(model.layers))
         mesh = choose_mesh(config, candidates, model, len(layers))
         capacity = _capacity(config, model, mesh)
@@ -69,12 +68,12 @@ class Setup:
 
         def pages_that_fit(weight_bytes: int) -> int:
             working = _working_bytes(shape, mesh.sizes, capacity)
+            working += memory.expert_bytes(model, mesh, capacity.buckets[-1], dtype.itemsize)
             footprint = memory.Footprint(weight_bytes, working, page_bytes)
             devices, share = list(mesh.local.values()), config.gpu_memory_utilization
             return memory.pages_that_fit(devices, share, footprint, config.num_pages or 1)
 
-        shapes = (leaf_shape(leaf, mesh.sizes) for leaf in jax.tree.leaves(described))
-        pages_that_fit(2 * sum(map(math.prod, shapes)))  # before any download
+        pages_that_fit(size_of(narrowest_blocks(described, mesh.sizes)))  # before any download
         weights = source.weights(model, config.seed if config.load_format == "dummy" else None)
         loader = Loader(weights, mesh, dtype)
         fitting = pages_that_fit(loader.device_bytes(described))
