@@ -104,6 +104,6 @@ class Scores(NamedTuple):
 
 
 class ChunkResult(NamedTuple):
-    token: int | None  # None unless the chunk samples
-    scores: Scores | None  # the token's, if the request asks for logprobs
+    tokens: list[int]  # what the sequence has gained: nothing unless the chunk samples
+    scores: list[Scores]  # one for each token, if the request asks for logprobs
     prompt_scores: list[Scores]  # one for each of the chunk's `scored`

@@ -43,7 +43,7 @@ llm = jaxbatch.LLM({MODEL!r}, dtype="float32", **bench.ENGINE_OPTIONS)
 llm.warmup()
 bench.time_workload(llm, bench.make_workload("mixed", {VOCAB_SIZE}))
 runtime = llm._engine.loop.runtime
-weights = runtime._ends.leaves + runtime._stages.leaves
+weights = runtime.forward.ends.leaves + runtime.forward.stages.leaves
 for held in (weights, jax.tree.leaves(runtime._state.pools)):
     print(sum(array.nbytes for array in held))
 print(next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if "VmHWM" in line))

@@ -200,15 +200,16 @@ class StepLoop:
         if self._trace:
             self._trace.record(step)
         for chunk, result in results:
-            self.scheduler.commit(chunk, result.token)
+            self.scheduler.commit(chunk, result)
             self._record(chunk.request.id, chunk.sample_index, result)
 
     def _record(self, request_id: int, index: int, result: ChunkResult) -> None:
         channel = self._channels[request_id]
-        if channel.transcript.samples[index].finish_reason is not None:
+        if (sample := channel.transcript.samples[index]).finish_reason is not None:
             return  # planned before the sample was known to have ended
-        self.generated_tokens += result.token is not None
-        if channel.record(index, result):
+        before, ended = len(sample.tokens), channel.record(index, result)
+        self.generated_tokens += len(sample.tokens) - before
+        if ended:
             self.scheduler.finish(request_id, index)
 
     def _reject(self, failures: dict[int, Unreachable]) -> None:

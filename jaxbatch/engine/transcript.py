@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 from jaxbatch.engine.detokenizer import Detokenizer, TokenBytes
 from jaxbatch.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
@@ -39,29 +40,12 @@ class Transcript:
 
     def record(self, index: int, result: ChunkResult) -> bool:
         """Add a chunk's result to an unfinished sample. True if that ends the sample."""
-        request, params, sample = self.request, self.request.params, self.samples[index]
+        request, params = self.request, self.request.params
         for scores in result.prompt_scores:
             target = request.prompt[len(self._prompt_logprobs)]
             self._prompt_logprobs.append(self._entry(target, scores, params.prompt_logprobs or 0))
-        if (token := result.token) is None:
-            return False
-
-        sample.tokens.append(token)
-        if params.logprobs is not None and result.scores is not None:
-            sample.logprobs.append(self._entry(token, result.scores, params.logprobs))
-        if token in request.stop_token_ids:
-            sample.finish("stop", token if token in params.stop_token_ids else None)
-            return True
-        if sample.detokenizer is not None:
-            piece, stop = sample.detokenizer.add(token, len(sample.tokens) > params.min_tokens)
-            sample.pieces.append(piece)
-            if stop is not None:
-                sample.finish("stop", stop)
-                return True
-        if len(sample.tokens) == request.max_tokens:
-            sample.finish("length")
-            return True
-        return False
+        pairs = zip_longest(result.tokens, result.scores)
+        return any(self._add(self.samples[index], *pair) for pair in pairs)
 
     def completion(self, index: int, start: int = 0) -> CompletionOutput:
         """A sample from its token `start` on."""
@@ -84,6 +68,25 @@ class Transcript:
             None if request.params.prompt_logprobs is None else list(self._prompt_logprobs),
             [self.completion(index) for index in range(len(self.samples))],
         )
+
+    def _add(self, sample: Sample, token: int, scores: Scores | None) -> bool:
+        request, params = self.request, self.request.params
+        sample.tokens.append(token)
+        if params.logprobs is not None and scores is not None:
+            sample.logprobs.append(self._entry(token, scores, params.logprobs))
+        if token in request.stop_token_ids:
+            sample.finish("stop", token if token in params.stop_token_ids else None)
+            return True
+        if sample.detokenizer is not None:
+            piece, stop = sample.detokenizer.add(token, len(sample.tokens) > params.min_tokens)
+            sample.pieces.append(piece)
+            if stop is not None:
+                sample.finish("stop", stop)
+                return True
+        if len(sample.tokens) == request.max_tokens:
+            sample.finish("length")
+            return True
+        return False
 
     def _entry(self, token: int, scores: Scores, num_top: int) -> dict[int, Logprob]:
         entry = {token: Logprob(scores.logprob, scores.rank, self._spell(token))}

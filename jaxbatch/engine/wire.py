@@ -31,8 +31,8 @@ def read_request(values: dict[str, Any]) -> Request:
 
 def read_result(values: list[Any]) -> ChunkResult:
     """A result is a tuple of tuples, so it is written as it is."""
-    token, scores, prompt_scores = values
-    return ChunkResult(token, scores and Scores(*scores), [Scores(*s) for s in prompt_scores])
+    tokens, *scores = values
+    return ChunkResult(tokens, *([Scores(*entry) for entry in own] for own in scores))
 
 
 class PlanStream:

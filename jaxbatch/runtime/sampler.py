@@ -1,56 +1,24 @@
-"""Turns the last layer's output into tokens, on the device.
-
-Sampling is a chain of small programs. The host leaves out the links that no row needs, so options
-add programs rather than multiply them, and the device never branches on data.
-"""
+"""Turns the last layer's output into tokens, on the device."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxbatch.kernels import sampling
 from jaxbatch.models.axes import Axis
-from jaxbatch.models.causal_lm import Ends
 from jaxbatch.plan import Chunk, ChunkResult, Plan, Plans, Scores
-from jaxbatch.runtime import vocabulary
-from jaxbatch.runtime.mesh import from_all_replicas
+from jaxbatch.runtime import draws
+from jaxbatch.runtime.draws import DeviceScores, Links
 from jaxbatch.runtime.packing import bucket_for, bucket_sizes
 from jaxbatch.runtime.penalties import SeatTables, adjust, seat_rows, set_seat
 from jaxbatch.runtime.programs import Flat, Programs
-from jaxbatch.runtime.rows import Rows, pack_rows, scored_rows
+from jaxbatch.runtime.rows import pack_rows, scored_rows
 from jaxbatch.runtime.shards import block_shape
 
 SCORE_ROWS = 64  # prompt tokens scored at a time, which bounds the memory of their logits
-
-DeviceScores = tuple[jax.Array, jax.Array, jax.Array, jax.Array]  # see `sampling.score`
-
-
-class Links(NamedTuple):
-    """Which parts of the chain a micro-batch needs."""
-
-    adjust: bool
-    random: bool
-    top_k: bool
-    top_p: bool
-    num_top: int | None  # logprobs to report beside the token's; None: not even that
-
-    @classmethod
-    def for_chunks(cls, chunks: list[Chunk]) -> "Links":
-        params = [chunk.request.params for chunk in chunks]
-        random = [p for p in params if p.temperature > 0]
-        return cls(
-            adjust=any(chunk.request.adjusts_logits for chunk in chunks),
-            random=bool(random),
-            top_k=any(p.top_k > 0 for p in random),
-            top_p=any(p.top_p < 1 for p in random),
-            num_top=max((p.logprobs for p in params if p.logprobs is not None), default=None),
-        )
 
 
 @dataclass(frozen=True)
@@ -73,9 +41,10 @@ class Sampled:
             scores = _on_host([self.scores] if self.scores else [], replica)
             prompt_scores = _on_host(self.prompt_scores, replica)
             for chunk in plan.chunks:
-                token, own = (next(tokens), next(scores, None)) if chunk.samples else (None, None)
+                sampled = list(islice(tokens, chunk.samples))
+                own = list(islice(scores, chunk.samples))
                 scored = list(islice(prompt_scores, len(chunk.scored)))
-                results.append((chunk, ChunkResult(token, own, scored)))
+                results.append((chunk, ChunkResult(sampled, own, scored)))
         return results
 
 
@@ -95,6 +64,7 @@ class Sampler:
         processed_logprobs: bool,
     ) -> None:
         self._run, self._mesh, self._ends = programs.run, programs.mesh, ends
+        self._programs = programs
         self._buckets = bucket_sizes(num_seats)
         self._num_seats, self._vocab_size = num_seats, vocab_size
         self._top_sizes = (1, min(max_logprobs, vocab_size))
@@ -146,25 +116,20 @@ class Sampler:
     def _sample(
         self, activations: jax.Array, rows: Any, links: Links
     ) -> tuple[jax.Array, DeviceScores | None]:
-        logits, rows = self._run(_head, self._ends, activations, rows)
+        logits, rows = self._run(draws.head, self._ends, activations, rows)
         raw = logits
         if links.adjust:
             logits, self.tables = self._run(
                 adjust, logits, rows, self.tables, self.last_tokens, donate=(2,)
             )
-        if links.random:
-            logits = self._run(_temper, logits, rows)
-        if links.top_k:
-            logits = self._run(_top_k, logits, rows, donate=(0,))
-        if links.top_p:
-            logits = self._run(_top_p, logits, rows, donate=(0,))
+        logits = draws.narrow(self._programs, logits, rows, links)
         tokens, self.last_tokens = self._run(
-            _draw, logits, rows, self.last_tokens, random=links.random
+            draws.draw, logits, rows, self.last_tokens, random=links.random
         )
         if links.num_top is None:
             return _readable(tokens), None
         reported = logits if self._processed_logprobs else raw
-        scores = self._run(_score, reported, tokens, num_top=self._top_size(links.num_top))
+        scores = self._run(draws.score, reported, tokens, num_top=self._top_size(links.num_top))
         return _readable((tokens, scores))
 
     def _score_prompts(self, activations: jax.Array, plans: Plans) -> list[DeviceScores]:
@@ -182,52 +147,10 @@ class Sampler:
 
     def _score_block(self, activations: jax.Array, pairs: np.ndarray, num_top: int) -> DeviceScores:
         block = self._mesh.spread(pairs[:, None])
-        return _readable(self._run(_score_prompt, self._ends, activations, block, num_top=num_top))
+        scores = self._run(draws.score_prompt, self._ends, activations, block, num_top=num_top)
+        return _readable(scores)
 
 
 def _readable(results: Any) -> Any:
     """Every device holds the results of all replicas, so any local block will do."""
     return jax.tree.map(lambda array: array.addressable_data(0), results)
-
-
-def _head(ends: Ends, activations: jax.Array, packed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The logits, and `packed` again: it is now on the device, for the rest of the chain."""
-    return vocabulary.logits(ends, activations, Rows.view(packed).token_index), packed
-
-
-def _temper(logits: jax.Array, packed: jax.Array) -> jax.Array:
-    rows = Rows.view(packed)
-    temperature = jnp.where(rows.temperature > 0, rows.temperature, 1)
-    return sampling.temper(logits, temperature, rows.min_p, vocabulary.shards())
-
-
-def _top_k(logits: jax.Array, packed: jax.Array) -> jax.Array:
-    return sampling.keep_top_k(logits, Rows.view(packed).top_k, vocabulary.shards())
-
-
-def _top_p(logits: jax.Array, packed: jax.Array) -> jax.Array:
-    return sampling.keep_top_p(logits, Rows.view(packed).top_p, vocabulary.shards())
-
-
-def _draw(
-    logits: jax.Array, packed: jax.Array, last_tokens: jax.Array, *, random: bool
-) -> tuple[jax.Array, jax.Array]:
-    rows, shards = Rows.view(packed), vocabulary.shards()
-    if random:
-        keys = jnp.stack([rows.key_low, rows.key_high], axis=1).astype(jnp.uint32)
-        noise = sampling.gumbel_noise(keys, rows.position, shards.ids(logits.shape[1]))
-        logits += jnp.where(rows.temperature[:, None] > 0, noise, 0)
-    tokens = sampling.argmax(logits, shards)
-    return from_all_replicas(tokens), last_tokens.at[rows.seat].set(tokens, mode="drop")
-
-
-def _score(logits: jax.Array, tokens: jax.Array, *, num_top: int) -> DeviceScores:
-    own = tokens[lax.axis_index("data")]
-    return from_all_replicas(sampling.score(logits, own, num_top, vocabulary.shards()))
-
-
-def _score_prompt(
-    ends: Ends, activations: jax.Array, pairs: jax.Array, *, num_top: int
-) -> DeviceScores:
-    logits = vocabulary.logits(ends, activations, pairs[:, 0])
-    return from_all_replicas(sampling.score(logits, pairs[:, 1], num_top, vocabulary.shards()))

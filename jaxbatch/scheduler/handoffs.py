@@ -61,10 +61,9 @@ class Handoffs:
                 handoff.next_page += 1
                 allowance -= sum(array.nbytes for array in data)
             if handoff.result and handoff.next_page == len(leader.pages):
-                assert handoff.result.token is not None
                 self.num_tokens += leader.num_uncomputed
                 leader.num_computed = leader.length
-                leader.tokens.append(handoff.result.token)
+                leader.tokens += handoff.result.tokens
                 group.num_scored = group.num_reported = len(handoff.result.prompt_scores)
                 own.cache_full_pages(leader)
                 own.fork_siblings(group, leader)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from jaxbatch.plan import ON_DEVICE, Capacity, Chunk, Plan, Plans, Request
+from jaxbatch.plan import ON_DEVICE, Capacity, Chunk, ChunkResult, Plan, Plans, Request
 from jaxbatch.scheduler.groups import Group, Sequence
 from jaxbatch.scheduler.handoffs import Handoff, Handoffs
 from jaxbatch.scheduler.pacing import Pacer
@@ -74,16 +74,15 @@ class Scheduler:
         self._pacer.record(budget - min(draft.room for draft in drafts))
         return plans
 
-    def commit(self, chunk: Chunk, token: int | None) -> None:
-        """Record that a chunk has run, and the token that it sampled."""
+    def commit(self, chunk: Chunk, result: ChunkResult) -> None:
+        """Record that a chunk has run, and what it sampled."""
         group = self.groups[chunk.request.id]
         sequence = group.sequences[chunk.sample_index]
         sequence.chunks_in_flight -= 1
         self._chunks_in_flight -= 1
         group.num_reported += len(chunk.scored)
-        if token is not None:
-            sequence.num_pending -= 1
-            sequence.tokens.append(token)
+        sequence.num_pending -= chunk.samples
+        sequence.tokens += result.tokens
         if sequence in self.replicas[group.replica].leaving:
             self._release(group, sequence)
 

@@ -11,6 +11,7 @@ from jaxbatch import LLM, InputError, SamplingParams
 from jaxbatch.config import EngineConfig
 from jaxbatch.frontends import bench
 from jaxbatch.models.convert import convert_model
+from jaxbatch.runtime.forward import Forward
 from jaxbatch.runtime.launch import Launch
 from jaxbatch.runtime.runtime import Runtime
 from tests.conftest import TINY_OPTIONS
@@ -122,7 +123,7 @@ def test_four_stages_are_kept_full_and_the_trace_shows_it(
     deep_folder, tmp_path, monkeypatch, seats
 ):
     # The lengths are fixed, so the plans are the same without compiling the layers for each bucket.
-    monkeypatch.setattr(Runtime, "_step", lambda *args: (args[3], None))
+    monkeypatch.setattr(Forward, "_step", lambda *args: (args[3], None))
     options = bench.ENGINE_OPTIONS | {"max_num_seqs": seats, "trace_file": tmp_path / "trace.json"}
     llm = LLM(deep_folder, skip_tokenizer_init=True, pipeline_parallel_size=4, **options)
     workload = bench.make_workload("mixed", VOCAB, count=256)
@@ -143,7 +144,7 @@ def test_four_stages_are_kept_full_and_the_trace_shows_it(
 def test_replicas_are_sized_for_their_own_share(make_deep):
     def blocks(llm):
         runtime = llm._engine.loop.runtime
-        held = (runtime._state.pools, runtime._sampler.tables, runtime._activations)
+        held = (runtime._state.pools, runtime._sampler.tables, runtime.forward.activations)
         return [array.addressable_data(0).shape for array in jax.tree.leaves(held)]
 
     assert blocks(make_deep(data=4)) == blocks(make_deep())

@@ -17,10 +17,10 @@ from jaxbatch.kernels.attention_hopper import HopperAttention
 from jaxbatch.kernels.attention_xla import StaticXlaAttention
 from jaxbatch.plan import Plan
 from jaxbatch.runtime import memory, programs, setup
+from jaxbatch.runtime.forward import Forward
 from jaxbatch.runtime.loader import leaf_shape
 from jaxbatch.runtime.packing import pack
 from jaxbatch.runtime.programs import on_blocks
-from jaxbatch.runtime.runtime import Runtime
 from jaxbatch.runtime.step import StepShape, step
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import mesh, run, tokens_of
@@ -119,7 +119,7 @@ def test_xla_knows_the_options_for_gpu_meshes():
 
 def test_padding_is_under_a_tenth_on_the_mixed_workload(tiny_folder, monkeypatch):
     # The lengths are fixed, so the plans are the same without compiling the layers for each bucket.
-    monkeypatch.setattr(Runtime, "_step", lambda *args: (args[3], None))
+    monkeypatch.setattr(Forward, "_step", lambda *args: (args[3], None))
     llm = LLM(tiny_folder("llama"), skip_tokenizer_init=True, **bench.ENGINE_OPTIONS)
     bench.time_workload(llm, bench.make_workload("mixed", VOCAB))
     assert 0 < llm.stats()["padded_tokens"] < 0.1 * llm.stats()["scheduled_tokens"]

@@ -60,10 +60,10 @@ class Replica:
             assert all(chunk.start <= position < len(context) for position in chunk.scored)
             if chunk.history is not None:
                 assert chunk.request.prompt + chunk.history == context
-            token = next_token(context, chunk.sample_index) if chunk.samples else None
+            tokens = [next_token(context, chunk.sample_index)] if chunk.samples else []
             if chunk.samples:
-                self.last_token[chunk.seat] = token, step + self.capacity.num_stages - 1
-            sampled.append((chunk, token))
+                self.last_token[chunk.seat] = tokens[0], step + self.capacity.num_stages - 1
+            sampled.append((chunk, tokens))
         return sampled
 
 
@@ -142,15 +142,17 @@ class Simulation:
                 handoff.pages.append((SimpleNamespace(rows=page, nbytes=1),))
             else:
                 scores = [] if request.params.prompt_logprobs is None else range(len(prompt) - 1)
-                handoff.result = ChunkResult(next_token(prompt, 0), None, scores)
+                handoff.result = ChunkResult([next_token(prompt, 0)], [], scores)
         for handoff in self.scheduler.receive():
             self.record(
-                handoff.group.request, 0, handoff.result.token, handoff.result.prompt_scores
+                handoff.group.request, 0, handoff.result.tokens, handoff.result.prompt_scores
             )
 
-    def record(self, request, index, token, scored):
+    def record(self, request, index, tokens, scored):
         self.scored[request.id] += scored
-        if token is not None and (key := (request.id, index)) not in self.finished:
+        for token in tokens:
+            if (key := (request.id, index)) in self.finished:
+                break
             self.outputs[key].append(token)
             if token in request.stop_token_ids or len(self.outputs[key]) == request.max_tokens:
                 self.finish(key)
@@ -166,9 +168,9 @@ class Simulation:
         away = self.scheduler.handoffs and self.scheduler.handoffs.open
         assert self.in_flight or away or not self.scheduler.groups, "stuck"
         if len(self.in_flight) >= (self.depth if plans else 1):
-            for chunk, token in self.in_flight.popleft():
-                self.scheduler.commit(chunk, token)
-                self.record(chunk.request, chunk.sample_index, token, chunk.scored)
+            for chunk, tokens in self.in_flight.popleft():
+                self.scheduler.commit(chunk, ChunkResult(tokens, [], []))
+                self.record(chunk.request, chunk.sample_index, tokens, chunk.scored)
         self.ended += self.scheduler.take_ended()
         self.audit()
 

@@ -82,7 +82,7 @@ class Reply(Channel):
 
     def record(self, index: int, result: ChunkResult) -> bool:
         self._scores += result.prompt_scores
-        if result.token is None:
+        if not result.tokens:
             return False
         fields = {"ticket": self._ticket, "result": result._replace(prompt_scores=self._scores)}
         self._exporter.send(Message("result", fields | self._exporter.stats()))

@@ -24,7 +24,7 @@ from jaxbatch.runtime.setup import Setup
 from jaxbatch.transport.frames import Message
 from jaxbatch.transport.link import Link, RefusedError, connect
 
-VERSION = 1  # of the messages between an engine and its workers
+VERSION = 2  # of the messages between an engine and its workers
 
 
 class Remote:

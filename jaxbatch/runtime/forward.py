@@ -1,0 +1,117 @@
+"""A mesh's weights and pools, and the step that runs plans through them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbatch.kernels.attention import BatchBounds
+from jaxbatch.plan import Plan, Plans
+from jaxbatch.runtime.packing import MicroBatch, bucket_for, pack
+from jaxbatch.runtime.pools import PagedState
+from jaxbatch.runtime.programs import Flat, Programs
+from jaxbatch.runtime.setup import Setup
+from jaxbatch.runtime.step import StepShape, step
+
+
+class Forward:
+    """`last_tokens` is the array in which a step looks up the tokens that the host has not read.
+    It is None if another host samples."""
+
+    def __init__(self, setup: Setup, programs: Programs, overlap_from: int | None = None) -> None:
+        """`overlap_from`: the smallest bucket of prefill that runs as two halves."""
+        self._setup, self._programs, self._overlap_from = setup, programs, overlap_from
+        self._capacity = capacity = setup.capacity
+        ends, stages = setup.loader.load(setup.described)
+        self.ends, self.stages = Flat.of(ends), Flat.of(stages)
+        sizes = setup.mesh.sizes
+        shapes = stages.pool_shapes(capacity.num_pages, capacity.page_size, setup.dtype, sizes)
+        self.state = PagedState(programs, shapes, capacity.num_pages, setup.page_layout)
+        self.activations = setup.mesh.zeros(self._boundary(capacity.buckets[-1]))
+
+    def run(
+        self,
+        stages: Sequence[Plans],
+        last_tokens: jax.Array | None,
+        received: Sequence[np.ndarray] = (),
+    ) -> tuple[StepShape, jax.Array]:
+        """Queue the chunks of each stage's plans. Returns an array to wait on, as `step` does."""
+        plans = [plan for held in stages for plan in held]
+        bucket = bucket_for(max(plan.num_tokens for plan in plans), self._capacity.buckets)
+        all_prefill = all(chunk.is_prefill for plan in plans for chunk in plan.chunks)
+        packed = pack(stages, bounds := self.bounds(bucket))
+        shape = self._shape(packed, bounds, self._splits(bucket)[-1] if all_prefill else 1)
+        self.activations, done = self._step(packed, shape, self.activations, last_tokens, received)
+        return shape, done
+
+    def warmup(self, last_tokens: jax.Array | None) -> Iterator[None]:
+        for bounds in map(self.bounds, self._capacity.buckets):
+            packed = pack([(Plan(),)], bounds)
+            for num_parts in self._splits(bounds.tokens):
+                for work in self._setup.attention.work_sizes(_part_of(bounds, num_parts)):
+                    # Not the real activations: a micro-batch may be waiting in them.
+                    spare = self._setup.mesh.zeros(self._boundary(self._capacity.buckets[-1]))
+                    shape = StepShape(bounds, work, num_parts)
+                    jax.block_until_ready(self._step(packed, shape, spare, last_tokens, ()))
+                    yield
+
+    def close(self) -> None:
+        self.state.close()
+        for array in (*self.ends.leaves, *self.stages.leaves, self.activations):
+            array.delete()
+
+    def bounds(self, bucket: int) -> BatchBounds:
+        capacity = self._capacity
+        max_context = min(capacity.max_model_len, capacity.num_pages * capacity.page_size)
+        return BatchBounds(bucket, min(bucket, capacity.num_seats), capacity.page_size, max_context)
+
+    def _boundary(self, *leading: int) -> Any:
+        return jax.ShapeDtypeStruct((*leading, *self._setup.boundary), self._setup.dtype)
+
+    def _splits(self, bucket: int) -> tuple[int, ...]:
+        halves = self._overlap_from is not None and bucket >= self._overlap_from and bucket % 2 == 0
+        return (1, 2) if halves else (1,)
+
+    def _shape(self, packed: np.ndarray, bounds: BatchBounds, num_parts: int) -> StepShape:
+        work = max(
+            self._setup.attention.work_size(_part_of(bounds, num_parts), *part[:2])
+            for lane in packed.reshape(-1, packed.shape[-1])
+            for part in MicroBatch.view(lane, bounds).split(num_parts)
+        )
+        return StepShape(bounds, work, num_parts)
+
+    def _step(
+        self,
+        packed: np.ndarray,
+        shape: StepShape,
+        activations: jax.Array,
+        last_tokens: jax.Array | None,
+        received: Sequence[np.ndarray],
+    ) -> tuple[jax.Array, jax.Array]:
+        mesh, entering = self._setup.mesh, None
+        if not self._setup.embeds:
+            like = self._boundary(self._capacity.num_replicas, 1, shape.bounds.tokens)
+            padded = np.zeros(like.shape, like.dtype)
+            for replica, rows in enumerate(received):
+                padded[replica, 0, : len(rows)] = rows
+            entering = mesh.spread(padded)
+        self.state.pools, activations, done = self._programs.run(
+            step,
+            self.ends,
+            self.stages,
+            self.state.pools,
+            activations,
+            last_tokens,
+            entering,
+            mesh.spread(packed),
+            donate=(2, 3),
+            attention=self._setup.attention,
+            num_pages=self._capacity.num_pages,
+            shape=shape,
+        )
+        return activations, done
+
+
+def _part_of(bounds: BatchBounds, num_parts: int) -> BatchBounds:
+    return bounds._replace(tokens=bounds.tokens // num_parts)
