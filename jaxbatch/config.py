@@ -2,13 +2,16 @@
 
 import os
 import warnings
+from itertools import accumulate
+from operator import mul
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from jaxbatch.errors import InputError
+from jaxbatch.trees import MAX_DRAFTS, Tree, full_tree
 from jaxbatch.validation import Integer, Options, Real
 
 IGNORED_VLLM_OPTIONS = frozenset(
@@ -38,8 +41,68 @@ _NEUTRAL_VLLM_VALUES = {
 }
 
 
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+_DEFAULT_DRAFTS = {"ngram": 15, "draft_model": 7}
+
+
+class SpeculativeConfig(Options):
+    method: Literal["ngram", "draft_model"]
+    """Where drafts come from. Default: draft_model, if there is a model."""
+    model: PathText | None = None
+    """The draft model, named as the model is. It must have the same tokenizer."""
+    revision: str | None = None
+    """The branch, tag or commit of a draft model on the hub."""
+    num_speculative_tokens: Integer | None = Field(default=None, ge=1, le=MAX_DRAFTS)
+    """The longest chain of drafts."""
+    tree: list[Annotated[Integer, Field(ge=1)]] | None = Field(default=None, min_length=1)
+    """In place of a chain: the children of a node at each depth."""
+    adaptive: bool = True
+    """Draft only as deep and as wide as pays."""
+    prompt_lookup_min: Integer = Field(default=1, ge=1)
+    """With ngram: the fewest last tokens that must match."""
+    prompt_lookup_max: Integer = Field(default=16, ge=1)
+    """With ngram: the most last tokens that are compared."""
+
+    @property
+    def full_tree(self) -> Tree:
+        length = self.num_speculative_tokens or _DEFAULT_DRAFTS[self.method]
+        return full_tree(self.tree or [1] * length)
+
+    @property
+    def shared(self) -> dict[str, Any]:
+        """What sizes the programs of hosts that only verify, as a config without a model."""
+        chain = [1] * len(self.full_tree)
+        return {"method": "ngram", "tree": self.tree or chain}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_method(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("model") and not values.get("method"):
+            return values | {"method": "draft_model"}
+        return values
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.model is None) == (self.method == "draft_model"):
+            raise ValueError("give a model with method='draft_model', and with no other method")
+        if self.tree and self.num_speculative_tokens:
+            raise ValueError("give num_speculative_tokens or tree, not both")
+        if any(count > MAX_DRAFTS for count in accumulate(accumulate(self.tree or (), mul))):
+            raise ValueError(f"a tree has at most {MAX_DRAFTS} nodes: make it narrower or shorter")
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError(
+                f"prompt_lookup_min={self.prompt_lookup_min} exceeds "
+                f"prompt_lookup_max={self.prompt_lookup_max}: lower the first or raise the second"
+            )
+        return self
+
+
 class EngineConfig(Options):
-    model: str = Field(min_length=1)
+    model: PathText
     """A hub name, a Hugging Face folder, or a folder that jaxbatch convert wrote."""
     revision: str | None = None
     """The branch, tag or commit of a hub model."""
@@ -91,6 +154,8 @@ class EngineConfig(Options):
     """With tensor parallelism, run a large prefill as two halves that hide each other's sums."""
     prefill_overlap_tokens: Integer = Field(default=1024, ge=2)
     """The smallest bucket that is run as two halves."""
+    speculative_config: SpeculativeConfig | None = None
+    """How to draft tokens for the model to verify. It never changes the tokens."""
     coordinator_address: str | None = None
     """HOST:PORT of process 0, to start jax.distributed. Default: JAX_COORDINATOR_ADDRESS, SLURM."""
     num_processes: Integer | None = Field(default=None, ge=1)
@@ -111,7 +176,7 @@ class EngineConfig(Options):
     """What an engine and its workers prove to each other. Default: JAXBATCH_LINK_SECRET."""
     worker_timeout: Real = Field(default=60, ge=0)
     """Seconds to wait for a worker, at the start or after it is lost."""
-    trace_file: str | None = Field(default=None, min_length=1)
+    trace_file: PathText | None = None
     """Where to write a Perfetto trace of the stages and their micro-batches."""
 
     @property
@@ -164,11 +229,6 @@ class EngineConfig(Options):
             if name not in IGNORED_VLLM_OPTIONS
             and (name, value) not in _NEUTRAL_VLLM_VALUES.items()
         }
-
-    @field_validator("model", "trace_file", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):

@@ -11,8 +11,8 @@ from tqdm.auto import tqdm
 from jaxbatch.config import EngineConfig, read_config_file
 from jaxbatch.engine.handle import RequestHandle
 from jaxbatch.errors import InputError
-from jaxbatch.outputs import CompletionOutput, RequestOutput
-from jaxbatch.sampling_params import SamplingParams
+from jaxbatch.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
+from jaxbatch.sampling_params import BeamSearchParams, SamplingParams
 
 Prompt = str | Mapping[str, Any]  # text, or {"prompt_token_ids": [...]}
 Conversation = Sequence[Mapping[str, Any]]
@@ -54,9 +54,32 @@ class LLM:
 
         If the mesh spans processes, all must call this with the same arguments.
         """
-        single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
-        listed = [prompts] if single else list(prompts)
-        return self._generate(lambda: listed, sampling_params, use_tqdm)
+        listed = _listed(prompts)
+        return self._generate(lambda: self._check(listed, sampling_params), use_tqdm)
+
+    def beam_search(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+    ) -> list[BeamSearchOutput]:
+        """The `beam_width` best outputs that the search finds for each prompt."""
+        checker, listed = self._engine.checker, _listed(prompts)
+        pairs = [(prompt, params) for prompt in listed]
+        results = self._generate(lambda: _each(checker.check_search, pairs), use_tqdm)
+
+        def beams(result: RequestOutput) -> Iterator[BeamSearchSequence]:
+            prompt, text = result.prompt_token_ids, result.prompt
+            if text is None:
+                text = checker.tokenizer.decode(prompt) if checker.tokenizer else ""
+            for out in result.outputs:
+                scores = out.logprobs or [], out.cumulative_logprob or 0.0
+                yield BeamSearchSequence(
+                    prompt + out.token_ids, text + out.text, *scores, out.finish_reason
+                )
+
+        return [BeamSearchOutput(list(beams(result))) for result in results]
 
     def chat(
         self,
@@ -87,7 +110,7 @@ class LLM:
             rendered = (tokenizer.encode_chat(c, **options) for c in conversations)
             return [{"prompt": text, "prompt_token_ids": ids} for text, ids in rendered]
 
-        return self._generate(render, sampling_params, use_tqdm)
+        return self._generate(lambda: self._check(render(), sampling_params), use_tqdm)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -125,10 +148,8 @@ class LLM:
             self._engine.loop.abandon(error)
         self.close()
 
-    def _generate(
-        self, prompts: Callable[[], list[Any]], params: OneOrEach, use_tqdm: bool
-    ) -> list[RequestOutput]:
-        channels = self._engine.open_together(lambda: self._check(prompts(), params))
+    def _generate(self, check: Callable[[], list[Any]], use_tqdm: bool) -> list[RequestOutput]:
+        channels = self._engine.open_together(check)
         with self._engine.running(channels) as handles:
             if use_tqdm and self._engine.leads:
                 self._show_progress(handles)
@@ -142,13 +163,7 @@ class LLM:
                 f"there are {len(prompts)} prompts and {len(params)} SamplingParams: "
                 "give one for all, or one for each"
             )
-        requests = []
-        for index, pair in enumerate(zip(prompts, params)):
-            try:
-                requests.append(self._engine.checker.check(*pair))
-            except InputError as error:
-                raise InputError(f"prompt {index}: {error}" if prompts[1:] else error) from None
-        return requests
+        return _each(self._engine.checker.check, list(zip(prompts, params)))
 
     def _show_progress(self, handles: list[RequestHandle]) -> None:
         start, before = time.perf_counter(), self.stats()["generated_tokens"]
@@ -161,3 +176,19 @@ class LLM:
                 bar.set_postfix_str(f"{rate:.1f} tokens/s", refresh=False)
                 bar.n = bar.total - len(handles)
                 bar.refresh()
+
+
+def _listed(prompts: Any) -> list[Any]:
+    single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+    return [prompts] if single else list(prompts)
+
+
+def _each(check: Callable[[Any, Any], Any], pairs: list[tuple[Any, Any]]) -> list[Any]:
+    """Checks prompts with their parameters. An error says which prompt it is about."""
+    requests = []
+    for index, pair in enumerate(pairs):
+        try:
+            requests.append(check(*pair))
+        except InputError as error:
+            raise InputError(f"prompt {index}: {error}" if pairs[1:] else error) from None
+    return requests

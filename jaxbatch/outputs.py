@@ -38,3 +38,19 @@ class RequestOutput:
     prompt_token_ids: list[int]
     prompt_logprobs: list[dict[int, Logprob] | None] | None  # one entry a token, the first None
     outputs: list[CompletionOutput]
+
+
+@dataclass(slots=True)
+class BeamSearchSequence:
+    """As in vLLM, `tokens` and `text` begin with the prompt."""
+
+    tokens: list[int]
+    text: str
+    logprobs: list[dict[int, Logprob]]  # one entry an output token
+    cum_logprob: float
+    finish_reason: FinishReason | None
+
+
+@dataclass(slots=True)
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # the best first

@@ -1,13 +1,17 @@
 """The records that pass between the scheduler and the runtime."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from jaxbatch.sampling_params import SamplingParams
+from jaxbatch.trees import Tree
 
 ON_DEVICE = -1
 """Stands for the token that a seat sampled last, while the host has not read it."""
+
+_MAX_PLAN_DRAFTS = 512  # each needs a row of logits, and a step of more is bound by arithmetic
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +27,21 @@ class Capacity:
     num_replicas: int = 1
     num_host_pages: int = 0
     samples_elsewhere: bool = False  # so no token can stay on the device for the next plan
+    max_drafts: int = 0  # in a chunk
+    branching: bool = False  # so drafts need not be a chain
+
+    @property
+    def max_plan_drafts(self) -> int:
+        return min(self.num_seats * self.max_drafts, _MAX_PLAN_DRAFTS)
+
+    @property
+    def max_rows(self) -> int:
+        """The tokens of a plan that sample."""
+        return max(self.num_seats, min(self.num_seats + self.max_plan_drafts, self.buckets[-1]))
+
+    @property
+    def max_tentative(self) -> int:
+        return max(self.max_drafts, 1)
 
 
 @dataclass(frozen=True)
@@ -37,6 +56,11 @@ class Request:
     stop_token_ids: frozenset[int]  # the caller's, and EOS unless it is ignored
     # The next step depends on the last token's value, so it cannot be planned ahead.
     needs_tokens_on_host: bool = False
+    length_penalty: float | None = None  # only in a beam search, whose beams are the n sequences
+
+    @property
+    def searches_beams(self) -> bool:
+        return self.length_penalty is not None
 
     @cached_property
     def adjusts_logits(self) -> bool:
@@ -58,10 +82,23 @@ class Chunk(NamedTuple):
     # The output so far, on the first chunk that samples in this seat. None after that.
     history: tuple[int, ...] | None
     scored: range  # the positions that report the logprob of the next prompt token
+    tree: Tree = ()  # the chunk's last tokens are its last nodes, and each of them samples
+    # The tokens that the last chunk yielded, if that had drafts: the device does not know them.
+    accepted: tuple[int, ...] = ()
+    num_tentative: int = 0  # last tokens, from any of which the sequence's next chunk may start
+
+    @property
+    def num_rows(self) -> int:
+        """Its last tokens that sample."""
+        return min(len(self.tokens), len(self.tree) + 1) if self.samples else 0
+
+    @property
+    def drafts(self) -> tuple[int, ...]:
+        return self.tokens[len(self.tokens) - len(self.tree) :]
 
     @property
     def is_prefill(self) -> bool:
-        return len(self.tokens) > 1 or self.start < len(self.request.prompt)
+        return not self.tree and (len(self.tokens) > 1 or self.start < len(self.request.prompt))
 
 
 # A page as it travels between hosts: NumPy arrays [layers, heads, tokens, dim] of all the state
@@ -70,9 +107,12 @@ PageData = tuple[Any, ...]
 
 
 class PageMove(NamedTuple):
-    """Fills a page from another, from a host page or from `data`; or copies it to a host page."""
+    """Fills a page from another, from a host page or from `data`; or copies it to a host page.
 
-    way: Literal["within", "in", "import", "out"]
+    A "row" is one token's place, numbered `page * page_size + offset`.
+    """
+
+    way: Literal["within", "in", "import", "out", "row"]
     source: int
     target: int
     data: PageData = ()
@@ -92,6 +132,30 @@ class Plan:
 
 
 Plans = tuple[Plan, ...]  # what enters the pipelines in one step: a plan for each replica
+
+
+class Prefix(NamedTuple):
+    """A sequence to draft for. Its pages have room for the drafts."""
+
+    request: Request
+    sample_index: int
+    replica: int
+    seat: int
+    tokens: list[int]  # the sequence's own list, which grows
+    pages: tuple[int, ...]
+    digest: Callable[[int, int], bytes]  # of a full page and all before it, given the page size
+
+
+class Draft(NamedTuple):
+    tree: Tree
+    tokens: tuple[int, ...]
+
+
+class Fork(NamedTuple):
+    """What a beam becomes: a copy of the beam `parent`, with one more token."""
+
+    parent: int
+    token: int
 
 
 class Scores(NamedTuple):

@@ -64,3 +64,16 @@ class SamplingParams(Options):
                 "lower the first or raise the second"
             )
         return self
+
+
+class BeamSearchParams(Options):
+    beam_width: Integer = Field(ge=1)
+    """Beams that are kept at each step, and outputs that are returned."""
+    max_tokens: Integer = Field(ge=1)
+    """Most tokens in an output."""
+    ignore_eos: bool = False
+    """Go on past the model's EOS tokens."""
+    temperature: Real = Field(default=0.0, ge=0, le=0)
+    """Only 0: the search is by the model's own logprobs."""
+    length_penalty: Real = Field(default=1.0, ge=-10, le=10)
+    """Outputs are ranked by their logprob, divided by their length to this power."""

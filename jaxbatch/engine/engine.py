@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from jaxbatch.config import EngineConfig
+from jaxbatch.engine.beams import open_transcript
 from jaxbatch.engine.cluster.follower import Follower
 from jaxbatch.engine.cluster.leader import Leader
 from jaxbatch.engine.cluster.processes import join_cluster
@@ -15,7 +16,6 @@ from jaxbatch.engine.handle import Channel, RequestHandle
 from jaxbatch.engine.requests import CheckedRequest, RequestChecker, fingerprint
 from jaxbatch.engine.startup import Settled, settle
 from jaxbatch.engine.text import Tokenizer
-from jaxbatch.engine.transcript import Transcript
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.transport.link import LinkError
 
@@ -81,7 +81,7 @@ class Engine:
             token_bytes = TokenBytes(tokenizer)
             eos |= {token for token in [tokenizer.inner.eos_token_id] if token in range(vocab_size)}
         self.checker = RequestChecker(capacity, vocab_size, config.max_logprobs, eos, tokenizer)
-        self._transcript_of = partial(Transcript, token_bytes=token_bytes)
+        self._transcript_of = partial(open_transcript, token_bytes=token_bytes)
 
     def _open(self, requests: list[CheckedRequest], first_id: int | None) -> list[Channel]:
         """`first_id`: that which process 0 gave to the first of the same requests."""

@@ -5,6 +5,7 @@ from collections import ChainMap, Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
+from jaxbatch.engine.beams import BeamTranscript
 from jaxbatch.engine.executor import Executor, Step
 from jaxbatch.engine.handle import Channel
 from jaxbatch.engine.links.prefills import Prefills
@@ -14,6 +15,7 @@ from jaxbatch.engine.trace import Trace
 from jaxbatch.errors import EngineError
 from jaxbatch.plan import ChunkResult
 from jaxbatch.scheduler.scheduler import Scheduler
+from jaxbatch.speculation.speculator import Speculator
 from jaxbatch.transport.link import LinkError
 
 _POLL_SECONDS = 0.02
@@ -28,9 +30,10 @@ class StepLoop:
         runtime: Executor,
         prefills: Prefills | None = None,
         trace: Trace | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         self.scheduler, self.runtime = scheduler, runtime
-        self._prefills, self._trace = prefills, trace
+        self._prefills, self._trace, self._speculator = prefills, trace, speculator
         self._news = prefills.news if prefills else threading.Event()
         self.generated_tokens = 0
         self._channels: dict[int, Channel] = {}  # by request id
@@ -72,7 +75,8 @@ class StepLoop:
         def run() -> None:
             with self._runtime_lock:
                 elsewhere = self._prefills.warmup() if self._prefills else ()
-                for _ in chain(self.runtime.warmup(), elsewhere):
+                drafter = self._speculator.warmup() if self._speculator else ()
+                for _ in chain(self.runtime.warmup(), drafter, elsewhere):
                     if interrupted.is_set() or self._refusal:
                         return
 
@@ -95,7 +99,7 @@ class StepLoop:
             thread.join()
         # After a failure, the thread may wait for good in a collective whose peer is gone.
         if self._runtime_lock.acquire(timeout=1 if self._failed else -1):
-            for part in (self._prefills, self.runtime, self._trace):
+            for part in (self._prefills, self.runtime, self._speculator, self._trace):
                 if part:
                     part.close()
             self._runtime_lock.release()
@@ -115,7 +119,7 @@ class StepLoop:
 
     def stats(self) -> dict[str, int]:
         stats = Counter(dict.fromkeys(("link_raw_bytes", "link_wire_bytes", "rejoins"), 0))
-        for part in (self.scheduler, self.runtime, self._prefills):
+        for part in (self.scheduler, self.runtime, self._prefills, self._speculator):
             stats.update(part.stats() if part else {})
         own = {
             "generated_tokens": self.generated_tokens,
@@ -199,9 +203,25 @@ class StepLoop:
         results = step.read()
         if self._trace:
             self._trace.record(step)
+        if self._speculator:
+            self._speculator.observe(step.time, step.bucket, self.runtime.stats()["compilations"])
         for chunk, result in results:
             self.scheduler.commit(chunk, result)
-            self._record(chunk.request.id, chunk.sample_index, result)
+            if not chunk.request.searches_beams:
+                self._record(chunk.request.id, chunk.sample_index, result)
+            elif candidates := self.scheduler.candidates(chunk.request.id):
+                self._branch(chunk.request.id, candidates)
+
+    def _branch(self, request_id: int, candidates: list[ChunkResult]) -> None:
+        channel = self._channels[request_id]
+        assert isinstance(channel.transcript, BeamTranscript)
+        for index, result in enumerate(candidates):
+            channel.record(index, result)
+        self.generated_tokens += len(candidates)
+        if forks := channel.transcript.forks:
+            return self.scheduler.branch(request_id, forks)
+        for index in range(len(candidates)):
+            self.scheduler.finish(request_id, index)
 
     def _record(self, request_id: int, index: int, result: ChunkResult) -> None:
         channel = self._channels[request_id]

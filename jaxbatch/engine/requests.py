@@ -5,13 +5,13 @@ import json
 import operator
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxbatch.engine.text import Tokenizer
 from jaxbatch.errors import InputError
 from jaxbatch.plan import Capacity, Request
-from jaxbatch.sampling_params import SamplingParams
+from jaxbatch.sampling_params import BeamSearchParams, SamplingParams
 from jaxbatch.scheduler.groups import pages_needed
 
 
@@ -24,6 +24,7 @@ class CheckedRequest:
     params: SamplingParams
     max_tokens: int
     stop_token_ids: frozenset[int]
+    length_penalty: float | None = None
 
     def numbered(self, number: int, engine_seed: int) -> Request:
         seed = self.params.seed
@@ -31,14 +32,15 @@ class CheckedRequest:
             seed = int.from_bytes(
                 hashlib.sha256(f"{engine_seed:x} {number}".encode()).digest()[:16]
             )
-        return Request(number, self.prompt, self.params, seed, self.max_tokens, self.stop_token_ids)
+        ends, penalty = (self.max_tokens, self.stop_token_ids), self.length_penalty
+        return Request(number, self.prompt, self.params, seed, *ends, penalty is not None, penalty)
 
 
 def fingerprint(requests: list[CheckedRequest]) -> str:
     digest = hashlib.sha256()
     for request in requests:
         params = json.dumps(request.params.model_dump(), sort_keys=True)
-        digest.update(f"{request.prompt} {params}".encode())
+        digest.update(f"{request.prompt} {params} {request.length_penalty}".encode())
     return digest.hexdigest()
 
 
@@ -75,6 +77,28 @@ class RequestChecker:
         if params.min_tokens and len(stops) == self.vocab_size:
             raise InputError("min_tokens bans the stop tokens, which are every token: list fewer")
         return CheckedRequest(text, tokens, params, self._max_tokens(len(tokens), params), stops)
+
+    def check_search(self, prompt: Any, params: Any) -> CheckedRequest:
+        if not isinstance(params, BeamSearchParams):
+            raise InputError(f"expected BeamSearchParams, not {params!r:.80}")
+        width, seats = params.beam_width, self.capacity.num_seats
+        if width > seats:
+            raise InputError(f"beam_width={width} exceeds max_num_seqs={seats}: raise the latter")
+        # All the next beams may be one beam's children, and its EOS tokens may come before them.
+        needed = width + (0 if params.ignore_eos else len(self.eos_token_ids))
+        if needed > (limit := min(self.max_logprobs, self.vocab_size)):
+            raise InputError(
+                f"beam_width={width} needs the {needed} likeliest tokens of each beam, but only "
+                f"{limit} are reported: raise max_logprobs, or lower beam_width"
+            )
+        sampling = SamplingParams(
+            n=width,
+            max_tokens=params.max_tokens,
+            temperature=0,
+            ignore_eos=params.ignore_eos,
+            logprobs=needed,
+        )
+        return replace(self.check(prompt, sampling), length_penalty=params.length_penalty)
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

@@ -23,11 +23,14 @@ from jaxbatch.engine.links.prefills import Prefills
 from jaxbatch.engine.links.remote import Dialer, Remote
 from jaxbatch.engine.links.worker import Worker
 from jaxbatch.engine.loop import StepLoop
+from jaxbatch.engine.text import read_vocabulary
 from jaxbatch.engine.trace import Trace
 from jaxbatch.plan import Capacity
+from jaxbatch.runtime.memory import NOTHING
 from jaxbatch.runtime.runtime import Runtime
 from jaxbatch.runtime.setup import Setup
 from jaxbatch.scheduler.scheduler import Scheduler
+from jaxbatch.speculation.setup import SpeculationSetup
 
 # The options that may differ between the processes of a mesh.
 _LOCAL_OPTIONS = {
@@ -59,15 +62,18 @@ def settle(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack)
             on_failure.callback(remote.link.close, 0)
         return remotes
 
+    speculation = SpeculationSetup.of(config, read_vocabulary)
+    drafter = speculation.footprint if speculation else NOTHING
     if config.workers:
         dialer = Dialer(config, cluster.secret if cluster else config.secret)
         remotes = dial(dialer, cluster.addresses() if cluster else config.workers)
-        chain = ChainSetup.of(config, dialer, remotes)
+        chain = ChainSetup.of(config, dialer, remotes, drafter)
         setup, capacity = chain.setup, chain.capacity
         if cluster:
             cluster.gather(asdict(capacity))
     else:
-        setup = _agreed_setup(config, cluster) if cluster else Setup.of(config)
+        setup = Setup.of(config, drafter=drafter)
+        setup = _agreed_setup(config, cluster, setup) if cluster else setup
         capacity = setup.capacity
     prefills = trace = None
     if config.prefill_workers:
@@ -88,17 +94,19 @@ def settle(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack)
         if prefills:
             prefills.start()
         handoffs = prefills.handoffs if prefills else None
-        scheduler = Scheduler(capacity, config.enable_prefix_caching, handoffs)
-        if cluster is None:
-            return StepLoop(scheduler, executor, prefills, trace)
-        return Leader(cluster, transcript_of, scheduler, executor, prefills, trace)
+        speculator = speculation.load(setup, capacity) if speculation else None
+        if speculator:
+            on_failure.callback(speculator.close)
+        scheduler = Scheduler(capacity, config.enable_prefix_caching, handoffs, speculator)
+        parts = scheduler, executor, prefills, trace, speculator
+        return Leader(cluster, transcript_of, *parts) if cluster else StepLoop(*parts)
 
     return Settled(setup.source, capacity, load)
 
 
 def _mirror(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Settled:
     """This process holds a part of process 0's mesh."""
-    setup = _agreed_setup(config, cluster)
+    setup = _agreed_setup(config, cluster, Setup.of(config))
 
     def load(_: TranscriptOf) -> Follower:
         mirror = Mirror(Runtime(setup, config))
@@ -118,10 +126,10 @@ def _work(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Sett
     return Settled(worker.source, capacity, lambda _: Follower(cluster, None, worker.close))
 
 
-def _agreed_setup(config: EngineConfig, cluster: Cluster) -> Setup:
+def _agreed_setup(config: EngineConfig, cluster: Cluster, setup: Setup) -> Setup:
     """Refuses processes that differ, and takes the smallest of their pools."""
-    setup = Setup.of(config)
     own = config.model_dump(exclude=_LOCAL_OPTIONS) | setup.fingerprint()
+    own["speculative_config"] = config.speculative_config and config.speculative_config.shared
     own |= {"the attention": setup.attention.name, "JAX's version": jax.__version__}
     first, *others = everyone = cluster.gather([own, setup.capacity.num_pages])
     for index, (theirs, _) in enumerate(others, 1):

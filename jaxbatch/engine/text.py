@@ -117,6 +117,13 @@ class Tokenizer:
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
+def read_vocabulary(folder: Path) -> dict[str, int] | None:
+    """None if the folder holds no tokenizer."""
+    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+        return None
+    return Tokenizer(folder, max_tokens=1).inner.get_vocab()
+
+
 def _plain_message(message: Any) -> dict[str, Any]:
     """The message, with OpenAI's list of text parts joined into one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):

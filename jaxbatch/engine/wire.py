@@ -17,6 +17,7 @@ def write_request(request: Request) -> dict[str, Any]:
         "max_tokens": request.max_tokens,
         "stop_token_ids": sorted(request.stop_token_ids),
         "needs_tokens_on_host": request.needs_tokens_on_host,
+        "length_penalty": request.length_penalty,
     }
 
 
@@ -66,11 +67,12 @@ class PlanStream:
         new = self._seated.get((replica, chunk.seat)) is not chunk.request
         self._seated[replica, chunk.seat] = chunk.request
         scored = chunk.scored.start, chunk.scored.stop
-        return [write_request(chunk.request) if new else None, *chunk[1:-1], scored]
+        request = write_request(chunk.request) if new else None
+        return [request, *chunk._replace(scored=scored)[1:]]  # type: ignore[arg-type]
 
     def _read_chunk(self, replica: int, request: Any, *fields: Any) -> Chunk:
-        *rest, scored = (tuple(field) if isinstance(field, list) else field for field in fields)
-        chunk = Chunk._make([None, *rest, range(*scored)])
+        chunk = Chunk._make([None, *(tuple(f) if isinstance(f, list) else f for f in fields)])
         if request is not None:
             self._seated[replica, chunk.seat] = read_request(request)
-        return chunk._replace(request=self._seated[replica, chunk.seat])
+        request = self._seated[replica, chunk.seat]
+        return chunk._replace(request=request, scored=range(*chunk.scored))

@@ -62,6 +62,8 @@ def _flag_type(annotation: Any) -> Any:
         return _flag_type(arguments[0])
     if annotation is SecretStr:
         return str
+    if isinstance(annotation, type) and issubclass(annotation, Options):
+        return dict
     if origin is list:
         return list[str] if _flag_type(arguments[0]) is str else list[int]
     return annotation if origin in (None, Literal) else origin

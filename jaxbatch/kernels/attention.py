@@ -30,6 +30,7 @@ class BatchBounds(NamedTuple):
     sequences: int
     page_size: int
     max_context: int
+    masked: bool = False  # they have a `tree_mask`
 
 
 class PagedAttention(Protocol):

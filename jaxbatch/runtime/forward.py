@@ -64,7 +64,8 @@ class Forward:
     def bounds(self, bucket: int) -> BatchBounds:
         capacity = self._capacity
         max_context = min(capacity.max_model_len, capacity.num_pages * capacity.page_size)
-        return BatchBounds(bucket, min(bucket, capacity.num_seats), capacity.page_size, max_context)
+        sequences = min(bucket, capacity.num_seats)
+        return BatchBounds(bucket, sequences, capacity.page_size, max_context, capacity.branching)
 
     def _boundary(self, *leading: int) -> Any:
         return jax.ShapeDtypeStruct((*leading, *self._setup.boundary), self._setup.dtype)

@@ -20,6 +20,9 @@ class Footprint(NamedTuple):
     page_bytes: int  # one page, in all layers
 
 
+NOTHING = Footprint(0, 0, 0)
+
+
 def free_bytes(device: Any) -> int:
     if (stats := device.memory_stats()) and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbatch.kernels.attention import BatchBounds, RaggedBatch
 from jaxbatch.plan import ON_DEVICE, Plans
+from jaxbatch.trees import masks
 
 
 def bucket_sizes(largest: int) -> tuple[int, ...]:
@@ -27,6 +28,7 @@ class MicroBatch(NamedTuple):
 
     # [tokens] Those that enter the first stage, for all help to embed them. ~seat: its last token.
     tokens: Any
+    tree_mask: Any  # [tokens], or [0] if drafts never branch
     query_lens: Any  # [sequences]
     context_lens: Any  # [sequences]
     page_table: Any  # [sequences, pages]
@@ -38,9 +40,13 @@ class MicroBatch(NamedTuple):
         return cls._make([*fields, table.reshape(bounds.sequences, -1)])
 
     def split(self, num_parts: int) -> list[Any]:
-        """Into `RaggedBatch`es of equal size, each as if the later ones were not there yet."""
+        """Into `RaggedBatch`es of equal size, each as if the later ones were not there yet.
+
+        Only prefill is split, so there are no drafts in the parts.
+        """
         if num_parts == 1:
-            return [RaggedBatch(self.query_lens, self.context_lens, self.page_table)]
+            mask = self.tree_mask if len(self.tree_mask) else None
+            return [RaggedBatch(self.query_lens, self.context_lens, self.page_table, mask)]
         size, ends, parts = len(self.tokens) // num_parts, self.query_lens.cumsum(), []
         for first in range(0, len(self.tokens), size):
             part_ends = ends.clip(first, first + size)
@@ -52,7 +58,8 @@ class MicroBatch(NamedTuple):
 
 def _field_sizes(bounds: BatchBounds) -> list[int]:
     pages = -(-bounds.max_context // bounds.page_size)
-    return [bounds.tokens, bounds.sequences, bounds.sequences, bounds.sequences * pages]
+    tokens, sequences = bounds.tokens, bounds.sequences
+    return [tokens, tokens * bounds.masked, sequences, sequences, sequences * pages]
 
 
 def pack(stages: Sequence[Plans], bounds: BatchBounds) -> np.ndarray:  # [replicas, stages, ints]
@@ -66,4 +73,9 @@ def pack(stages: Sequence[Plans], bounds: BatchBounds) -> np.ndarray:  # [replic
             batch.context_lens[: len(chunks)] = [c.start + len(c.tokens) for c in chunks]
             for row, chunk in enumerate(chunks):
                 batch.page_table[row, : len(chunk.pages)] = chunk.pages
+            for chunk, end in zip(chunks, batch.query_lens.cumsum()) if bounds.masked else ():
+                if chunk.tree:
+                    batch.tree_mask[end - chunk.num_rows : end] = masks(chunk.tree)[
+                        -chunk.num_rows :
+                    ]
     return packed

@@ -52,11 +52,15 @@ def adjust(
     rows = Rows.view(packed)
     last = vocabulary.shards().local(last_tokens[rows.seat], logits.shape[1])
     counts = tables.counts.at[rows.seat, last].add(rows.has_sampled, mode="drop")
+    more = vocabulary.shards().local(rows.uncounted, logits.shape[1])
+    is_draft = rows.is_draft[:, None]  # its path counts in its own row alone
+    counts = counts.at[rows.seat[:, None], more].add(1 - is_draft, mode="drop")
     tables = tables._replace(counts=counts)
     own = jax.tree.map(lambda table: table[rows.seat], tables)
+    counts = own.counts.at[jnp.arange(len(logits))[:, None], more].add(is_draft, mode="drop")
     adjusted = penalize(
         logits + own.bias,
-        own.counts,
+        counts,
         own.in_prompt,
         rows.repetition_penalty,
         rows.frequency_penalty,

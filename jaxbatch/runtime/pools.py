@@ -1,13 +1,15 @@
 """The pools of paged state on the devices, and the ways of a page into and out of them."""
 
 from collections import deque
-from itertools import zip_longest
-from typing import Any
+from collections.abc import Iterator
+from itertools import batched, groupby, zip_longest
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbatch.kernels.attention import write_pages
 from jaxbatch.plan import PageMove
 from jaxbatch.runtime.mesh import Mesh, Place
 from jaxbatch.runtime.page_layout import PageLayout
@@ -19,6 +21,12 @@ Page = dict[Place, list[jax.Array]]  # in host memory: for each device, a block 
 NO_PAGE = -1
 # A page in transit takes device memory outside the pool, so the host waits once there are more.
 _MOST_IN_TRANSIT = 16
+_ROWS_AT_ONCE = 32
+
+
+class RowMoves(NamedTuple):
+    way: str
+    pairs: list[tuple[int, int]]  # source and target
 
 
 class PagedState:
@@ -41,8 +49,9 @@ class PagedState:
 
     def move(self, moves: dict[Lane, tuple[PageMove, ...]]) -> None:
         """Queue each lane's moves in their order. Lanes that move the same way share a program."""
-        ways = {"out": self._out, "in": self._in, "import": self._import, "within": self._within}
-        for together in zip_longest(*moves.values()):
+        ways: dict[str, Any] = {"out": self._out, "in": self._in, "import": self._import}
+        ways |= {"within": self._within, "row": self._rows}
+        for together in zip_longest(*map(_bundled, moves.values())):
             for way, run in ways.items():
                 if same := {lane: m for lane, m in zip(moves, together) if m and m.way == way}:
                     run(same)
@@ -58,7 +67,9 @@ class PagedState:
             if place[:2] in pages
         }
 
-    def warmup(self, with_host: bool) -> None:
+    def warmup(self, with_host: bool, with_rows: bool) -> None:
+        if with_rows:
+            self._rows({})
         for run in (self._within, self._out, self._in) if with_host else (self._within,):
             run({})
 
@@ -76,6 +87,14 @@ class PagedState:
     def _within(self, moves: dict[Lane, PageMove]) -> None:
         self.pools = self._run(
             copy_page, self.pools, self._pairs(moves), donate=(0,), num_pages=self._num_pages
+        )
+
+    def _rows(self, moves: dict[Lane, RowMoves]) -> None:
+        pairs = np.full((*self._mesh.sizes[:2], _ROWS_AT_ONCE, 2), NO_PAGE, np.int32)
+        for lane, own in moves.items():
+            pairs[lane][: len(own.pairs)] = own.pairs
+        self.pools = self._run(
+            copy_rows, self.pools, self._mesh.spread(pairs), donate=(0,), num_pages=self._num_pages
         )
 
     def _out(self, moves: dict[Lane, PageMove]) -> None:
@@ -113,6 +132,31 @@ class PagedState:
         target = jax.sharding.make_single_device_sharding(device, memory_kind=memory)
         self._in_transit.append(copies := jax.device_put(blocks, target))
         return copies
+
+
+def _bundled(moves: tuple[PageMove, ...]) -> Iterator[PageMove | RowMoves]:
+    """Rows in succession can move at once, since none is read after it has been written."""
+    for way, same in groupby(moves, lambda move: move.way):
+        if way != "row":
+            yield from same
+            continue
+        for some in batched(same, _ROWS_AT_ONCE):
+            yield RowMoves(way, [(move.source, move.target) for move in some])
+
+
+def copy_rows(pools: Pools, pairs: jax.Array, *, num_pages: int) -> Pools:
+    """`pairs` is [rows, 2]."""
+
+    def copy(pool: jax.Array) -> jax.Array:
+        _, heads, page_size, _ = pool.shape
+        each = jnp.tile(pairs, (len(pool) // num_pages, 1))
+        layers = jnp.repeat(jnp.arange(0, len(pool), num_pages), len(pairs))
+        pages, rows = layers[:, None] + each // page_size, each % page_size
+        moved = pool[pages[:, :1], jnp.arange(heads), rows[:, :1]]
+        targets = jnp.where(each[:, 1] == NO_PAGE, len(pool), pages[:, 1])
+        return write_pages(pool, moved, targets, rows[:, 1])
+
+    return jax.tree.map(copy, pools)
 
 
 def read_page(pools: Pools, pair: jax.Array, *, num_pages: int) -> list[jax.Array]:

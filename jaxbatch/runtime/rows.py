@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbatch.plan import Chunk
+from jaxbatch.plan import Capacity, Chunk
+from jaxbatch.trees import paths
 
-_NUM_INTEGERS = 9
+_NUM_INTEGERS, _NUM_NUMBERS = 10, 16
 _MIN_TEMPERATURE = 1e-20  # a smaller one would vanish in float32, and draw no differently
 
 
 class Rows(NamedTuple):
-    """Each is [rows]: first the integers, then the floats."""
+    """First the integers and then the floats, each [rows]."""
 
     seat: jax.Array  # past the last seat in a padding row
     token_index: jax.Array  # in the micro-batch
@@ -28,44 +29,53 @@ class Rows(NamedTuple):
     uses_tables: jax.Array
     has_sampled: jax.Array  # so the seat's last token is its own, and not yet counted
     bans_stops: jax.Array
+    is_draft: jax.Array
     temperature: jax.Array
     top_p: jax.Array
     min_p: jax.Array
     repetition_penalty: jax.Array
     frequency_penalty: jax.Array
     presence_penalty: jax.Array
+    # [rows, drafts + 1], padded with -1. Output that the seat's tables lack: the path of a draft,
+    # or else the chunk's `accepted`.
+    uncounted: jax.Array
 
     @classmethod
     def view(cls, packed: jax.Array) -> "Rows":
-        floats = lax.bitcast_convert_type(packed[:, _NUM_INTEGERS:], jnp.float32)
-        return cls(*packed[:, :_NUM_INTEGERS].T, *floats.T)
+        floats = lax.bitcast_convert_type(packed[:, _NUM_INTEGERS:_NUM_NUMBERS], jnp.float32)
+        return cls._make([*packed[:, :_NUM_INTEGERS].T, *floats.T, packed[:, _NUM_NUMBERS:]])
 
 
 def pack_rows(
-    chunks: tuple[Chunk, ...], size: int, num_seats: int, vocab_size: int
+    chunks: tuple[Chunk, ...], size: int, capacity: Capacity, vocab_size: int
 ) -> np.ndarray:  # [size, fields of Rows] int32
-    packed = np.zeros((size, len(Rows._fields)), np.int32)
-    packed[:, 0] = num_seats
-    integers, floats = [], []
+    packed = np.zeros((size, _NUM_NUMBERS + capacity.max_drafts + 1), np.int32)
+    packed[:, 0], packed[:, _NUM_NUMBERS:] = capacity.num_seats, -1
+    integers: list[tuple[int, ...]] = []
+    floats: list[tuple[float, ...]] = []
     for chunk, end in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks)):
-        if not chunk.samples:
+        if not (num_rows := chunk.num_rows):
             continue
         request, params = chunk.request, chunk.request.params
-        position = chunk.start + len(chunk.tokens)
-        random = params.temperature > 0
-        integers.append(
-            (
-                chunk.seat,
-                end - 1,
-                position,
-                *_noise_key(request.seed, chunk.sample_index),
-                min(params.top_k, vocab_size) if random else 0,
-                request.adjusts_logits,
-                chunk.history is None,
-                position - len(request.prompt) < params.min_tokens,
+        known, random = chunk.start + len(chunk.tokens) - len(chunk.tree), params.temperature > 0
+        for index, path in enumerate(paths(chunk.tree)[-num_rows:], end - num_rows):
+            if request.adjusts_logits and (path or chunk.accepted):
+                tokens = [chunk.drafts[node - 1] for node in path] or chunk.accepted
+                packed[len(integers), _NUM_NUMBERS:][: len(tokens)] = tokens
+            integers.append(
+                (
+                    chunk.seat,
+                    index,
+                    known + len(path),
+                    *_noise_key(request.seed, chunk.sample_index),
+                    min(params.top_k, vocab_size) if random else 0,
+                    request.adjusts_logits,
+                    chunk.history is None and not (path or chunk.accepted),
+                    known + len(path) - len(request.prompt) < params.min_tokens,
+                    bool(path),
+                )
             )
-        )
-        floats.append(
+        floats += num_rows * [
             (
                 max(params.temperature, _MIN_TEMPERATURE) if random else 0.0,
                 params.top_p if random else 1.0,
@@ -74,10 +84,10 @@ def pack_rows(
                 params.frequency_penalty,
                 params.presence_penalty,
             )
-        )
+        ]
     if integers:
         packed[: len(integers), :_NUM_INTEGERS] = integers
-        packed.view(np.float32)[: len(floats), _NUM_INTEGERS:] = floats
+        packed.view(np.float32)[: len(floats), _NUM_INTEGERS:_NUM_NUMBERS] = floats
     return packed
 
 

@@ -44,7 +44,7 @@ class Runtime:
             self._sampler = Sampler(
                 self.programs,
                 self.forward.ends,
-                capacity.num_seats,
+                capacity,
                 setup.source.config.vocab_size,
                 config.max_logprobs,
                 config.logprobs_mode == "processed_logprobs",
@@ -86,7 +86,7 @@ class Runtime:
 
     def warmup(self) -> Iterator[None]:
         """Compile and run every program on padding, which changes no state. Yields between them."""
-        self._state.warmup(with_host=self.setup.moves_pages)
+        self._state.warmup(self.setup.moves_pages, with_rows=self.capacity.branching)
         yield from self.forward.warmup(self._last_tokens)
         if self._sampler:
             yield from self._sampler.warmup(self.forward.activations)

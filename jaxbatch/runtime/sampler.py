@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxbatch.models.axes import Axis
-from jaxbatch.plan import Chunk, ChunkResult, Plan, Plans, Scores
+from jaxbatch.plan import Capacity, Chunk, ChunkResult, Plan, Plans, Scores
 from jaxbatch.runtime import draws
 from jaxbatch.runtime.draws import DeviceScores, Links
 from jaxbatch.runtime.packing import bucket_for, bucket_sizes
@@ -17,6 +17,7 @@ from jaxbatch.runtime.penalties import SeatTables, adjust, seat_rows, set_seat
 from jaxbatch.runtime.programs import Flat, Programs
 from jaxbatch.runtime.rows import pack_rows, scored_rows
 from jaxbatch.runtime.shards import block_shape
+from jaxbatch.trees import follow
 
 SCORE_ROWS = 64  # prompt tokens scored at a time, which bounds the memory of their logits
 
@@ -26,7 +27,7 @@ class Sampled:
     """Results that are still on the device. Each array is [replicas, rows, ...]."""
 
     plans: Plans
-    tokens: jax.Array | None  # a row for each chunk that samples
+    tokens: jax.Array | None  # the chunks' `num_rows` in turn
     scores: DeviceScores | None
     prompt_scores: list[DeviceScores]
 
@@ -41,8 +42,11 @@ class Sampled:
             scores = _on_host([self.scores] if self.scores else [], replica)
             prompt_scores = _on_host(self.prompt_scores, replica)
             for chunk in plan.chunks:
-                sampled = list(islice(tokens, chunk.samples))
-                own = list(islice(scores, chunk.samples))
+                sampled = list(islice(tokens, num_rows := chunk.num_rows))
+                own = list(islice(scores, num_rows))
+                if chunk.tree:
+                    path = follow(chunk.tree, chunk.drafts, sampled.__getitem__)
+                    sampled, own = [sampled[n] for n in path], own and [own[n] for n in path]
                 scored = list(islice(prompt_scores, len(chunk.scored)))
                 results.append((chunk, ChunkResult(sampled, own, scored)))
         return results
@@ -58,14 +62,14 @@ class Sampler:
         self,
         programs: Programs,
         ends: Flat,
-        num_seats: int,
+        capacity: Capacity,
         vocab_size: int,
         max_logprobs: int,
         processed_logprobs: bool,
     ) -> None:
         self._run, self._mesh, self._ends = programs.run, programs.mesh, ends
-        self._programs = programs
-        self._buckets = bucket_sizes(num_seats)
+        self._programs, self._capacity, num_seats = programs, capacity, capacity.num_seats
+        self._buckets = bucket_sizes(capacity.max_rows)
         self._num_seats, self._vocab_size = num_seats, vocab_size
         self._top_sizes = (1, min(max_logprobs, vocab_size))
         self._processed_logprobs = processed_logprobs
@@ -82,7 +86,8 @@ class Sampler:
                 for chunk in chunks:
                     if chunk.history is not None and chunk.request.adjusts_logits:
                         self._set_seat({replica: chunk.seat}, seat_rows(chunk, self._vocab_size))
-            rows = self._pack(plans, bucket_for(max(map(len, sampling)), self._buckets))
+            most = max(sum(chunk.num_rows for chunk in chunks) for chunks in sampling)
+            rows = self._pack(plans, bucket_for(most, self._buckets))
             links = Links.for_chunks(list(chain(*sampling)))
             tokens, scores = self._sample(activations, rows, links)
             tokens.copy_to_host_async()
@@ -100,7 +105,7 @@ class Sampler:
                 yield
 
     def _pack(self, plans: Plans, size: int) -> Any:
-        rows = [pack_rows(plan.chunks, size, self._num_seats, self._vocab_size) for plan in plans]
+        rows = [pack_rows(plan.chunks, size, self._capacity, self._vocab_size) for plan in plans]
         return self._mesh.spread(np.stack(rows)[:, None])
 
     def _top_size(self, num_top: int) -> int:

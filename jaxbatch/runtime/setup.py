@@ -39,11 +39,16 @@ class Setup:
     capacity: Capacity
     loader: Loader
     moves_pages: bool  # between the pool and the host
+    footprint: memory.Footprint
 
     @classmethod
     def of(
-        cls, config: EngineConfig, choose_layers: Callable[[CausalLM], range] | None = None
+        cls,
+        config: EngineConfig,
+        choose_layers: Callable[[CausalLM], range] | None = None,
+        drafter: memory.Footprint = memory.NOTHING,
     ) -> "Setup":
+        """`drafter`: what each replica's drafter takes on one of this process's devices."""
         source = open_model(config)
         candidates, shape = candidate_devices(config), source.config
         on_cpu = candidates[0].platform == "cpu"
@@ -67,9 +72,12 @@ class Setup:
         page_bytes = sum(pool.size * dtype.itemsize for pool in pools)
         memory.check_host_pages(config.num_host_pages, page_bytes * len(mesh.local))
 
+        working = _working_bytes(shape, mesh.sizes, capacity)
+        copies = -(-mesh.sizes.replica // len(mesh.local))
+
         def pages_that_fit(weight_bytes: int) -> int:
-            working = _working_bytes(shape, mesh.sizes, capacity)
-            footprint = memory.Footprint(weight_bytes, working, page_bytes)
+            own = weight_bytes, working, page_bytes
+            footprint = memory.Footprint(*(a + copies * b for a, b in zip(own, drafter)))
             devices, share = list(mesh.local.values()), config.gpu_memory_utilization
             return memory.pages_that_fit(devices, share, footprint, config.num_pages or 1)
 
@@ -77,7 +85,8 @@ class Setup:
         pages_that_fit(2 * sum(map(math.prod, shapes)))  # before any download
         weights = source.weights(model, config.seed if config.load_format == "dummy" else None)
         loader = Loader(weights, mesh, dtype)
-        fitting = pages_that_fit(loader.device_bytes(described))
+        footprint = memory.Footprint(loader.device_bytes(described), working, page_bytes)
+        fitting = pages_that_fit(footprint.weight_bytes)
         num_pages = config.num_pages or memory.default_num_pages(
             mesh.device,
             fitting,
@@ -89,7 +98,17 @@ class Setup:
         capacity = replace(capacity, num_pages=num_pages)
         moves = bool(config.num_host_pages or config.prefill_workers)
         return cls(
-            source, model, layers, described, mesh, dtype, attention, capacity, loader, moves
+            source,
+            model,
+            layers,
+            described,
+            mesh,
+            dtype,
+            attention,
+            capacity,
+            loader,
+            moves,
+            footprint,
         )
 
     @property
@@ -129,6 +148,7 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh) -> Capacity:
         raise InputError(
             f"max_model_len={max_model_len} exceeds the model's {limit} positions: lower it"
         )
+    tree = config.speculative_config.full_tree if config.speculative_config else ()
     return Capacity(
         num_seats=config.max_num_seqs or (64 if on_cpu else 256),
         num_pages=0,
@@ -138,6 +158,8 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh) -> Capacity:
         num_stages=mesh.sizes.stage,
         num_replicas=mesh.sizes.replica,
         num_host_pages=config.num_host_pages,
+        max_drafts=len(tree),
+        branching=len(set(tree)) < len(tree),
     )
 
 
@@ -145,6 +167,6 @@ def _working_bytes(shape: Any, sizes: Place, capacity: Capacity) -> int:
     """An upper estimate, in float32: seat tables, logits for two steps, a step's activations."""
     vocabulary = shape.vocab_size // (sizes.stage * sizes.shard)
     tables = 10 * capacity.num_seats * vocabulary
-    logits = 8 * 4 * max(capacity.num_seats, SCORE_ROWS) * vocabulary
+    logits = 8 * 4 * max(capacity.max_rows, SCORE_ROWS) * vocabulary
     widths = 3 * shape.intermediate_size // sizes.shard + 16 * shape.hidden_size
     return tables + logits + 4 * capacity.buckets[-1] * widths

@@ -84,10 +84,11 @@ class PagedRun:
         work: int,
     ) -> None:
         self._attention, self._batch, self._work = attention, batch, work
-        sequence, positions, self._real = token_offsets(batch, num_tokens)
-        self._pages = batch.page_table[sequence, positions // page_size]
-        self._rows = positions % page_size
-        self._rotation = ends.rope(positions)
+        sequence, offsets, self._real = token_offsets(batch, num_tokens)
+        self._pages = batch.page_table[sequence, offsets // page_size]
+        self._rows = offsets % page_size
+        hidden = 0 if batch.tree_mask is None else lax.population_count(batch.tree_mask)
+        self._rotation = ends.rope(offsets - hidden)
 
     def context(self, pool: Pool, first_page: Any, writes: Any) -> Context:
         """For one layer. Its attention replaces the arrays in `pool`."""

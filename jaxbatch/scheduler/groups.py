@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
-from jaxbatch.plan import Request
+from jaxbatch.plan import ChunkResult, Draft, Request
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +27,9 @@ class Sequence:
     chunks_in_flight: int = 0
     ready_at: int = 0  # the step by which its last token has been sampled
     finished: bool = False
+    draft: Draft | None = None  # from when it is planned until its chunk is committed
+    accepted: tuple[int, ...] = ()  # for its next chunk that samples
+    candidates: ChunkResult | None = None  # of a beam that waits for the others
     _digests: list[bytes] = field(default_factory=list)
 
     @property
@@ -36,6 +39,12 @@ class Sequence:
     @property
     def num_uncomputed(self) -> int:
         return len(self.tokens) + self.num_pending - self.num_computed
+
+    def become(self, other: "Sequence") -> None:
+        """The same tokens, in the same pages. The caller counts their holders."""
+        self.tokens, self._digests = list(other.tokens), list(other._digests)
+        self.pages, self.host_pages = other.pages, other.host_pages
+        self.num_computed, self.num_cached_pages = other.num_computed, other.num_cached_pages
 
     def digest(self, page: int, page_size: int) -> bytes:
         """Names all tokens up to the end of a full page."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxbatch.plan import Capacity
+from jaxbatch.plan import Capacity, Fork
 from jaxbatch.scheduler.groups import Group, Sequence
 from jaxbatch.scheduler.reservations import Reservations
 from jaxbatch.scheduler.turns import Turns
@@ -18,10 +18,12 @@ class Ready(NamedTuple):
     prefills: list[Work]
     num_decoding: int  # those still in the pipeline included
     short_of_pages: bool  # a sequence went without
+    num_late: int  # have left the pipeline, but the host has not read the tokens that they need
 
 
 class Replica:
-    """When pages run out, a group goes to host memory or, failing that, the youngest is preempted.
+    """When pages run out, the youngest group is preempted. With host pages, the group that lacks
+    them goes to host memory instead or, failing that, is preempted itself.
 
     Nobody starves: the oldest group is never preempted while another holds pages, and every
     request fits the pool alone.
@@ -50,18 +52,21 @@ class Replica:
             self.reservations.seat(group)
         return admitted
 
-    def ready(self, step: int) -> Ready:
+    def ready(self, step: int, drafting: bool) -> Ready:
         if self.turns:
             self.turns.advance()
         ready: list[Work] = []
-        in_pipeline, short_of_pages = 0, False
+        in_pipeline, num_late, short_of_pages = 0, 0, False
         for group in list(self.running.values()):
-            work, waits = [], self._samples_elsewhere or group.request.needs_tokens_on_host
+            work = []
+            waits = drafting or self._samples_elsewhere or group.request.needs_tokens_on_host
             for s in () if group.away else group.sequences:
                 if s.finished or not s.pages or s.length >= group.max_length:
                     continue
-                if s.ready_at > step or (s.num_pending and waits):
+                if s.ready_at > step or s.candidates:
                     in_pipeline += 1
+                elif s.num_pending and (waits or s.draft):
+                    num_late += 1
                 else:
                     work.append((group, s))
             if all(self._extend(*item) for item in work):
@@ -70,7 +75,22 @@ class Replica:
                 short_of_pages = True
         decodes = [work for work in ready if work[1].num_uncomputed == 1]
         prefills = [work for work in ready if work[1].num_uncomputed > 1]
-        return Ready(decodes, prefills, len(decodes) + in_pipeline, short_of_pages)
+        num_decoding = len(decodes) + in_pipeline + num_late
+        return Ready(decodes, prefills, num_decoding, short_of_pages, num_late)
+
+    def branch(self, group: Group, forks: list[Fork]) -> None:
+        """Beams give up their pages for their parents'. A parent must be an heir of its own."""
+        for sequence, fork in zip(group.sequences, forks):
+            if (parent := group.sequences[fork.parent]) is not sequence:
+                self.reservations.pool.share(parent.pages)
+                self.reservations.pool.release(reversed(sequence.pages))
+                if self.turns:
+                    self.turns.host.pool.share(parent.host_pages)
+                    self.turns.host.forget(sequence)
+                sequence.become(parent)
+        for sequence, fork in zip(group.sequences, forks):
+            sequence.tokens.append(fork.token)
+            sequence.candidates = None
 
     def remove(self, group: Group) -> None:
         """A group has finished."""

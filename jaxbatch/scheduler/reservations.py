@@ -58,6 +58,40 @@ class Reservations:
             sequence.pages += (page,)
         return True
 
+    def extend_by(self, group: Group, sequence: Sequence, num_drafts: int) -> int:
+        """Free pages for drafts behind the known tokens. Returns how many of them have room."""
+        while (room := len(sequence.pages) * self._page_size - sequence.length) < num_drafts:
+            if (page := self._take_page(group)) is None:
+                break
+            sequence.pages += (page,)
+        return min(room, num_drafts)
+
+    def trim(self, group: Group, sequence: Sequence, num_drafts: int) -> None:
+        """Take back the pages behind the known tokens and so many drafts."""
+        count = -(-min(sequence.length + num_drafts, group.max_length - 1) // self._page_size)
+        sequence.pages, rest = sequence.pages[:count], sequence.pages[count:]
+        if sequence.length <= group.turn_end:  # the pages of a turn stay reserved
+            for page in rest:
+                self.pool.uncache(page)
+            group.spare_pages += rest
+        else:
+            self.pool.release(rest)
+
+    def keep(self, sequence: Sequence, nodes: list[int]) -> None:
+        """Count accepted drafts as computed, and close the gaps between them."""
+        size, root = self._page_size, sequence.num_computed - 1
+        for depth, node in enumerate(nodes, 1):
+            if node != depth:
+                if not sequence.pages:  # they have gone to host memory: the rest is recomputed
+                    return
+                source, target = (
+                    sequence.pages[at // size] * size + at % size
+                    for at in (root + node, root + depth)
+                )
+                self.pool.uncache(target // size)
+                self.moves.append(PageMove("row", source, target))
+            sequence.num_computed += 1
+
     def fork(self, parent: Sequence, child: Sequence, num_tokens: int) -> None:
         """Start `child` on the parent's first tokens. Whoever writes to a shared page copies it."""
         child.pages = parent.pages[: num_tokens // self._page_size + 1]
@@ -94,6 +128,7 @@ class Reservations:
         self.free_seats.append(sequence.seat)
         sequence.num_computed_before = max(sequence.num_computed_before, sequence.num_computed)
         sequence.seat, sequence.has_sampled = None, False
+        sequence.accepted, sequence.candidates = (), None
         sequence.num_computed = sequence.num_cached_pages = 0
 
     def take_moves(self) -> tuple[PageMove, ...]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from jaxbatch.plan import ON_DEVICE, Capacity, Chunk, ChunkResult, Plan, Plans, Request
+from jaxbatch.plan import ON_DEVICE, Capacity, Chunk, ChunkResult, Fork, Plan, Plans, Request
+from jaxbatch.scheduler.drafts import Drafts, Speculator
 from jaxbatch.scheduler.groups import Group, Sequence
 from jaxbatch.scheduler.handoffs import Handoff, Handoffs
 from jaxbatch.scheduler.pacing import Pacer
@@ -16,7 +17,7 @@ AFFINITY_SLACK = 8
 
 
 @dataclass(slots=True)
-class Draft:
+class Sketch:
     """A plan in the making."""
 
     chunks: list[Chunk]
@@ -30,9 +31,14 @@ class Scheduler:
     """
 
     def __init__(
-        self, capacity: Capacity, prefix_caching: bool, handoffs: Handoffs | None = None
+        self,
+        capacity: Capacity,
+        prefix_caching: bool,
+        handoffs: Handoffs | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         self.handoffs = handoffs
+        self._drafts = Drafts(capacity, speculator) if speculator else None
         self.groups: dict[int, Group] = {}  # by request id, until it holds nothing
         self.waiting: OrderedDict[int, Group] = OrderedDict()  # oldest first
         self._new_replica = partial(Replica, capacity, prefix_caching, self._requeue)
@@ -55,23 +61,32 @@ class Scheduler:
         """
         if not self._chunks_in_flight:
             self._pacer.reset()
-        ready = [replica.ready(self._step) for replica in self.replicas]
-        share = -(-max(r.num_decoding for r in ready) // micro_batches)
-        budget = self._pacer.budget(share, self._backlog(ready), micro_batches)
-        drafts = [Draft([], budget) for _ in ready]
-        for draft, r in zip(drafts, ready):
-            # The oldest move over to the next micro-batch: the youngest will be the last to end.
-            for work in (r.decodes[-share:] if share <= budget else r.decodes) + r.prefills:
-                self._plan_chunk(draft, *work)
-        self._admit(drafts, [i for i, r in enumerate(ready) if not r.short_of_pages])
+        drafting = self._drafts is not None and self._drafts.wanted
+        ready = [replica.ready(self._step, drafting) for replica in self.replicas]
+        if self._worth_waiting(ready):
+            return None
+        num_decoding, backlog = max(r.num_decoding for r in ready), self._backlog(ready)
+        share = size = -(-num_decoding // micro_batches)
+        # The oldest move over to the next micro-batch: the youngest will be the last to end.
+        fits = share <= self._capacity.buckets[-1]
+        decodes = [r.decodes[-share:] if fits else r.decodes for r in ready]
+        if self._drafts:
+            in_use = min(micro_batches, num_decoding)
+            size = max(size, self._drafts.attach(decodes, self.replicas, in_use, backlog))
+        budget = self._pacer.budget(size, backlog, micro_batches)
+        sketches = [Sketch([], budget) for _ in ready]
+        for sketch, own, r in zip(sketches, decodes, ready):
+            for work in own + r.prefills:
+                self._plan_chunk(sketch, *work)
+        self._admit(sketches, [i for i, r in enumerate(ready) if not r.short_of_pages])
 
-        plans = tuple(map(self._seal, drafts, self.replicas))
+        plans = tuple(map(self._seal, sketches, self.replicas))
         if any(plan.chunks or plan.moves for plan in plans):
             self._drained_at = self._step + self._capacity.num_stages
         if self._step >= self._drained_at:
             return None
         self._step += 1
-        self._pacer.record(budget - min(draft.room for draft in drafts))
+        self._pacer.record(budget - min(sketch.room for sketch in sketches))
         return plans
 
     def commit(self, chunk: Chunk, result: ChunkResult) -> None:
@@ -82,9 +97,25 @@ class Scheduler:
         self._chunks_in_flight -= 1
         group.num_reported += len(chunk.scored)
         sequence.num_pending -= chunk.samples
-        sequence.tokens += result.tokens
-        if sequence in self.replicas[group.replica].leaving:
+        replica = self.replicas[group.replica]
+        if chunk.samples and chunk.request.searches_beams:
+            sequence.candidates = result
+        elif chunk.samples:
+            sequence.tokens += result.tokens
+            if self._drafts:
+                self._drafts.settle(replica, group, sequence, chunk, result.tokens)
+        if sequence in replica.leaving:
             self._release(group, sequence)
+
+    def candidates(self, request_id: int) -> list[ChunkResult]:
+        """The result of each beam of a search, once all have one. They then wait for `branch`."""
+        group = self.groups.get(request_id)
+        found = [s.candidates for s in group.unfinished if s.candidates] if group else []
+        return found if group and len(found) == len(group.sequences) else []
+
+    def branch(self, request_id: int, forks: list[Fork]) -> None:
+        group = self.groups[request_id]
+        self.replicas[group.replica].branch(group, forks)
 
     def finish(self, request_id: int, sample_index: int) -> None:
         """End a sequence, wherever it is. Its chunks in flight must still be committed."""
@@ -132,8 +163,17 @@ class Scheduler:
             "recomputed_tokens": self._recomputed_tokens,
             "prefix_hit_tokens": self._earlier_hits + sum(own.prefix_hit_tokens for own in pools),
             "handed_off_tokens": self.handoffs.num_tokens if self.handoffs else 0,
+            "draft_tokens": self._drafts.num_drafted if self._drafts else 0,
+            "accepted_tokens": self._drafts.num_accepted if self._drafts else 0,
             "num_pages": self._capacity.num_pages * len(pools),
         }
+
+    def _worth_waiting(self, ready: list[Ready]) -> bool:
+        """If the only decodes that could run are of the kind that waits for its tokens, they wait
+        for the late ones too. Or they would take turns for good, in steps of half the size."""
+        if self._capacity.samples_elsewhere or not any(r.num_late for r in ready):
+            return False
+        return not any(sequence.num_pending for r in ready for _, sequence in r.decodes)
 
     def _backlog(self, ready: list[Ready]) -> int:
         """About how many tokens a replica has to prefill, in groups that have or can get seats."""
@@ -146,9 +186,9 @@ class Scheduler:
         new = sum(len(group.request.prompt) for group in islice(self.waiting.values(), seats))
         return max(*own, -(-(sum(own) + new) // len(ready)))
 
-    def _admit(self, drafts: list[Draft], candidates: list[int]) -> None:
+    def _admit(self, sketches: list[Sketch], candidates: list[int]) -> None:
         """Admit the oldest waiting groups while there is room in the step. Nobody overtakes."""
-        while self.waiting and any(drafts[index].room for index in candidates):
+        while self.waiting and any(sketches[index].room for index in candidates):
             group = next(iter(self.waiting.values()))
             if any(sequence.chunks_in_flight for sequence in group.sequences):
                 return
@@ -160,7 +200,7 @@ class Scheduler:
             del self.waiting[group.request.id]
             group.replica = index
             if (leader := group.unfinished[0]).pages:  # unless it waits for its turn
-                self._plan_chunk(drafts[index], group, leader)
+                self._plan_chunk(sketches[index], group, leader)
 
     def _by_preference(self, group: Group, candidates: list[int]) -> list[int]:
         """The replicas that hold the longest prefix first, then those with the most free seats."""
@@ -182,15 +222,16 @@ class Scheduler:
         if self.handoffs:
             self.handoffs.cancel(group)
 
-    def _plan_chunk(self, draft: Draft, group: Group, sequence: Sequence) -> None:
-        if (self.handoffs and self.handoffs.offer(group)) or not draft.room:
+    def _plan_chunk(self, sketch: Sketch, group: Group, sequence: Sequence) -> None:
+        if (self.handoffs and self.handoffs.offer(group)) or not sketch.room:
             return
         assert sequence.seat is not None
         start = sequence.num_computed
-        end = min(sequence.length, start + draft.room)
+        end = min(sequence.length, start + sketch.room)
         samples = end == sequence.length
         tokens = (ON_DEVICE,) if sequence.num_pending else tuple(sequence.tokens[start:end])
-        history = None
+        tree, drafts = sequence.draft or ((), ())
+        history, accepted = None, sequence.accepted if samples else ()
         if samples and not sequence.has_sampled:
             history = tuple(sequence.tokens[len(group.request.prompt) :])
             sequence.has_sampled = True
@@ -205,31 +246,34 @@ class Scheduler:
         sequence.chunks_in_flight += 1
         self._chunks_in_flight += 1
         if samples:
-            sequence.num_pending += 1
+            sequence.num_pending, sequence.accepted = sequence.num_pending + 1, ()
             sequence.ready_at = self._step + self._capacity.num_stages
         self.replicas[group.replica].reservations.cache_full_pages(sequence)
-        draft.room -= end - start
-        draft.chunks.append(
+        sketch.room -= end - start + len(drafts)
+        sketch.chunks.append(
             Chunk(
                 group.request,
                 sequence.index,
                 sequence.seat,
                 start,
-                tokens,
+                tokens + drafts,
                 sequence.pages,
                 samples,
                 history,
                 scored,
+                tree,
+                accepted,
+                len(drafts),
             )
         )
 
-    def _seal(self, draft: Draft, replica: Replica) -> Plan:
+    def _seal(self, sketch: Sketch, replica: Replica) -> Plan:
         """A group's other sequences start from the next plan on, once its leader has caught up."""
-        for chunk in draft.chunks:
+        for chunk in sketch.chunks:
             if chunk.request.params.n > 1 and chunk.history is not None:
                 group = self.groups[chunk.request.id]
                 replica.reservations.fork_siblings(group, group.sequences[chunk.sample_index])
-        return Plan(tuple(draft.chunks), replica.reservations.take_moves())
+        return Plan(tuple(sketch.chunks), replica.reservations.take_moves())
 
     def _release(self, group: Group, sequence: Sequence) -> None:
         self.replicas[group.replica].release(group, sequence)

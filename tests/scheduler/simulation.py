@@ -1,18 +1,59 @@
 """A simulated pipeline for the scheduler alone, whose pages remember what was written."""
 
+import random
 from collections import Counter, deque
 from types import SimpleNamespace
 
 from jaxbatch import SamplingParams
-from jaxbatch.plan import ON_DEVICE, Capacity, ChunkResult, Request
+from jaxbatch.plan import ON_DEVICE, Capacity, ChunkResult, Draft, Fork, Request
+from jaxbatch.scheduler.groups import Sequence
 from jaxbatch.scheduler.handoffs import Handoffs
 from jaxbatch.scheduler.scheduler import Scheduler
+from jaxbatch.trees import follow, full_tree
 
 STOP = 0
 
 
 def next_token(context, sample_index):
     return hash((*context, sample_index)) % 7
+
+
+def next_forks(outputs):
+    """A stand-in for a step of beam search, in which some beams end and others fork."""
+    rng = random.Random(str(outputs))
+    kept = rng.sample(range(len(outputs)), rng.randint(1, len(outputs)))
+    return [
+        Fork(i if i in kept else rng.choice(kept), rng.randrange(7)) for i in range(len(outputs))
+    ]
+
+
+def grown(outputs, forks):
+    return [[*outputs[parent], token] for parent, token in forks]
+
+
+class Guesser:
+    """Drafts trees in which the right token is at any rank or none, and pauses now and then."""
+
+    def __init__(self, widths):
+        self.tree, self.rng = full_tree(widths), random.Random(0)
+
+    def size(self, num_sequences, micro_batches):
+        return len(self.tree) * (self.rng.random() < 0.8)
+
+    def draft(self, wanted, num_sequences):
+        drafts = []
+        for prefix, size in wanted:
+            tree, contexts = self.tree[: size - (self.rng.random() < 0.2)], [tuple(prefix.tokens)]
+            shifts = [self.rng.choice([0, 0, 1, 2]) for _ in range(size + 1)]
+            for index, parent in enumerate(tree):
+                wrong = tree[:index].count(parent) - shifts[parent]
+                token = (next_token(contexts[parent], prefix.sample_index) + wrong) % 7
+                contexts.append((*contexts[parent], token))
+            drafts.append(Draft(tree, tuple(context[-1] for context in contexts[1:])))
+        return drafts
+
+    def learn(self, replica, seat, tokens):
+        pass
 
 
 class Replica:
@@ -23,6 +64,7 @@ class Replica:
         self.memory = {}  # (page, row): the context whose last token's KV is there
         self.host = {}  # by host page: its rows
         self.last_token = {}  # by seat: the token, and the step that samples it
+        self.counted = {}  # by seat: the tokens that its tables hold
         self.copied_out = Counter()  # by the context of a full page
 
     def rows(self, page):
@@ -33,6 +75,9 @@ class Replica:
         assert plan.num_tokens <= self.capacity.buckets[-1]
         assert len({chunk.seat for chunk in plan.chunks}) == len(plan.chunks)
         for way, source, target, data in plan.moves:
+            if way == "row":
+                self.memory[divmod(target, size)] = self.memory[divmod(source, size)]
+                continue
             rows = self.host[source] if way == "in" else data[0].rows if data else self.rows(source)
             if way == "out":
                 assert target < self.capacity.num_host_pages
@@ -46,11 +91,12 @@ class Replica:
             places = [
                 (chunk.pages[i // size], i % size) for i in range(chunk.start + len(chunk.tokens))
             ]
+            known = len(places) - len(chunk.tree)
             context = self.memory[places[chunk.start - 1]] if chunk.start else ()
             assert all(self.memory[places[i]] == context[: i + 1] for i in range(chunk.start))
             assert written.isdisjoint(places[chunk.start :])
             written.update(places[chunk.start :])
-            for place, token in zip(places[chunk.start :], chunk.tokens):
+            for place, token in zip(places[chunk.start : known], chunk.tokens):
                 if token == ON_DEVICE:
                     token, sampled_at = self.last_token[chunk.seat]
                     assert sampled_at < step
@@ -60,9 +106,21 @@ class Replica:
             assert all(chunk.start <= position < len(context) for position in chunk.scored)
             if chunk.history is not None:
                 assert chunk.request.prompt + chunk.history == context
-            tokens = [next_token(context, chunk.sample_index)] if chunk.samples else []
+            elif chunk.samples and not chunk.request.searches_beams:  # the seat's penalties
+                unseen = chunk.accepted or self.last_token[chunk.seat][:1]
+                assert self.counted[chunk.seat] + unseen == context
+            contexts = [context]
+            for place, parent, token in zip(places[known:], chunk.tree, chunk.drafts):
+                contexts.append((*contexts[parent], token))
+                self.memory[place] = contexts[-1]
+            rows = [next_token(own, chunk.sample_index) for own in contexts]
+            path = follow(chunk.tree, chunk.drafts, rows.__getitem__) if chunk.samples else []
+            tokens = [rows[node] for node in path]
             if chunk.samples:
-                self.last_token[chunk.seat] = tokens[0], step + self.capacity.num_stages - 1
+                last = None if chunk.tree else tokens[0]
+                self.last_token[chunk.seat] = last, step + self.capacity.num_stages - 1
+                self.counted[chunk.seat] = context
+                tokens = [context] if chunk.request.searches_beams else tokens
             sampled.append((chunk, tokens))
         return sampled
 
@@ -81,11 +139,13 @@ class Simulation:
         host_pages=0,
         linked=False,
         hands_off=False,
+        widths=(),
     ):
-        sizes = 1 if linked else stages, replicas, host_pages, linked
+        sizes = 1 if linked else stages, replicas, host_pages, linked, len(full_tree(widths))
         self.capacity = Capacity(seats, pages, page_size, 1000, buckets, *sizes)
+        handoffs = Handoffs(page_size, 8) if hands_off else None
         self.scheduler = Scheduler(
-            self.capacity, cache, Handoffs(page_size, 8) if hands_off else None
+            self.capacity, cache, handoffs, Guesser(widths) if widths else None
         )
         self.depth, self.micro_batches, stages = depth, stages, self.capacity.num_stages
         self.replicas = [Replica(self.capacity) for _ in range(replicas)]
@@ -100,11 +160,18 @@ class Simulation:
         """The first replica's."""
         return [plans[0] for plans in self.steps]
 
-    def add(self, prompt, max_tokens, n=1, stops=False, on_host=False, score=False):
-        params = SamplingParams(n=n, prompt_logprobs=0 if score else None)
+    def add(self, prompt, max_tokens, n=1, stops=False, on_host=False, score=False, beams=False):
+        params = SamplingParams(n=n, prompt_logprobs=0 if score and not beams else None)
         stop_ids = frozenset([STOP] if stops else [])
         request = Request(
-            len(self.requests), tuple(prompt), params, 0, max_tokens, stop_ids, on_host
+            len(self.requests),
+            tuple(prompt),
+            params,
+            0,
+            max_tokens,
+            stop_ids,
+            on_host or beams,
+            1.0 if beams else None,
         )
         self.requests.append(request)
         self.outputs |= {(request.id, index): [] for index in range(n)}
@@ -157,6 +224,16 @@ class Simulation:
             if token in request.stop_token_ids or len(self.outputs[key]) == request.max_tokens:
                 self.finish(key)
 
+    def branch(self, request, candidates):
+        keys = [(request.id, index) for index in range(request.params.n)]
+        outputs = [self.outputs[key] for key in keys]
+        assert [c.tokens for c in candidates] == [[(*request.prompt, *own)] for own in outputs]
+        self.outputs |= zip(keys, grown(outputs, forks := next_forks(outputs)))
+        if len(outputs[0]) + 1 < request.max_tokens:
+            return self.scheduler.branch(request.id, forks)
+        for key in keys:
+            self.finish(key)
+
     def step(self):
         self.prefill_elsewhere()
         if plans := self.scheduler.schedule(self.micro_batches):
@@ -170,7 +247,10 @@ class Simulation:
         if len(self.in_flight) >= (self.depth if plans else 1):
             for chunk, tokens in self.in_flight.popleft():
                 self.scheduler.commit(chunk, ChunkResult(tokens, [], []))
-                self.record(chunk.request, chunk.sample_index, tokens, chunk.scored)
+                if not chunk.request.searches_beams:
+                    self.record(chunk.request, chunk.sample_index, tokens, chunk.scored)
+                elif candidates := self.scheduler.candidates(chunk.request.id):
+                    self.branch(chunk.request, candidates)
         self.ended += self.scheduler.take_ended()
         self.audit()
 
@@ -195,9 +275,18 @@ class Simulation:
             assert sorted(seats + replica.reservations.free_seats) == [
                 *range(self.capacity.num_seats)
             ]
-            for page, digest in pool.digests.items():  # a cached page never changes
-                if len(digest) == 32:
-                    assert self.cached.setdefault(digest, device.rows(page)) == device.rows(page)
+            moving = {
+                m.target // len(device.rows(0))
+                for m in replica.reservations.moves
+                if m.way == "row"
+            }
+            for page, digest in pool.digests.items():  # a cached page holds what its name says
+                if len(digest) == 32 and page not in moving:
+                    rows = device.rows(page)
+                    assert self.cached.setdefault(digest, rows) == rows
+                    assert all(row == rows[-1][: len(row)] for row in rows)
+                    whole = Sequence(0, list(rows[-1]))
+                    assert whole.digest(whole.length // len(rows) - 1, len(rows)) == digest
         for results in [*self.in_flight, *list(self.pipeline)[:-1]]:
             for chunk, _ in results:  # whoever has work in flight still has its seat and pages
                 sequence = self.scheduler.groups[chunk.request.id].sequences[chunk.sample_index]
@@ -214,6 +303,9 @@ class Simulation:
         assert stats["pages_in_use"] == stats["host_pages_in_use"] == 0
         for (request_id, index), output in self.outputs.items():
             request, expected = self.requests[request_id], []
+            if request.searches_beams:  # `branch` has checked each step
+                assert len(output) == request.max_tokens or request_id in self.aborted
+                continue
             while len(expected) < request.max_tokens and not request.stop_token_ids & {*expected}:
                 expected.append(next_token([*request.prompt, *expected], index))
             if request_id in self.aborted:

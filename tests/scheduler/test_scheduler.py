@@ -22,6 +22,7 @@ arrivals = st.fixed_dictionaries(
         "stops": st.booleans(),
         "on_host": st.booleans(),
         "score": st.booleans(),
+        "beams": st.sampled_from([False, False, False, True]),
     }
 )
 
@@ -44,6 +45,7 @@ arrivals = st.fixed_dictionaries(
     host_pages=st.sampled_from([0, 0, 0, 2, 8, 20, 200]),
     linked=st.booleans(),
     hands_off=st.booleans(),
+    widths=st.sampled_from([(), (), (1, 1, 1), (2, 2, 1), (3,)]),
     turn=st.sampled_from([1, 2, 5]),
 )
 def test_any_traffic_ends_with_the_right_tokens_and_no_page_lost(
@@ -175,3 +177,35 @@ def test_turns_are_long_fetched_ahead_and_copy_a_full_page_out_once():
     assert not any(pages & {*chunk.pages} for plan, pages in fetches for chunk in plan.chunks)
     beside_compute = [bool(plan.chunks) for plan, pages in fetches if pages]
     assert sum(beside_compute) > 0.5 * len(beside_compute)
+
+
+def test_drafts_share_a_step_with_prefill_and_plain_decodes_and_give_their_pages_back():
+    simulation = Simulation(pages=64, page_size=1, buckets=(1, 2, 4, 8, 16, 32), widths=(2, 2))
+    simulation.add([1], 20)
+    simulation.add([2], 20, n=2, beams=True)
+    for _ in range(6):
+        simulation.step()
+        sequence = simulation.scheduler.groups[0].sequences[0]
+        assert sequence.draft or len(sequence.pages) <= sequence.length
+    simulation.add(range(30), 1)
+    simulation.drain()
+    kinds = [{(c.is_prefill, bool(c.tree)) for c in plan.chunks} for plan in simulation.plans]
+    assert {(True, False), (False, True), (False, False)} in kinds
+    assert any(move.way == "row" for plan in simulation.plans for move in plan.moves)
+
+
+def test_sequences_that_wait_for_their_tokens_end_up_in_one_step():
+    simulation = Simulation()
+    simulation.add(range(8), 9, on_host=True)
+    simulation.add(range(1, 9), 9, on_host=True)
+    simulation.drain()
+    assert [len(plan.chunks) for plan in simulation.plans[2:]] == [2] * 7 + [1]
+
+
+def test_beams_step_together_and_share_their_pages():
+    simulation = Simulation(pages=64, page_size=2)
+    simulation.add([1, 2, 3], 24, n=4, beams=True)
+    simulation.drain()
+    assert [len(plan.chunks) for plan in simulation.plans[2:]] == [4] * 23
+    held = {page for chunk in simulation.plans[-1].chunks for page in chunk.pages}
+    assert len(held) < pages_needed(3, [26] * 4, 2) / 2

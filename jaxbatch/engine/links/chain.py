@@ -20,6 +20,7 @@ from jaxbatch.engine.links.station import Report
 from jaxbatch.engine.wire import read_result
 from jaxbatch.errors import EngineError
 from jaxbatch.plan import Capacity, Chunk, ChunkResult, Plans
+from jaxbatch.runtime.memory import Footprint
 from jaxbatch.runtime.packing import bucket_for
 from jaxbatch.runtime.runtime import Runtime
 from jaxbatch.runtime.setup import Setup
@@ -35,7 +36,9 @@ class ChainSetup:
     terms: list[dict[str, Any]]  # for each worker
 
     @classmethod
-    def of(cls, config: EngineConfig, dialer: Dialer, remotes: list[Remote]) -> "ChainSetup":
+    def of(
+        cls, config: EngineConfig, dialer: Dialer, remotes: list[Remote], drafter: Footprint
+    ) -> "ChainSetup":
         own = config.pipeline_parallel_size * config.tensor_parallel_size
         devices = [own, *(remote.num_stages * remote.num_shards for remote in remotes)]
 
@@ -43,7 +46,7 @@ class ChainSetup:
             layers, head = model.weight_counts()  # only the rows that sample reach the head
             return split_layers(layers, head // 2, devices, config.layers_per_host)
 
-        setup = Setup.of(config, lambda model: ranges(model)[0])
+        setup = Setup.of(config, lambda model: ranges(model)[0], drafter)
         shared = dialer.terms(setup)
         shared["moves_pages"] = setup.moves_pages
         shared["required"] |= config.model_dump(include={"data_parallel_size", "num_host_pages"})

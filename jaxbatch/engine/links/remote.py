@@ -93,6 +93,7 @@ class Dialer:
         required = config.model_dump(
             include={"hf_overrides", "load_format", "page_size", "logprobs_mode", "max_logprobs"}
         )
+        required["speculative_config"] = (own := config.speculative_config) and own.shared
         required |= {"dtype": setup.dtype.name, "max_model_len": capacity.max_model_len}
         if config.load_format == "dummy":
             required["seed"] = config.seed

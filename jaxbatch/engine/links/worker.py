@@ -21,7 +21,13 @@ from jaxbatch.transport.frames import Message
 from jaxbatch.transport.link import Link, LinkError, Listener
 
 # What a config file that is shared with the engine may hold, and a worker has no use for.
-_ENGINE_OPTIONS = {"workers", "prefill_workers", "layers_per_host", "num_micro_batches"}
+_ENGINE_OPTIONS = {
+    "workers",
+    "prefill_workers",
+    "layers_per_host",
+    "num_micro_batches",
+    "speculative_config",
+}
 _HELLO_SECONDS = 10.0
 _BUSY_SECONDS = 3.0  # for the engine before to finish leaving
 

@@ -1,0 +1,86 @@
+"""Gives decodes their drafts, and keeps the KV of those that are accepted."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from jaxbatch.plan import Capacity, Chunk, Draft, Prefix
+from jaxbatch.scheduler.groups import Group, Sequence
+from jaxbatch.scheduler.replica import Replica, Work
+from jaxbatch.trees import path_of
+
+
+class Speculator(Protocol):
+    def size(self, num_sequences: int, micro_batches: int) -> int:
+        """The most drafts that each sequence of a micro-batch should get now."""
+
+    def draft(self, wanted: list[tuple[Prefix, int]], num_sequences: int) -> list[Draft]:
+        """At most so many drafts for each. `num_sequences`: the decodes of the fullest plan."""
+
+    def learn(self, replica: int, seat: int, tokens: list[int]) -> None:
+        """What a sequence's chunk has yielded."""
+
+
+class Drafts:
+    """Drafts take only what is free: they never preempt, and leave half of a step to prefill."""
+
+    def __init__(self, capacity: Capacity, speculator: Speculator) -> None:
+        self.wanted = True  # so decodes wait until the host has their tokens
+        self.num_drafted = self.num_accepted = 0
+        self._capacity, self._speculator = capacity, speculator
+
+    def attach(
+        self, decodes: list[list[Work]], replicas: list[Replica], micro_batches: int, backlog: int
+    ) -> int:
+        """Sets the `draft` of each replica's decodes. Returns the most tokens that any then has."""
+        if not (fullest := max(map(len, decodes))):
+            return 0
+        size = self._speculator.size(fullest, micro_batches)
+        self.wanted = size > 0
+        free = self._capacity.buckets[-1] - fullest
+        room = min(free - min(backlog, free // 2), self._capacity.max_plan_drafts)
+        if size == 0 or room <= 0:
+            return fullest
+        granted = [g for pair in zip(replicas, decodes) for g in _reserve(*pair, size, room)]
+        wanted = [(_prefix(group, sequence), count) for group, sequence, count in granted]
+        drafts = self._speculator.draft(wanted, fullest) if wanted else []
+        totals = list(map(len, decodes))
+        for (group, sequence, _), draft in zip(granted, drafts):
+            sequence.draft = draft if draft.tokens else None
+            self.num_drafted += len(draft.tokens)
+            totals[group.replica] += len(draft.tokens)
+            replicas[group.replica].reservations.trim(group, sequence, len(draft.tokens))
+        return max(totals)
+
+    def settle(
+        self, replica: Replica, group: Group, sequence: Sequence, chunk: Chunk, tokens: list[int]
+    ) -> None:
+        """A chunk has sampled `tokens`, which the sequence now has."""
+        self._speculator.learn(group.replica, chunk.seat, tokens)
+        if chunk.tree:
+            sequence.draft, sequence.accepted = None, tuple(tokens)
+            self.num_accepted += len(tokens) - 1
+            replica.reservations.keep(sequence, path_of(chunk.tree, chunk.drafts, tokens)[1:])
+            replica.reservations.trim(group, sequence, 0)
+
+
+def _reserve(
+    replica: Replica, decodes: list[Work], size: int, room: int
+) -> Iterator[tuple[Group, Sequence, int]]:
+    """Shares out the `room`, and reserves pages for each share."""
+    able = [
+        (group, sequence)
+        for group, sequence in decodes
+        if sequence.has_sampled and not sequence.num_pending and not group.request.searches_beams
+    ]
+    for index, (group, sequence) in enumerate(able):
+        # Only up to its full length is a request sure to fit the pool, and its page table.
+        left, share = group.max_length - 1 - sequence.length, -(-room // (len(able) - index))
+        if count := replica.reservations.extend_by(group, sequence, min(size, left, share)):
+            room -= count
+            yield group, sequence, count
+
+
+def _prefix(group: Group, sequence: Sequence) -> Prefix:
+    assert sequence.seat is not None
+    where = group.request, sequence.index, group.replica, sequence.seat
+    return Prefix(*where, sequence.tokens, sequence.pages, sequence.digest)
