@@ -29,6 +29,12 @@ class Capacity:
     samples_elsewhere: bool = False  # so no token can stay on the device for the next plan
     max_drafts: int = 0  # in a chunk
     branching: bool = False  # so drafts need not be a chain
+    has_slots: bool = False  # layers keep state for each sequence; its slot is its seat
+    num_snapshots: int = 0  # further slots, which follow the seats
+
+    @property
+    def num_slots(self) -> int:
+        return self.num_seats + self.num_snapshots
 
     @property
     def max_plan_drafts(self) -> int:
@@ -102,17 +108,20 @@ class Chunk(NamedTuple):
 
 
 # A page as it travels between hosts: NumPy arrays [layers, heads, tokens, dim] of all the state
-# that the layers declare, whatever their mesh.
+# that the layers declare, whatever their mesh. A slot travels likewise, as arrays [layers, ...].
 PageData = tuple[Any, ...]
 
 
 class PageMove(NamedTuple):
     """Fills a page from another, from a host page or from `data`; or copies it to a host page.
 
-    A "row" is one token's place, numbered `page * page_size + offset`.
+    A "row" is one token's place, numbered `page * page_size + offset`. The last four ways do
+    to a slot what the first four do to a page.
     """
 
-    way: Literal["within", "in", "import", "out", "row"]
+    way: Literal[
+        "within", "in", "import", "out", "row", "slot", "slot_in", "import_slot", "slot_out"
+    ]
     source: int
     target: int
     data: PageData = ()
@@ -125,6 +134,7 @@ class Plan:
     chunks: tuple[Chunk, ...] = ()
     moves: tuple[PageMove, ...] = ()  # in order, before the chunks
     exports: tuple[int, ...] = ()  # pages to read for another host, after the chunks
+    slot_exports: tuple[int, ...] = ()  # the same for slots
 
     @property
     def num_tokens(self) -> int:

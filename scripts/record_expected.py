@@ -12,10 +12,11 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 sys.path.insert(0, str(TESTS))
+import tiny_glm  # noqa: E402
 import tiny_models  # noqa: E402
 
 NEW_TOKENS = 32
@@ -36,8 +37,9 @@ def logprobs_of(model, tokens: list[int]) -> list[float]:
 
 @torch.inference_mode()
 def record(name: str, source: str | Path, prompts: list[list[int]], **extra: object) -> None:
-    wide = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
-    narrow = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).eval()
+    auto = AutoModelForImageTextToText if name == "glm5_next" else AutoModelForCausalLM
+    wide = auto.from_pretrained(source, dtype=torch.float32).eval()
+    narrow = auto.from_pretrained(source, dtype=torch.bfloat16).eval()
     cases = []
     for prompt in prompts:
         tokens = list(prompt)
@@ -57,11 +59,15 @@ def record(name: str, source: str | Path, prompts: list[list[int]], **extra: obj
 
 
 def main() -> None:
-    names = sys.argv[1:] or [*tiny_models.CONFIGS, "smollm2"]
+    names = sys.argv[1:] or [*tiny_models.CONFIGS, "glm5_next", "smollm2"]
     for name in tiny_models.CONFIGS.keys() & names:
         with tempfile.TemporaryDirectory() as folder:
             prompts = [tiny_models.random_prompt(length) for length in (1, 7, 32, 150)]
             record(name, tiny_models.write_model(folder, name), prompts)
+    if "glm5_next" in names:
+        with tempfile.TemporaryDirectory() as folder:
+            prompts = [tiny_models.random_prompt(length) for length in (1, 6, 35, 148)]
+            record("glm5_next", tiny_glm.write_model(folder), prompts)
     if "smollm2" not in names:
         return
     tokenizer = AutoTokenizer.from_pretrained(tiny_models.SMOL)

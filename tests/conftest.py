@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jaxbatch import LLM
-from tests import tiny_models
+from tests import tiny_glm, tiny_models
 from tests.helpers import mesh, run
 from tests.processes import Process, Workers
 from tests.traffic import PARAMS, PROMPTS
@@ -54,6 +54,11 @@ def llm(make_llm):
 @pytest.fixture(scope="session")
 def deep_folder(tmp_path_factory):
     return tiny_models.write_model(tmp_path_factory.mktemp("deep"), "qwen2", **tiny_models.DEEP)
+
+
+@pytest.fixture(scope="session")
+def glm_folder(tmp_path_factory):
+    return tiny_glm.write_model(tmp_path_factory.mktemp("glm"))
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,7 @@ class BatchBounds(NamedTuple):
     page_size: int
     max_context: int
     masked: bool = False  # they have a `tree_mask`
+    seated: bool = False  # their sequences have slots, and the page table is on the device
 
 
 class PagedAttention(Protocol):

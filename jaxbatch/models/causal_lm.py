@@ -10,17 +10,18 @@ from flax import nnx
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.matmul import einsum, project_on_rows
 from jaxbatch.models.layers import Context, DecoderLayer, RMSNorm, Table, head_dim
+from jaxbatch.models.predictor import Predictor
 from jaxbatch.models.rope import Rope
 
 
 class Ends(nnx.Module):
     """All of a model but its layers."""
 
-    def __init__(self, config: Any, dtype: jnp.dtype) -> None:
+    def __init__(self, config: Any, dtype: jnp.dtype, rope: Rope) -> None:
         vocab_size, width = config.vocab_size, config.hidden_size
         self.dtype, self.vocab_size = dtype, vocab_size
-        self.boundary = (width,)  # what passes between layers for each token
-        self.rope = Rope.of(config, head_dim(config))
+        self.boundary: tuple[int, ...] = (width,)  # what passes between layers for each token
+        self.rope = rope
         self.embed_tokens = Table(vocab_size, width)
         self.norm = RMSNorm(width, config.rms_norm_eps)
         self.lm_head = None if config.tie_word_embeddings else Table(vocab_size, width)
@@ -35,13 +36,24 @@ class Ends(nnx.Module):
         return part
 
     def embed(self, tokens: jax.Array) -> jax.Array:
-        """From tokens [...] to what passes between layers [..., width]."""
+        """From tokens [...] to [..., width]."""
         return self.embed_tokens.weight[...][tokens].astype(self.dtype)
 
+    def enter(self, embedded: jax.Array) -> jax.Array:
+        """From [..., width] to the first layer's input [..., *boundary]."""
+        return embedded
+
+    def leave(self, x: jax.Array) -> jax.Array:
+        """From the last layer's output [..., *boundary] to normalised [..., width]."""
+        return self.norm(x)
+
+    def head(self, hidden: jax.Array) -> jax.Array:
+        """From normalised [..., width] to float32 logits [..., vocabulary]."""
+        table = self.embed_tokens if self.lm_head is None else self.lm_head
+        return project_on_rows(hidden, table.weight[...])
+
     def logits(self, x: jax.Array) -> jax.Array:
-        """From the last layer's output [..., width] to float32 logits [..., vocabulary]."""
-        head = self.embed_tokens if self.lm_head is None else self.lm_head
-        return project_on_rows(self.norm(x), head.weight[...])
+        return self.head(self.leave(x))
 
 
 class CausalLM(nnx.Module):
@@ -49,12 +61,19 @@ class CausalLM(nnx.Module):
 
     model_type: ClassVar[str]
     architecture: ClassVar[str]
+    text_model_type: ClassVar[str | None] = None  # if config.json nests the model in `text_config`
+    sizes: ClassVar[tuple[str, ...]] = ("head_dim",)  # further keys that must be positive
+    extra_keys: ClassVar[frozenset[str]] = frozenset()  # that transformers' config class lacks
 
     def __init__(self, config: Any, dtype: jnp.dtype) -> None:
         if config.hidden_act not in ("silu", "swish"):
             raise InputError(f"hidden_act={config.hidden_act!r} is not implemented, only 'silu'")
-        self.ends = Ends(config, dtype)
+        self.ends = self.make_ends(config, dtype)
         self.layers = nnx.List([self.layer(config, i) for i in range(config.num_hidden_layers)])
+        self.predictor: Predictor | None = nnx.data(None)
+
+    def make_ends(self, config: Any, dtype: jnp.dtype) -> Ends:
+        return Ends(config, dtype, Rope.of(config, head_dim(config)))
 
     def layer(self, config: Any, index: int) -> DecoderLayer:
         raise NotImplementedError
@@ -64,15 +83,18 @@ class CausalLM(nnx.Module):
         layers = [sum(math.prod(w.shape) for w in jax.tree.leaves(layer)) for layer in self.layers]
         return layers, math.prod(self.ends.embed_tokens.weight.get_value().shape)
 
-    @staticmethod
-    def tensor_name(path: tuple[str | int, ...]) -> str:
+    def tensor_name(self, path: tuple[str | int, ...]) -> str:
         """A weight's name in a Hugging Face checkpoint."""
         name = ".".join(map(str, path)).removeprefix("ends.")
         return name if name.startswith("lm_head") else f"model.{name}"
 
+    def ignores(self, name: str) -> bool:
+        """Whether a checkpoint may hold this tensor, though the model has no place for it."""
+        return name.endswith("rotary_emb.inv_freq")
+
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Logits [..., tokens, vocabulary] with no cache. Differentiable; pad on the right."""
-        x = self.ends.embed(tokens)
+        x = self.ends.enter(self.ends.embed(tokens))
         context = Context(self.ends.rope(jnp.arange(tokens.shape[-1])), plain_attention)
         for layer in self.layers:
             x = layer(x, context)

@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.models.converted import array_spec, reason
+from jaxbatch.models.families import overridden
 from jaxbatch.models.folder import FORMAT_VERSION, MARKER, ORBAX, TOKENIZER_FILES
 from jaxbatch.models.loading import ModelSource
 from jaxbatch.models.staging import staged
@@ -58,7 +59,7 @@ def convert_model(
 
 
 def _config_text(source: ModelSource, config: EngineConfig) -> str:
-    values = source.folder.read_json("config.json") | config.hf_overrides
+    values = overridden(source.folder.read_json("config.json"), config.hf_overrides)
     if config.hf_overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}:
         # One spelling, or the file's own could win over the override's.
         values = {k: v for k, v in values.items() if k not in ("rope_scaling", "rope_theta")}

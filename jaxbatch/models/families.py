@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxbatch.errors import InputError
 from jaxbatch.models.causal_lm import CausalLM
+from jaxbatch.models.glm5_next import Glm5Next
 from jaxbatch.models.llama import Llama
 from jaxbatch.models.mistral import Mistral
 from jaxbatch.models.mixtral import Mixtral
@@ -14,7 +15,8 @@ from jaxbatch.models.qwen3 import Qwen3
 from jaxbatch.models.qwen3_moe import Qwen3Moe
 
 FAMILIES = {
-    family.model_type: family for family in (Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3Moe)
+    family.model_type: family
+    for family in (Glm5Next, Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3Moe)
 }
 
 # Keys that every family reads, though not every config class declares them.
@@ -61,15 +63,17 @@ def parse_config(values: dict[str, Any], overrides: dict[str, Any]) -> tuple[typ
         raise InputError(
             f"model_type={model_type!r} is not implemented; these are: {', '.join(FAMILIES)}"
         )
-    family, config_class = FAMILIES[model_type], CONFIG_MAPPING[model_type]
+    family = FAMILIES[model_type]
+    config_class = CONFIG_MAPPING[family.text_model_type or model_type]
     if values.get("architectures") not in (None, [family.architecture]):
         raise InputError(
             f"architectures={values['architectures']} is not implemented, "
             f"only {family.architecture}"
         )
-    known = (
-        {field.name for field in dataclasses.fields(config_class)} | _SHARED_KEYS | _METADATA_KEYS
-    )
+    if family.text_model_type:
+        values = _text_values(values)
+    known = {field.name for field in dataclasses.fields(config_class)}
+    known |= _SHARED_KEYS | _METADATA_KEYS | family.extra_keys
     unknown = {
         key: value
         for key, value in values.items()
@@ -87,7 +91,7 @@ def parse_config(values: dict[str, Any], overrides: dict[str, Any]) -> tuple[typ
     except Exception as error:  # transformers' validators raise many types
         raise InputError(f"config.json is not valid: {error}") from error
 
-    for key in (*_SIZES, "sliding_window", "head_dim", "rms_norm_eps"):
+    for key in (*_SIZES, "sliding_window", "rms_norm_eps", *family.sizes):
         if (size := getattr(config, key, None)) is not None and not size > 0:
             raise InputError(f"config.json sets {key}={size}, which must be positive")
     if config.num_attention_heads % config.num_key_value_heads:
@@ -96,6 +100,27 @@ def parse_config(values: dict[str, Any], overrides: dict[str, Any]) -> tuple[typ
             f"of num_key_value_heads={config.num_key_value_heads}"
         )
     return family, config
+
+
+def overridden(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """An override of `text_config` changes only the keys that it names."""
+    old, new = values.get("text_config"), overrides.get("text_config")
+    if isinstance(old, dict) and isinstance(new, dict):
+        return values | overrides | {"text_config": old | new}
+    return values | overrides
+
+
+def _text_values(values: dict[str, Any]) -> dict[str, Any]:
+    """Keys beside `text_config` win over those in it, so that overrides need no nesting."""
+    if not isinstance(text := values.get("text_config") or {}, dict):
+        raise InputError(f"text_config must be a mapping, not {text!r}")
+    outer = {
+        key: value
+        for key, value in values.items()
+        if value is not None or not key.endswith(("token_id", "dtype"))
+    }
+    unused = ("text_config", "vision_", "image_", "video_", "model_type", "rope_parameters")
+    return {key: value for key, value in (text | outer).items() if not key.startswith(unused)}
 
 
 def _override(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -112,7 +137,7 @@ def _override(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, An
     for source in (values, scaling(values), overrides, scaling(overrides)):
         if "rope_theta" in source:
             rope["rope_theta"] = source["rope_theta"]
-    merged = values | overrides | {"rope_parameters": rope}
+    merged = overridden(values, overrides) | {"rope_parameters": rope}
     return {
         key: value for key, value in merged.items() if key not in ("rope_scaling", "rope_theta")
     }

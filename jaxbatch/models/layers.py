@@ -16,6 +16,7 @@ from jaxbatch.errors import InputError
 from jaxbatch.kernels.matmul import project, swiglu, widen
 from jaxbatch.models.axes import Axis, Dimension, full_shape
 from jaxbatch.models.rope import Rotation
+from jaxbatch.models.state import Paged, Slotted, State
 
 
 class Attend(Protocol):
@@ -40,6 +41,7 @@ class Context(NamedTuple):
     total: Callable[[jax.Array], jax.Array] = lambda whole: whole
     # Calls routed experts with (x, choices, shares), on whichever devices hold them.
     dispatch: Callable[..., jax.Array] = lambda experts, *routed: experts(*routed)
+    state: State = State()
 
 
 def weight(*dimensions: Dimension, **storage: Any) -> nnx.Param[Any]:
@@ -124,7 +126,20 @@ def layer_window(config: Any, index: int) -> int | None:
     )
 
 
-class Attention(nnx.Module):
+class SelfAttention(nnx.Module):
+    """The part of a layer that looks at earlier tokens, and so declares what is kept of them."""
+
+    def paged_state(self) -> dict[str, Paged]:
+        return {}
+
+    def slot_state(self) -> dict[str, Slotted]:
+        return {}
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        raise NotImplementedError
+
+
+class Attention(SelfAttention):
     """Grouped-query attention with rotary positions."""
 
     def __init__(
@@ -146,6 +161,9 @@ class Attention(nnx.Module):
         self.q_norm = RMSNorm(dim, config.rms_norm_eps) if qk_norm else None
         self.k_norm = RMSNorm(dim, config.rms_norm_eps) if qk_norm else None
 
+    def paged_state(self) -> dict[str, Paged]:
+        return dict.fromkeys(("keys", "values"), Paged(Axis("kv_heads", self.kv_heads), self.dim))
+
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         queries, keys, values = (
             linear(x).reshape(*x.shape[:-1], -1, self.dim)
@@ -159,16 +177,21 @@ class Attention(nnx.Module):
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, config: Any, attention: Attention, mlp: Callable[..., jax.Array]) -> None:
+    def __init__(
+        self, config: Any, attention: SelfAttention, mlp: Callable[..., jax.Array]
+    ) -> None:
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = mlp
 
-    def paged_state(self) -> dict[str, tuple[Dimension, Dimension]]:
-        """What the layer keeps for each token: (heads, dim) by name."""
-        shape = (Axis("kv_heads", self.self_attn.kv_heads), self.self_attn.dim)
-        return {"keys": shape, "values": shape}
+    def paged_state(self) -> dict[str, Paged]:
+        """What the layer keeps for each token, by name."""
+        return self.self_attn.paged_state()
+
+    def slot_state(self) -> dict[str, Slotted]:
+        """What it keeps for each sequence."""
+        return self.self_attn.slot_state()
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         x += self.self_attn(self.input_layernorm(x), context)

@@ -19,6 +19,5 @@ class Mixtral(CausalLM):
         mlp = SparseMLP(router, RoutedExperts(count, width, config.intermediate_size))
         return DecoderLayer(config, Attention(config, window=config.sliding_window), mlp)
 
-    @staticmethod
-    def tensor_name(path: tuple[str | int, ...]) -> str:
-        return CausalLM.tensor_name(tuple(_NAMES.get(str(key), key) for key in path))
+    def tensor_name(self, path: tuple[str | int, ...]) -> str:
+        return super().tensor_name(tuple(_NAMES.get(str(key), key) for key in path))

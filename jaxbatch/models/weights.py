@@ -118,8 +118,11 @@ class StoredWeights(Weights):
         """Raise unless the files hold exactly the weights of a described model.
 
         `block` is the outputs and inputs that share a scale, if the config allows FP8.
+        Many checkpoints leave out the predictor that their config names. Then the model loses it.
         """
         self._block, unused = block, dict(self._entries)
+        if unused.keys().isdisjoint(tensor.name for tensor in jax.tree.leaves(model.predictor)):
+            model.predictor = None
         for tensor in stored_tensors(model):
             self._check(tensor)
             unused.pop(plain_name(tensor.name), None)
@@ -129,13 +132,13 @@ class StoredWeights(Weights):
         for name in sorted(entry.name for entry in unused.values()):
             if name == "lm_head.weight":  # some tied checkpoints store the table twice
                 if unused[name].dtype not in _FLOAT_TYPES or not np.array_equal(
-                    self._read(name), self._read("model.embed_tokens.weight")
+                    self._read(name), self._read(model.tensor_name(("embed_tokens", "weight")))
                 ):
                     raise InputError(
                         "config.json ties lm_head.weight to the embedding, but they differ: "
                         "pass hf_overrides={'tie_word_embeddings': False}"
                     )
-            elif not name.endswith("rotary_emb.inv_freq"):
+            elif not model.ignores(name):
                 raise InputError(f"the checkpoint holds {name}, for which config.json has no place")
 
     def _check(self, tensor: Tensor) -> None:

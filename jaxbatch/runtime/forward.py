@@ -9,9 +9,9 @@ import numpy as np
 from jaxbatch.kernels.attention import BatchBounds
 from jaxbatch.plan import Plan, Plans
 from jaxbatch.runtime.packing import MicroBatch, bucket_for, pack
-from jaxbatch.runtime.pools import PagedState
 from jaxbatch.runtime.programs import Flat, Programs
 from jaxbatch.runtime.setup import Setup
+from jaxbatch.runtime.state import DeviceState
 from jaxbatch.runtime.step import StepShape, step
 
 
@@ -25,9 +25,7 @@ class Forward:
         self._capacity = capacity = setup.capacity
         ends, stages = setup.loader.load(setup.described)
         self.ends, self.stages = Flat.of(ends), Flat.of(stages)
-        sizes = setup.mesh.sizes
-        shapes = stages.pool_shapes(capacity.num_pages, capacity.page_size, setup.dtype, sizes)
-        self.state = PagedState(programs, shapes, capacity.num_pages, setup.page_layout)
+        self.state = DeviceState(setup, programs)
         self.activations = setup.mesh.zeros(self._boundary(capacity.buckets[-1]))
 
     def run(
@@ -40,6 +38,9 @@ class Forward:
         plans = [plan for held in stages for plan in held]
         bucket = bucket_for(max(plan.num_tokens for plan in plans), self._capacity.buckets)
         all_prefill = all(chunk.is_prefill for plan in plans for chunk in plan.chunks)
+        if self.state.tables:
+            lanes = {(r, s): plan for s, held in enumerate(stages) for r, plan in enumerate(held)}
+            self.state.tables.update(lanes)
         packed = pack(stages, bounds := self.bounds(bucket))
         shape = self._shape(packed, bounds, self._splits(bucket)[-1] if all_prefill else 1)
         self.activations, done = self._step(packed, shape, self.activations, last_tokens, received)
@@ -65,7 +66,8 @@ class Forward:
         capacity = self._capacity
         max_context = min(capacity.max_model_len, capacity.num_pages * capacity.page_size)
         sequences = min(bucket, capacity.num_seats)
-        return BatchBounds(bucket, sequences, capacity.page_size, max_context, capacity.branching)
+        kind = capacity.branching, capacity.has_slots
+        return BatchBounds(bucket, sequences, capacity.page_size, max_context, *kind)
 
     def _boundary(self, *leading: int) -> Any:
         return jax.ShapeDtypeStruct((*leading, *self._setup.boundary), self._setup.dtype)
@@ -106,10 +108,12 @@ class Forward:
             last_tokens,
             entering,
             mesh.spread(packed),
+            self.state.tables and self.state.tables.array,
             donate=(2, 3),
             attention=self._setup.attention,
             num_pages=self._capacity.num_pages,
             shape=shape,
+            slots=self._setup.slot_shape,
         )
         return activations, done
 

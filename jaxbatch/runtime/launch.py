@@ -19,10 +19,12 @@ class Passage:
     plans: Plans
     # For each replica and each of its plan's `exports`: the blocks of the stages passed so far.
     exported: list[list[Page]]
+    exported_slots: list[list[Page]]  # the same for `slot_exports`
 
     @classmethod
     def of(cls, plans: Plans) -> "Passage":
-        return cls(plans, [[{} for _ in plan.exports] for plan in plans])
+        pages: list[list[Page]] = [[{} for _ in plan.exports] for plan in plans]
+        return cls(plans, pages, [[{} for _ in plan.slot_exports] for plan in plans])
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,9 @@ class Launch:
     bucket: int  # 0 if the step only moves pages
     done: Any  # ready once the layers have run
     sampled: Sampled | None  # None if another host has the head
-    outputs: Sequence[jax.Array]  # if so, for each replica: [bucket, width]
+    outputs: Sequence[jax.Array]  # if so, for each replica: [bucket, *boundary]
     exported: list[list[Page]]
+    exported_slots: list[list[Page]]
 
     def wait(self) -> None:
         """For the whole step. Raises if it has failed."""

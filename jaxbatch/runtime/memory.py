@@ -1,5 +1,6 @@
 """Sizes the pool from free memory, and refuses what cannot fit."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,10 +8,15 @@ from typing import Any, NamedTuple
 import psutil
 
 from jaxbatch.errors import InputError
+from jaxbatch.kernels.slots import Grain
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.models.experts import SparseMLP, sparse_mlps
-from jaxbatch.runtime.mesh import Mesh
+from jaxbatch.models.state import Slotted
+from jaxbatch.plan import Capacity
+from jaxbatch.runtime.loader import size_of
+from jaxbatch.runtime.mesh import Mesh, Place
 from jaxbatch.runtime.shards import block_shape
+from jaxbatch.runtime.stage import Stages
 
 # On a CPU the pool shares memory with everything else, so the default does not take it all.
 _CPU_POOL_BYTES = 1 << 30
@@ -40,6 +46,24 @@ def expert_bytes(model: CausalLM, mesh: Mesh, num_tokens: int, itemsize: int) ->
         return rows + itemsize * count * (3 * width * inner + pairs * max(width, inner))
 
     return max(map(of, sparse_mlps(model)), default=0)
+
+
+def slot_bytes(stages: Stages, capacity: Capacity, grain: Grain, dtype: Any, sizes: Place) -> int:
+    """The slots and the page tables, and an upper estimate of the temporaries of hybrid layers."""
+    if not capacity.has_slots:
+        return 0
+    held = size_of(stages.slot_shapes(capacity.num_slots, capacity.max_tentative, dtype, sizes))
+    tables = 4 * capacity.num_seats * -(-capacity.max_model_len // capacity.page_size)
+    tokens, sequences = capacity.buckets[-1], min(grain.sequences, capacity.num_seats)
+
+    def copies(state: Slotted) -> int:
+        return 3 * sequences if state.history is None else tokens * (state.history + 3)
+
+    in_use = max(
+        sum(copies(s) * math.prod(block_shape(s.dimensions, sizes)) for _, s in store.slot_state)
+        for store in stages.stores
+    )
+    return held + tables + 4 * (in_use + 2 * grain.gathered)
 
 
 def free_bytes(device: Any) -> int:

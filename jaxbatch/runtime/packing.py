@@ -31,13 +31,15 @@ class MicroBatch(NamedTuple):
     tree_mask: Any  # [tokens], or [0] if drafts never branch
     query_lens: Any  # [sequences]
     context_lens: Any  # [sequences]
-    page_table: Any  # [sequences, pages]
+    seats: Any  # [sequences], or [0] without slots
+    firm_lens: Any  # the same: the context without its tentative tokens
+    page_table: Any  # [sequences, pages], or [sequences, 0] with slots
 
     @classmethod
     def view(cls, packed: Any, bounds: BatchBounds) -> "MicroBatch":
         ends = list(accumulate(_field_sizes(bounds)))
         *fields, table = (packed[start:end] for start, end in zip([0, *ends], ends))
-        return cls._make([*fields, table.reshape(bounds.sequences, -1)])
+        return cls._make([*fields, table.reshape(bounds.sequences, len(table) // bounds.sequences)])
 
     def split(self, num_parts: int) -> list[Any]:
         """Into `RaggedBatch`es of equal size, each as if the later ones were not there yet.
@@ -57,9 +59,10 @@ class MicroBatch(NamedTuple):
 
 
 def _field_sizes(bounds: BatchBounds) -> list[int]:
-    pages = -(-bounds.max_context // bounds.page_size)
+    pages = 0 if bounds.seated else -(-bounds.max_context // bounds.page_size)
     tokens, sequences = bounds.tokens, bounds.sequences
-    return [tokens, tokens * bounds.masked, sequences, sequences, sequences * pages]
+    by_sequence = [sequences] * 2 + [sequences * bounds.seated] * 2
+    return [tokens, tokens * bounds.masked, *by_sequence, sequences * pages]
 
 
 def pack(stages: Sequence[Plans], bounds: BatchBounds) -> np.ndarray:  # [replicas, stages, ints]
@@ -72,7 +75,11 @@ def pack(stages: Sequence[Plans], bounds: BatchBounds) -> np.ndarray:  # [replic
             batch.query_lens[: len(chunks)] = [len(chunk.tokens) for chunk in chunks]
             batch.context_lens[: len(chunks)] = [c.start + len(c.tokens) for c in chunks]
             for row, chunk in enumerate(chunks):
-                batch.page_table[row, : len(chunk.pages)] = chunk.pages
+                if bounds.seated:
+                    batch.seats[row] = chunk.seat
+                    batch.firm_lens[row] = batch.context_lens[row] - chunk.num_tentative
+                else:
+                    batch.page_table[row, : len(chunk.pages)] = chunk.pages
             for chunk, end in zip(chunks, batch.query_lens.cumsum()) if bounds.masked else ():
                 if chunk.tree:
                     batch.tree_mask[end - chunk.num_rows : end] = masks(chunk.tree)[

@@ -1,12 +1,14 @@
-"""Converts a page between the devices' blocks and a form that does not depend on the mesh."""
+"""Converts a page or a slot between the devices' blocks and a form that fits any mesh."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxbatch.models.axes import Dimension, full_shape
+from jaxbatch.errors import InputError
+from jaxbatch.models.axes import Axis, full_shape
 from jaxbatch.models.layers import DecoderLayer
+from jaxbatch.models.state import Paged, Slotted
 from jaxbatch.plan import PageData
 from jaxbatch.runtime.mesh import Place
 from jaxbatch.runtime.shards import part_of
@@ -17,7 +19,7 @@ class Piece(NamedTuple):
     """One layer's share of one thing that it declares."""
 
     pool: int  # among the leaves of the pools
-    slot: int  # the layer's index there
+    row: int  # the layer's index there
     array: int  # in the `PageData`
     layer: int  # the layer's index there
 
@@ -25,51 +27,77 @@ class Piece(NamedTuple):
 class PageLayout:
     """A `PageData` has an array for each distinct declaration, in the order of the whole model."""
 
+    _declared: Literal["paged_state", "slot_state"] = "paged_state"
+
     def __init__(
-        self, layers: Sequence[DecoderLayer], held: range, stages: Stages, sizes: Place
+        self,
+        layers: Sequence[DecoderLayer],
+        held: range,
+        stages: Stages,
+        sizes: Place,
+        extent: int,  # for the declarations' `shape`: the page size, or the most tentative tokens
     ) -> None:
-        members: dict[tuple[str, tuple[Dimension, Dimension]], list[int]] = {}
+        members: dict[tuple[str, Paged | Slotted], list[int]] = {}
         for index, layer in enumerate(layers):
-            for declaration in layer.paged_state().items():
+            for declaration in getattr(layer, self._declared)().items():
                 members.setdefault(declaration, []).append(index)
-        self._arrays = [(len(indices), dimensions) for (_, dimensions), indices in members.items()]
-        self._sizes = sizes
-        pools = [
-            (i, name) for i, store in enumerate(stages.stores) for name, _ in sorted(store.state)
-        ]
+        self._arrays = [(len(indices), state) for (_, state), indices in members.items()]
+        self._sizes, self._extent = sizes, extent
+        stores = [getattr(store, self._declared) for store in stages.stores]
+        pools = [(i, name) for i, store in enumerate(stores) for name in sorted(dict(store))]
         indices = iter(held)
         self._pieces: list[list[Piece]] = []  # by stage
         for order in stages.orders:
             self._pieces.append([])
             for entry, index in zip([entry for entry in order if entry.real], indices):
                 store = stages.kinds[entry.kind].store
-                for declared in stages.stores[store].state:
+                for declared in stores[store]:
                     pool, array = pools.index((store, declared[0])), list(members).index(declared)
                     piece = Piece(pool, entry.layer, array, members[declared].index(index))
                     self._pieces[-1].append(piece)
 
-    def join(self, blocks: dict[Place, list[Any]], num_tokens: int) -> PageData:
+    def join(self, blocks: dict[Place, list[Any]], num_tokens: int | None = None) -> PageData:
         """From the blocks of all a replica's devices. They must hold the whole model."""
-        dtype = next(iter(blocks.values()))[0].dtype
-        data = tuple(
-            np.empty(full_shape((count, heads, num_tokens, dim)), dtype)
-            for count, (heads, dim) in self._arrays
-        )
+        data: dict[int, np.ndarray] = {}
         for place, own in blocks.items():
             own = [np.asarray(block) for block in own]
             for piece in self._pieces[place.stage]:
-                part = self._part(piece, place, num_tokens)
-                data[piece.array][piece.layer][part] = own[piece.pool][piece.slot, :, :num_tokens]
-        return data
+                block = own[piece.pool][piece.row]
+                if piece.array not in data:
+                    data[piece.array] = np.empty(self._shape(piece.array, num_tokens), block.dtype)
+                part = self._part(data[piece.array], piece, place)
+                part[...] = block[tuple(map(slice, part.shape))]
+        return tuple(data[array] for array in range(len(self._arrays)))
 
     def split(self, data: PageData, place: Place, like: list[Any]) -> list[np.ndarray]:
         """A device's blocks, with zeros past the last token."""
-        blocks, num_tokens = [np.zeros(x.shape, x.dtype) for x in like], data[0].shape[2]
+        blocks = [np.zeros(x.shape, x.dtype) for x in like]
         for piece in self._pieces[place.stage]:
-            part = self._part(piece, place, num_tokens)
-            blocks[piece.pool][piece.slot, :, :num_tokens] = data[piece.array][piece.layer][part]
+            part = self._part(data[piece.array], piece, place)
+            blocks[piece.pool][piece.row][tuple(map(slice, part.shape))] = part
         return blocks
 
-    def _part(self, piece: Piece, place: Place, num_tokens: int) -> Any:
-        heads, dim = self._arrays[piece.array][1]
-        return part_of((heads, num_tokens, dim), place, self._sizes)
+    def _shape(self, array: int, num_tokens: int | None = None) -> tuple[int, ...]:
+        count, state = self._arrays[array]
+        return count, *full_shape(state.shape(num_tokens or self._extent))
+
+    def _part(self, array: np.ndarray, piece: Piece, place: Place) -> np.ndarray:
+        """A view of what the device holds."""
+        dimensions = self._arrays[piece.array][1].shape(self._extent)
+        sized = zip(dimensions, array.shape[1:])  # a last page has fewer rows, or none
+        own = tuple(d if isinstance(d, Axis) else size for d, size in sized)
+        return array[piece.layer][part_of(own, place, self._sizes) or (slice(0),) * len(own)]
+
+
+class SlotLayout(PageLayout):
+    _declared = "slot_state"
+
+    def split(self, data: PageData, place: Place, like: list[Any]) -> list[np.ndarray]:
+        """A ring's rows mean other positions in a ring of another size."""
+        expected = [self._shape(array) for array in range(len(self._arrays))]
+        if (found := [array.shape for array in data]) != expected:
+            raise InputError(
+                f"a slot of shapes {found} does not fit one of {expected}: "
+                "give both hosts the same model and speculative_config"
+            )
+        return super().split(data, place, like)

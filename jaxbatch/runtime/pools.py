@@ -30,9 +30,17 @@ class RowMoves(NamedTuple):
 
 
 class PagedState:
+    """It holds slots too, as pages of another shape. A range of layers may have no pools."""
+
     def __init__(
-        self, programs: Programs, shapes: list[dict[str, Any]], num_pages: int, layout: PageLayout
+        self,
+        programs: Programs,
+        shapes: list[dict[str, Any]],
+        num_pages: int,
+        layout: PageLayout,
+        most_in_transit: int = _MOST_IN_TRANSIT,
     ) -> None:
+        self._most_in_transit = most_in_transit
         self._mesh: Mesh = programs.mesh
         self._run, self._num_pages, self._layout = programs.run, num_pages, layout
         self.pools: Pools = jax.tree.map(self._mesh.zeros, shapes)
@@ -49,6 +57,8 @@ class PagedState:
 
     def move(self, moves: dict[Lane, tuple[PageMove, ...]]) -> None:
         """Queue each lane's moves in their order. Lanes that move the same way share a program."""
+        if not self._page_shapes:
+            return
         ways: dict[str, Any] = {"out": self._out, "in": self._in, "import": self._import}
         ways |= {"within": self._within, "row": self._rows}
         for together in zip_longest(*map(_bundled, moves.values())):
@@ -59,7 +69,7 @@ class PagedState:
     def read(self, pages: dict[Lane, int]) -> Page:
         """Queue the copy of a page of each lane to host memory."""
         moves = {lane: PageMove("out", page, NO_PAGE) for lane, page in pages.items()}
-        page = self._run(read_page, self.pools, self._pairs(moves), num_pages=self._num_pages)
+        page = self._call(read_page, self._pairs(moves)) if self._page_shapes else []
         blocks = [self._mesh.blocks(leaf) for leaf in page]
         return {
             place: self._transfer([leaf[place] for leaf in blocks], place, "pinned_host")
@@ -68,6 +78,8 @@ class PagedState:
         }
 
     def warmup(self, with_host: bool, with_rows: bool) -> None:
+        if not self._page_shapes:
+            return
         if with_rows:
             self._rows({})
         for run in (self._within, self._out, self._in) if with_host else (self._within,):
@@ -78,6 +90,12 @@ class PagedState:
             array.delete()
         self._host, self._in_transit, self._filler = {}, deque(), {}
 
+    def _call(self, program: Any, *args: Any, donate: tuple[int, ...] = ()) -> Any:
+        """Pages and slots can be equally many, so the owner is what tells their programs apart."""
+        return self._run(
+            program, self.pools, *args, donate=donate, owner=id(self), num_pages=self._num_pages
+        )
+
     def _pairs(self, moves: dict[Lane, PageMove]) -> Any:
         pairs = np.full((*self._mesh.sizes[:2], 2), NO_PAGE, np.int32)
         for lane, move in moves.items():
@@ -85,17 +103,13 @@ class PagedState:
         return self._mesh.spread(pairs)
 
     def _within(self, moves: dict[Lane, PageMove]) -> None:
-        self.pools = self._run(
-            copy_page, self.pools, self._pairs(moves), donate=(0,), num_pages=self._num_pages
-        )
+        self.pools = self._call(copy_page, self._pairs(moves), donate=(0,))
 
     def _rows(self, moves: dict[Lane, RowMoves]) -> None:
         pairs = np.full((*self._mesh.sizes[:2], _ROWS_AT_ONCE, 2), NO_PAGE, np.int32)
         for lane, own in moves.items():
             pairs[lane][: len(own.pairs)] = own.pairs
-        self.pools = self._run(
-            copy_rows, self.pools, self._mesh.spread(pairs), donate=(0,), num_pages=self._num_pages
-        )
+        self.pools = self._call(copy_rows, self._mesh.spread(pairs), donate=(0,))
 
     def _out(self, moves: dict[Lane, PageMove]) -> None:
         for place, blocks in self.read({lane: m.source for lane, m in moves.items()}).items():
@@ -120,13 +134,11 @@ class PagedState:
             for place in self._mesh.local
         ]
         page = [self._mesh.join(list(blocks)) for blocks in zip(*by_device)]
-        self.pools = self._run(
-            write_page, self.pools, self._pairs(moves), page, donate=(0,), num_pages=self._num_pages
-        )
+        self.pools = self._call(write_page, self._pairs(moves), page, donate=(0,))
 
     def _transfer(self, blocks: list[Any], place: Place, memory: str) -> list[jax.Array]:
         """Starts a copy, which runs beside the steps that are queued."""
-        if len(self._in_transit) >= _MOST_IN_TRANSIT * len(self._mesh.local):
+        if len(self._in_transit) >= self._most_in_transit * len(self._mesh.local):
             jax.block_until_ready(self._in_transit.popleft())
         device = self._mesh.local[place]
         target = jax.sharding.make_single_device_sharding(device, memory_kind=memory)

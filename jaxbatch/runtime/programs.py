@@ -49,10 +49,15 @@ class Programs:
         self._options = _CPU_OPTIONS if mesh.device.platform == "cpu" else gpu_options
 
     def run(
-        self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        donate: tuple[int, ...] = (),
+        owner: int | None = None,
+        **static: Any,
     ) -> Any:
-        """The shapes of `args` must follow from `static` and the shapes of the bare arrays."""
-        key = (function, *static.values(), *(getattr(arg, "shape", None) for arg in args))
+        """The shapes of `args` must follow from `owner`, `static` and the bare arrays' shapes."""
+        key = (function, owner, *static.values(), *(getattr(arg, "shape", None) for arg in args))
         arrays = [arg.leaves if isinstance(arg, Flat) else arg for arg in args]
         if key not in self.compiled:
             jitted = on_blocks(bind(function, args, static), self.mesh.sharding, donate)

@@ -13,6 +13,7 @@ from jaxbatch.plan import Plan, Plans
 from jaxbatch.runtime.forward import Forward
 from jaxbatch.runtime.launch import Launch, Passage
 from jaxbatch.runtime.mesh import Place
+from jaxbatch.runtime.pools import Lane, Page, PagedState
 from jaxbatch.runtime.programs import Programs, enable_disk_cache
 from jaxbatch.runtime.sampler import Sampler
 from jaxbatch.runtime.setup import Setup
@@ -56,7 +57,7 @@ class Runtime:
     def launch(self, plans: Plans, activations: Sequence[np.ndarray] = ()) -> Launch:
         """Queue a step: `plans` enter, and the others move on a stage.
 
-        Without the embedding, each plan comes with its `activations` [tokens, width].
+        Without the embedding, each plan comes with its `activations` [tokens, *boundary].
         """
         now = time.perf_counter()
         self._pipeline.appendleft(Passage.of(plans))
@@ -72,12 +73,13 @@ class Runtime:
             self._counters["padded_tokens"] += bucket * len(plans) - entering
             self._counters["overlapped_steps"] += shape.num_parts > 1
 
-        for pages in zip_longest(*(plan.exports for plan in lanes.values())):
-            self._export({lane: page for lane, page in zip(lanes, pages) if page is not None})
+        pages, slots = zip(*((p.exported, p.exported_slots) for p in self._pipeline))
+        _export(self._state.pages, {lane: p.exports for lane, p in lanes.items()}, pages)
+        _export(self._state.slots, {lane: p.slot_exports for lane, p in lanes.items()}, slots)
         sampler = self._sampler
         sampled = sampler.sample(self.forward.activations, stages[-1]) if sampler else None
         outputs = () if self._sampler or done is None else self._outputs(done)
-        return Launch(now, stages, bucket, done, sampled, outputs, self._pipeline[-1].exported)
+        return Launch(now, stages, bucket, done, sampled, outputs, pages[-1], slots[-1])
 
     def clear(self) -> None:
         """Forget the micro-batches that are between stages."""
@@ -108,14 +110,19 @@ class Runtime:
     def _last_tokens(self) -> jax.Array | None:
         return self._sampler.last_tokens if self._sampler else None
 
-    def _export(self, pages: dict[tuple[int, int], int]) -> None:
-        for place, blocks in self._state.read(pages).items():
-            own = self._pipeline[place.stage].exported[place.replica]
-            next(page for page in own if place not in page)[place] = blocks
-
     def _outputs(self, output: jax.Array) -> list[jax.Array]:
         blocks, last = self.setup.mesh.blocks(output), self.capacity.num_stages - 1
         own = [blocks[Place(replica, last, 0)] for replica in range(self.capacity.num_replicas)]
         for block in own:
             block.copy_to_host_async()
         return own
+
+
+def _export(
+    state: PagedState, wanted: dict[Lane, tuple[int, ...]], into: Sequence[list[list[Page]]]
+) -> None:
+    """`into` is by stage, replica and index in `wanted`."""
+    for index, together in enumerate(zip_longest(*wanted.values())):
+        pages = {lane: page for lane, page in zip(wanted, together) if page is not None}
+        for place, blocks in state.read(pages).items():
+            into[place.stage][place.replica][index][place] = blocks

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import PagedAttention
+from jaxbatch.kernels.attention_xla import XlaAttention
+from jaxbatch.kernels.slots import CPU_GRAIN, GPU_GRAIN, Grain
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.models.layers import head_dim
 from jaxbatch.models.loading import ModelSource
@@ -21,9 +22,12 @@ from jaxbatch.runtime.devices import candidate_devices, choose_mesh
 from jaxbatch.runtime.loader import Loader, narrowest_blocks, size_of
 from jaxbatch.runtime.mesh import Mesh, Place
 from jaxbatch.runtime.packing import bucket_sizes
-from jaxbatch.runtime.page_layout import PageLayout
+from jaxbatch.runtime.page_layout import PageLayout, SlotLayout
 from jaxbatch.runtime.sampler import SCORE_ROWS
+from jaxbatch.runtime.seated import SlotShape
 from jaxbatch.runtime.stage import Stages
+
+_MOST_SNAPSHOTS = 16  # each takes as much memory as a seat
 
 
 @dataclass(frozen=True)
@@ -58,21 +62,18 @@ class Setup:
         mesh = choose_mesh(config, candidates, model, len(layers))
         capacity = _capacity(config, model, mesh)
 
-        shards = mesh.sizes.shard
-        kv_heads = max(shape.num_key_value_heads // shards, 1)
-        heads = HeadShape(shape.num_attention_heads // shards, kv_heads, head_dim(shape))
-        backend, unroll = config.attention_backend, config.unroll_layers
-        attention = choose_attention(backend, mesh.device, dtype, heads, config.page_size)
+        attention, unroll = _attention(config, shape, model, mesh, dtype), config.unroll_layers
         unroll = attention.name == "hopper" if unroll is None else unroll
         stages = Stages.of([model.layers[i] for i in layers], mesh.sizes.stage, unroll)
         described = model.ends.part(layers.start == 0, layers.stop == len(model.layers)), stages
 
-        pools = jax.tree.leaves(stages.pool_shapes(1, config.page_size, dtype, mesh.sizes))
-        page_bytes = sum(pool.size * dtype.itemsize for pool in pools)
+        # Some layers keep nothing in the pages.
+        page_bytes = max(size_of(stages.pool_shapes(1, config.page_size, dtype, mesh.sizes)), 1)
         memory.check_host_pages(config.num_host_pages, page_bytes * len(mesh.local))
 
         working = _working_bytes(shape, mesh.sizes, capacity)
         working += memory.expert_bytes(model, mesh, capacity.buckets[-1], dtype.itemsize)
+        working += memory.slot_bytes(stages, capacity, _grain(mesh), dtype, mesh.sizes)
         copies = -(-mesh.sizes.replica // len(mesh.local))
 
         def pages_that_fit(weight_bytes: int) -> int:
@@ -125,7 +126,18 @@ class Setup:
 
     @property
     def page_layout(self) -> PageLayout:
-        return PageLayout(self.model.layers, self.layers, self.described[1], self.mesh.sizes)
+        stages, extent = self.described[1], self.capacity.page_size
+        return PageLayout(self.model.layers, self.layers, stages, self.mesh.sizes, extent)
+
+    @property
+    def slot_layout(self) -> SlotLayout:
+        stages, extent = self.described[1], self.capacity.max_tentative
+        return SlotLayout(self.model.layers, self.layers, stages, self.mesh.sizes, extent)
+
+    @property
+    def slot_shape(self) -> SlotShape | None:
+        capacity = self.capacity
+        return SlotShape(capacity.num_slots, _grain(self.mesh)) if capacity.has_slots else None
 
     def with_num_pages(self, num_pages: int) -> "Setup":
         return replace(self, capacity=replace(self.capacity, num_pages=num_pages))
@@ -140,6 +152,26 @@ def open_model(config: EngineConfig) -> ModelSource:
     return ModelSource.open(config.model, config.revision, config.hf_overrides)
 
 
+def _attention(
+    config: EngineConfig, shape: Any, model: CausalLM, mesh: Mesh, dtype: jnp.dtype
+) -> PagedAttention:
+    if not any("keys" in layer.paged_state() for layer in model.layers):
+        if config.attention_backend == "hopper":
+            raise InputError(
+                "attention_backend='hopper' needs keys and values, which this model does not "
+                "keep: use 'auto'"
+            )
+        return XlaAttention()  # never called, and it adds no programs
+    shards = mesh.sizes.shard
+    kv_heads = max(shape.num_key_value_heads // shards, 1)
+    heads = HeadShape(shape.num_attention_heads // shards, kv_heads, head_dim(shape))
+    return choose_attention(config.attention_backend, mesh.device, dtype, heads, config.page_size)
+
+
+def _grain(mesh: Mesh) -> Grain:
+    return CPU_GRAIN if mesh.device.platform == "cpu" else GPU_GRAIN
+
+
 def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh) -> Capacity:
     """With no pages yet."""
     limit, on_cpu = model.ends.rope.max_positions, mesh.device.platform == "cpu"
@@ -148,8 +180,22 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh) -> Capacity:
             f"max_model_len={max_model_len} exceeds the model's {limit} positions: lower it"
         )
     tree = config.speculative_config.full_tree if config.speculative_config else ()
+    for state in (state for layer in model.layers for state in layer.paged_state().values()):
+        if config.page_size % state.tokens:
+            raise InputError(
+                f"page_size={config.page_size} would split the model's pools of {state.tokens} "
+                f"tokens: use a multiple of {state.tokens}"
+            )
+    has_slots = any(layer.slot_state() for layer in model.layers)
+    if has_slots and len(set(tree)) < len(tree):
+        raise InputError(
+            "speculative_config's tree branches, but this model's recurrent layers can follow "
+            "only a chain: give num_speculative_tokens instead"
+        )
+    num_seats = config.max_num_seqs or (64 if on_cpu else 256)
+    snapshots = has_slots and config.enable_prefix_caching
     return Capacity(
-        num_seats=config.max_num_seqs or (64 if on_cpu else 256),
+        num_seats=num_seats,
         num_pages=0,
         page_size=config.page_size,
         max_model_len=max_model_len,
@@ -159,6 +205,8 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh) -> Capacity:
         num_host_pages=config.num_host_pages,
         max_drafts=len(tree),
         branching=len(set(tree)) < len(tree),
+        has_slots=has_slots,
+        num_snapshots=min(num_seats, _MOST_SNAPSHOTS) if snapshots else 0,
     )
 
 

@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbatch.models.axes import Dimension
 from jaxbatch.models.experts import pick_layer
 from jaxbatch.models.layers import DecoderLayer
+from jaxbatch.models.state import Paged, Slotted
 from jaxbatch.models.weights import Tensor
 from jaxbatch.runtime.mesh import Place
 from jaxbatch.runtime.shards import block_shape
 
-Pool = dict[str, jax.Array]  # by the layer's name for it: [layers * pages, heads, page_size, dim]
+# By the layer's name for it: [layers * pages, heads, rows, dim], or [layers * slots, ...].
+Pool = dict[str, jax.Array]
 Pools = list[Pool]  # one for each store
 # Runs (layer, its index in its store, whether it is real, activations, its store's pool).
 RunLayer = Callable[[DecoderLayer, Any, Any, Any, Pool], tuple[Any, Pool]]
@@ -39,7 +40,8 @@ class Store(NamedTuple):
     """Layers whose weights and state have equal shapes are kept together."""
 
     depth: int  # the most that any stage has
-    state: tuple[tuple[str, tuple[Dimension, Dimension]], ...]
+    paged_state: tuple[tuple[str, Paged], ...]
+    slot_state: tuple[tuple[str, Slotted], ...]
 
 
 class Kind(NamedTuple):
@@ -77,8 +79,8 @@ class Stages:
         orders: list[list[Entry]] = [[] for _ in range(num_stages)]
         for stage, indices in enumerate(deal(len(layers), num_stages)):
             for index in indices:
-                leaves, structure = jax.tree.flatten(layers[index])
-                state = tuple(layers[index].paged_state().items())
+                leaves, structure = jax.tree.flatten(layer := layers[index])
+                state = tuple(layer.paged_state().items()), tuple(layer.slot_state().items())
                 shapes = (state, *(leaf.dimensions for leaf in leaves))
                 own = members.setdefault(shapes, [[] for _ in range(num_stages)])[stage]
                 kind = kinds.setdefault(Kind(structure, list(members).index(shapes)), len(kinds))
@@ -88,7 +90,7 @@ class Stages:
 
         stores, weights = [], []
         for (state, *dimensions), by_stage in members.items():
-            stores.append(Store(depth := max(map(len, by_stage)), state))
+            stores.append(Store(depth := max(map(len, by_stage)), *state))
             size = 1 if unrolled else depth
             stacks = [[own[i : i + size] for own in by_stage] for i in range(0, depth, size)]
             weights.append([_stack(stack, len(dimensions), size) for stack in stacks])
@@ -101,9 +103,23 @@ class Stages:
         return [
             {
                 name: jax.ShapeDtypeStruct(
-                    block_shape((store.depth * num_pages, heads, page_size, dim), sizes), dtype
+                    block_shape((store.depth * num_pages, *state.shape(page_size)), sizes), dtype
                 )
-                for name, (heads, dim) in store.state
+                for name, state in store.paged_state
+            }
+            for store in self.stores
+        ]
+
+    def slot_shapes(
+        self, num_slots: int, max_tentative: int, dtype: jnp.dtype, sizes: Place
+    ) -> list[dict[str, Any]]:
+        return [
+            {
+                name: jax.ShapeDtypeStruct(
+                    block_shape((store.depth * num_slots, *state.shape(max_tentative)), sizes),
+                    jnp.dtype(state.dtype or dtype),
+                )
+                for name, state in store.slot_state
             }
             for store in self.stores
         ]

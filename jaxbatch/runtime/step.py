@@ -14,12 +14,14 @@ from jaxbatch.kernels.attention import (
     token_offsets,
     write_pages,
 )
+from jaxbatch.kernels.slots import Seated
 from jaxbatch.models.causal_lm import Ends
 from jaxbatch.models.layers import Context, DecoderLayer
 from jaxbatch.runtime import vocabulary
 from jaxbatch.runtime.dispatch import dispatch
 from jaxbatch.runtime.mesh import divided
 from jaxbatch.runtime.packing import MicroBatch
+from jaxbatch.runtime.seated import SeatedState, SlotShape
 from jaxbatch.runtime.stage import Pool, Pools, Stages
 
 
@@ -35,14 +37,16 @@ def step(
     ends: Ends,
     stages: Stages,
     pools: Pools,
-    activations: jax.Array,  # [largest bucket, width] the stage's output, from step to step
+    activations: jax.Array,  # [largest bucket, *boundary] the stage's output, from step to step
     last_tokens: jax.Array | None,  # [seats] None if another host samples
-    entering: jax.Array | None,  # [bucket, width] from the host before; None to embed the tokens
+    entering: jax.Array | None,  # [bucket, *boundary] from the host before; None to embed tokens
     packed: jax.Array,
+    page_tables: jax.Array | None = None,  # [seats, pages] for a model with slots
     *,
     attention: PagedAttention,
     num_pages: int,
     shape: StepShape,
+    slots: SlotShape | None = None,
 ) -> tuple[Pools, jax.Array, jax.Array]:
     """The new pools and activations, which the next step consumes, and an array to wait on: the
     stage's output if another host needs it, else one number."""
@@ -51,26 +55,43 @@ def step(
     tokens = batch.tokens
     if last_tokens is not None:
         tokens = jnp.where(tokens < 0, last_tokens[~tokens], tokens)
-    x = vocabulary.embed(ends, tokens) if entering is None else entering
+    x = ends.enter(vocabulary.embed(ends, tokens)) if entering is None else entering
     if divided("stage"):
         onward = [(stage, stage + 1) for stage in range(lax.axis_size("stage") - 1)]
         passed = lax.ppermute(activations[: bounds.tokens], "stage", onward)
         x = jnp.where(lax.axis_index("stage") == 0, x, passed)
 
-    size = bounds.tokens // shape.num_parts
-    parts = [
-        PagedRun(ends, attention, ragged, size, bounds.page_size, shape.work)
-        for ragged in batch.split(shape.num_parts)
-    ]
+    parts = paged_runs(ends, batch, page_tables, attention, num_pages, shape, slots)
 
     def run_layer(layer: DecoderLayer, index: Any, real: Any, xs: Any, pool: Pool) -> Any:
         pool = dict(pool)
-        return [layer(x, p.context(pool, index * num_pages, real)) for x, p in zip(xs, parts)], pool
+        return [layer(x, p.context(pool, index, real)) for x, p in zip(xs, parts)], pool
 
     xs, pools = stages.run(run_layer, jnp.split(x, shape.num_parts), pools)
     x = jnp.concatenate(xs)
     activations = lax.dynamic_update_slice_in_dim(activations, x, 0, axis=0)
-    return pools, activations, x if last_tokens is None else x[0, :1]
+    return pools, activations, x if last_tokens is None else x[0].ravel()[:1]
+
+
+def paged_runs(
+    ends: Ends,
+    batch: MicroBatch,
+    page_tables: jax.Array | None,
+    attention: PagedAttention,
+    num_pages: int,
+    shape: StepShape,
+    slots: SlotShape | None,
+) -> list["PagedRun"]:
+    """One for each part of the micro-batch."""
+    size, runs = shape.bounds.tokens // shape.num_parts, []
+    for ragged in batch.split(shape.num_parts):
+        seated = None
+        if page_tables is not None:
+            by_seat = ragged._replace(page_table=page_tables)
+            seated = Seated.of(by_seat, batch.seats, batch.firm_lens, size)
+            ragged = ragged._replace(page_table=page_tables[batch.seats])  # dropped if unused
+        runs.append(PagedRun(ends, attention, ragged, num_pages, shape, seated, slots))
+    return runs
 
 
 class PagedRun:
@@ -81,19 +102,23 @@ class PagedRun:
         ends: Ends,
         attention: PagedAttention,
         batch: RaggedBatch,
-        num_tokens: int,
-        page_size: int,
-        work: int,
+        num_pages: int,
+        shape: StepShape,
+        seated: Seated | None,
+        slots: SlotShape | None,
     ) -> None:
-        self._attention, self._batch, self._work = attention, batch, work
+        self._attention, self._batch, self._work = attention, batch, shape.work
+        self._num_pages, self._seated, self._slots = num_pages, seated, slots
+        num_tokens, page_size = shape.bounds.tokens // shape.num_parts, shape.bounds.page_size
         sequence, offsets, self._real = token_offsets(batch, num_tokens)
         self._pages = batch.page_table[sequence, offsets // page_size]
         self._rows = offsets % page_size
         hidden = 0 if batch.tree_mask is None else lax.population_count(batch.tree_mask)
         self._rotation = ends.rope(offsets - hidden)
 
-    def context(self, pool: Pool, first_page: Any, writes: Any) -> Context:
-        """For one layer. Its attention replaces the arrays in `pool`."""
+    def context(self, pool: Pool, layer: Any, writes: Any) -> Context:
+        """For one layer of a store. Its attention replaces the arrays in `pool`."""
+        first_page = layer * self._num_pages
 
         def attend(
             queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None
@@ -113,4 +138,10 @@ class PagedRun:
             return out
 
         total = partial(lax.psum, axis_name=divided("tensor"))
-        return Context(self._rotation, attend, total, partial(dispatch, self._real & writes))
+        context = Context(self._rotation, attend, total, partial(dispatch, self._real & writes))
+        if self._seated is None or self._slots is None:
+            return context
+        batch, (num_slots, grain) = self._seated.only_if(writes), self._slots
+        return context._replace(
+            state=SeatedState(pool, batch, first_page, layer * num_slots, grain)
+        )

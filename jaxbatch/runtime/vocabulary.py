@@ -25,7 +25,7 @@ def embed(ends: Ends, tokens: jax.Array) -> jax.Array:
 
 def logits(
     ends: Ends,
-    activations: jax.Array,  # [largest bucket, width] this stage's output
+    activations: jax.Array,  # [largest bucket, *boundary] this stage's output
     rows: jax.Array,  # [rows] of the last stage's
 ) -> jax.Array:  # [rows, this device's part of the vocabulary]
     x = activations[rows]

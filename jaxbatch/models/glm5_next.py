@@ -1,0 +1,90 @@
+"""GLM-5.3-Flash's text model: KDA and sparse MLA layers, experts, and residual streams."""
+
+import re
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+
+from jaxbatch.errors import InputError
+from jaxbatch.models.causal_lm import CausalLM, Ends
+from jaxbatch.models.delta_attention import DeltaAttention
+from jaxbatch.models.experts import SharedAndRoutedExperts
+from jaxbatch.models.latent_attention import LatentAttention
+from jaxbatch.models.layers import DecoderLayer, GatedMLP
+from jaxbatch.models.predictor import Predictor
+from jaxbatch.models.rope import Rope
+from jaxbatch.models.streams import StreamEnds, StreamLayer
+
+# Keys that transformers does not read or that have other values there, and what they must be.
+_FIXED = {
+    "index_kpool_always_select_tail": True,
+    "index_kpool_compress": True,
+    "mhc": True,
+    "mla_use_nope": True,
+    "moe_router_dtype": "float32",
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+}
+_SIZES = """hc_mult hc_sinkhorn_iters index_head_dim index_n_heads index_topk kv_lora_rank
+linear_conv_kernel_dim linear_head_dim linear_num_heads moe_intermediate_size n_shared_experts
+q_lora_rank qk_nope_head_dim swiglu_limit v_head_dim"""
+_LAYER_TYPES = {
+    "layer_types": {"linear_attention", "indexed_attention"},
+    "mlp_layer_types": {"dense", "sparse"},
+    "indexer_types": {"full"},
+}
+
+
+class Glm5Next(CausalLM):
+    model_type = "glm5_next"
+    architecture = "Glm5NextForConditionalGeneration"
+    text_model_type = "glm5_next_text"
+    sizes = tuple(_SIZES.split())
+    extra_keys: ClassVar = frozenset(_FIXED) | {
+        "first_k_dense_replace",
+        "index_share_for_mtp_iteration",  # it could change only the drafts
+        "indexer_rope_interleave",  # nothing is rotated
+        "linear_attn_config",
+        "num_nextn_predict_layers",
+        "qk_head_dim",
+    }
+
+    def __init__(self, config: Any, dtype: jnp.dtype) -> None:
+        _check(config)
+        super().__init__(config, dtype)
+        if getattr(config, "num_nextn_predict_layers", None):
+            layer = DecoderLayer(config, LatentAttention(config), SharedAndRoutedExperts(config))
+            self.predictor = Predictor(config, layer)
+
+    def make_ends(self, config: Any, dtype: jnp.dtype) -> Ends:
+        return StreamEnds(config, dtype, Rope((), 1.0, config.max_position_embeddings))
+
+    def layer(self, config: Any, index: int) -> DecoderLayer:
+        is_linear = config.layer_types[index] == "linear_attention"
+        attention = DeltaAttention(config) if is_linear else LatentAttention(config)
+        if config.mlp_layer_types[index] == "sparse":
+            return StreamLayer(config, attention, SharedAndRoutedExperts(config))
+        mlp = GatedMLP(config.hidden_size, config.intermediate_size, limit=config.swiglu_limit)
+        return StreamLayer(config, attention, mlp)
+
+    def tensor_name(self, path: tuple[str | int, ...]) -> str:
+        name = re.sub(r"\b(hc_attn|hc_ffn)\.", r"\1_", super().tensor_name(path))
+        name = re.sub(r"\bpredictor(\.layer)?\.", f"layers.{len(self.layers)}.", name)
+        return re.sub(r"^model\.", "model.language_model.", name)
+
+    def ignores(self, name: str) -> bool:
+        """The vision tower, and what the predictor does not use of the layer after the last."""
+        layer = re.match(r"model\.language_model\.layers\.(\d+)\.", name)
+        return int(layer[1]) == len(self.layers) if layer else name.startswith("model.visual.")
+
+
+def _check(config: Any) -> None:
+    for key, value in _FIXED.items():
+        if (found := getattr(config, key, None)) not in (None, value):
+            raise InputError(f"{key}={found!r} is not implemented, only {value!r}")
+    for key, kinds in _LAYER_TYPES.items():
+        if len(found := getattr(config, key)) != config.num_hidden_layers or set(found) - kinds:
+            raise InputError(
+                f"{key}={found} is not implemented: each of the {config.num_hidden_layers} layers "
+                f"must be {' or '.join(sorted(kinds))}"
+            )
