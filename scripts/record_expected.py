@@ -37,7 +37,7 @@ def logprobs_of(model, tokens: list[int]) -> list[float]:
 
 @torch.inference_mode()
 def record(name: str, source: str | Path, prompts: list[list[int]], **extra: object) -> None:
-    auto = AutoModelForImageTextToText if name == "glm5_next" else AutoModelForCausalLM
+    auto = AutoModelForImageTextToText if name.startswith("glm5_next") else AutoModelForCausalLM
     wide = auto.from_pretrained(source, dtype=torch.float32).eval()
     narrow = auto.from_pretrained(source, dtype=torch.bfloat16).eval()
     cases = []
@@ -68,6 +68,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             prompts = [tiny_models.random_prompt(length) for length in (1, 6, 35, 148)]
             record("glm5_next", tiny_glm.write_model(folder), prompts)
+            tiny_glm.write_model(folder, **tiny_glm.UNBOUNDED)
+            record("glm5_next_unbounded", folder, prompts[1:2])
     if "smollm2" not in names:
         return
     tokenizer = AutoTokenizer.from_pretrained(tiny_models.SMOL)

@@ -53,6 +53,21 @@ TEXT = {
     "mhc": True,
     "hc_mult": 4,
 }
+# The other form of the decay, with other sizes of the convolution, the pools and the streams.
+UNBOUNDED = {
+    "num_hidden_layers": 2,
+    "layer_types": [KDA, MLA],
+    "mlp_layer_types": ["dense", "dense"],
+    "linear_attn_config": {
+        "num_heads": 2,
+        "head_dim": 8,
+        "short_conv_kernel_size": 2,
+        "gate_lower_bound": None,
+        "safe_gate": False,
+    },
+    "index_kpool": 2,
+    "hc_mult": 3,
+}
 VISION = {
     "depth": 0,
     "hidden_size": 8,

@@ -17,7 +17,7 @@ from tests import hybrid_reference as reference
 from tests import tiny_glm
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import chosen, greedy, mesh, prompt_logprobs, run, tokens_of
-from tests.tiny_models import random_prompt
+from tests.tiny_models import random_prompt, write_fp8
 
 FLOAT32 = jnp.dtype("float32")
 OPTIONS = TINY_OPTIONS | {"enable_prefix_caching": False, "page_size": 8}
@@ -138,6 +138,25 @@ def test_a_sequence_that_goes_wrong_reaches_no_other(tmp_path, make_glm, glm_fol
             chosen(results[0].outputs[0].token_ids, results[0].outputs[0].logprobs)
         ).all()
         run(llm, bad * 2, greedy(40))
+
+
+def test_fp8_with_spread_experts_equals_the_widened_checkpoint(tmp_path, make_glm, glm_folder):
+    not_linear = "_fn", "_ape", "compress_gate"
+    narrow, wide = write_fp8(glm_folder, tmp_path, (16, 8), skipped=not_linear)
+    llm = make_glm(narrow, **mesh(1, 2, 2), enable_expert_parallel=True)
+    prompts, model = [random_prompt(30, seed) for seed in (0, 1)], load(wide)
+    for prompt, result in zip(prompts, run(llm, prompts, greedy(1, prompt_logprobs=0))):
+        expected = logprobs_of(model, jnp.array(prompt))
+        np.testing.assert_allclose(prompt_logprobs(result), expected, rtol=0, atol=1e-4)
+    attention = llm._engine.loop.runtime.setup.model.layers[2].self_attn
+    assert attention.kv_b_proj.weight_scale_inv is not None
+
+
+def test_decays_without_a_lower_bound(tmp_path, record):
+    model = load(tiny_glm.write_model(tmp_path, **tiny_glm.UNBOUNDED))
+    (case,) = record("glm5_next_unbounded")["cases"]
+    logprobs = logprobs_of(model, jnp.array(case["prompt"] + case["greedy"]))
+    np.testing.assert_allclose(logprobs, case["logprobs"], rtol=0, atol=1e-4)
 
 
 def plain_context(model, length):
