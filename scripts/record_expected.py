@@ -61,6 +61,9 @@ def main() -> None:
     for name in tiny_models.CONFIGS.keys() & names:
         with tempfile.TemporaryDirectory() as folder:
             prompts = [tiny_models.random_prompt(length) for length in (1, 7, 32, 150)]
+            if "num_experts_per_tok" in tiny_models.CONFIGS[name]:
+                # In bfloat16, most of the error is from the rare tokens that change an expert.
+                prompts += [tiny_models.random_prompt(120, seed) for seed in range(8)]
             record(name, tiny_models.write_model(folder, name), prompts)
     if "smollm2" not in names:
         return

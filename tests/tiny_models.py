@@ -4,12 +4,14 @@ Nothing here uses jaxbatch. Configs mix the old and the new spellings of their k
 """
 
 import json
+import re
 import zlib
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors import deserialize
+from safetensors.numpy import load_file, save_file
 
 VOCAB = 211
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -91,6 +93,7 @@ CONFIGS = {
         "num_experts_per_tok": 3,
         "norm_topk_prob": False,
         "head_dim": 8,
+        "max_window_layers": 6,
     },
 }
 
@@ -170,6 +173,68 @@ def write_model(folder, name, **overrides):
     index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
+
+
+def write_fp8(source, folder, block, skipped=()):
+    """Writes `source` with FP8 matrices in `folder/fp8`, and what they stand for in `folder/wide`.
+
+    `skipped` are the ends of further modules' names that stay as they are.
+    """
+    config = json.loads((source / "config.json").read_text())
+    wide = {k: v for file in source.glob("*.safetensors") for k, v in load_file(file).items()}
+    narrow, kept = dict(wide), ("embed_tokens", "lm_head", ".gate", *skipped)
+    for key, matrix in narrow.copy().items():
+        if matrix.ndim != 2 or key.removesuffix(".weight").endswith(kept):
+            continue
+        counts = [-(-size // side) for size, side in zip(matrix.shape, block)]
+        scales = np.random.RandomState(zlib.crc32(key.encode())).uniform(0.005, 0.05, counts)
+        narrow[f"{key}_scale_inv"] = scales = scales.astype(np.float32)
+        each = np.kron(scales, np.ones(block, np.float32))[: len(matrix), : matrix.shape[1]]
+        narrow[key] = (matrix.astype(np.float32) / each).astype(ml_dtypes.float8_e4m3fn)
+        wide[key] = narrow[key].astype(np.float32) * each
+    scaling = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+    scaling |= {"weight_block_size": block, "modules_to_not_convert": kept}
+    return (
+        write_checkpoint(folder / "fp8", config | {"quantization_config": scaling}, narrow),
+        write_checkpoint(folder / "wide", config, wide),
+    )
+
+
+def write_checkpoint(folder, config, tensors):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def read_checkpoint(folder):
+    """The config, and the tensors of a single file. safetensors' own reader lacks FP8."""
+    types = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "BF16": ml_dtypes.bfloat16, "F32": np.float32}
+    tensors = {
+        name: np.frombuffer(found["data"], types[found["dtype"]]).reshape(found["shape"])
+        for name, found in deserialize((folder / "model.safetensors").read_bytes())
+    }
+    return json.loads((folder / "config.json").read_text()), tensors
+
+
+def fuse_experts(tensors):
+    """As `save_pretrained(save_original_format=False)` spells them."""
+    words = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+    fused, experts = {}, {}
+    for key, tensor in tensors.items():
+        key = ".".join(words.get(word, word) for word in key.split("."))
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight(.*)", key):
+            experts.setdefault(match.group(1, 4), {})[match[3], int(match[2])] = tensor
+        else:
+            fused[key] = tensor
+    for (prefix, suffix), own in experts.items():
+        gate, up, down = (
+            np.stack([own[name, index] for index in range(len(own) // 3)])
+            for name in ("gate_proj", "up_proj", "down_proj")
+        )
+        fused[f"{prefix}.gate_up_proj{suffix}"] = np.concatenate([gate, up], 1)
+        fused[f"{prefix}.down_proj{suffix}"] = down
+    return fused
 
 
 def random_prompt(length, seed=0):

@@ -4,7 +4,8 @@ A *pair* is a token and one expert that it chose. Every pair is computed, howeve
 the same expert, and its result depends on no other pair.
 """
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from jaxbatch.kernels.matmul import precision_for, project, swiglu, widen
 
 # The rows that a CPU multiplies at once: for each expert, the smallest size that takes all of its.
 _TILES = (2, 8, 16, 24, 32, 64, 128)
+# Where XLA has no grouped product, it copies the rows for every expert. This many bound the copy.
+RAGGED_ROWS = 1024
 
 
 class Matrices(NamedTuple):
@@ -34,9 +37,7 @@ class Experts:
     Slicing a layer out of the stacks first would copy all of its experts, active or not.
     """
 
-    gate: Matrices
-    up: Matrices
-    down: Matrices
+    stacks: tuple[Matrices, Matrices, Matrices]  # gate, up, down
     first: jax.Array | int
     count: int = field(metadata={"static": True})
     limit: float | None = field(default=None, metadata={"static": True})  # see `swiglu`
@@ -75,24 +76,32 @@ def _derivative(arguments: Any, tangents: Any) -> Any:
 
 
 def _ragged(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
-    """With no loop, since a GPU would wait for the host in each pass."""
+    """With no loop of unknown length, in which a GPU would wait for the host at each pass."""
+    stacks = experts.stacks
     if len(rows) < experts.count:  # then most experts need not be read
         active = jnp.argsort(sizes == 0)[: len(rows)]
+        own, sizes = jax.tree.map(lambda s: s[experts.first + active], stacks), sizes[active]
     else:
-        active = jnp.arange(experts.count)
+        own = jax.tree.map(lambda s: lax.dynamic_slice_in_dim(s, experts.first, len(sizes)), stacks)
+    weights = [widen(m.values, m.scales, rows.dtype).astype(rows.dtype) for m in own]
+    ends, size = sizes.cumsum(), min(len(rows), RAGGED_ROWS)
 
-    def multiply(x: jax.Array, matrices: Matrices) -> jax.Array:
-        own = jax.tree.map(lambda stack: stack[experts.first + active], matrices)
-        weights = widen(own.values, own.scales, x.dtype).astype(x.dtype)
-        return lax.ragged_dot(x, weights, sizes[active], precision_for(x), jnp.float32)
+    def run_chunk(start: jax.Array, x: jax.Array) -> jax.Array:
+        within = ends.clip(start, start + size) - (ends - sizes).clip(start, start + size)
 
-    return _mlp(rows, multiply, experts)
+        def multiply(x: jax.Array, weight: jax.Array) -> jax.Array:
+            return lax.ragged_dot(x, weight, within, precision_for(x), jnp.float32)
+
+        return _mlp(x, multiply, weights, experts.limit)
+
+    chunks = jnp.pad(rows, ((0, -len(rows) % size), (0, 0))).reshape(-1, size, rows.shape[1])
+    out = lax.map(lambda pair: run_chunk(*pair), (jnp.arange(len(chunks)) * size, chunks))
+    return lax.collapse(out, 0, 2)[: len(rows)]
 
 
 def _looped(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
     """A CPU would run `ragged_dot` as every row times every expert."""
-    tiles = [tile for tile in _TILES if tile < len(rows)]
-    tiles = list(_TILES[: len(tiles) + 1])
+    tiles = _TILES[: bisect_left(_TILES, len(rows)) + 1]
     ends, largest = sizes.cumsum(), tiles[-1]
     rows = jnp.pad(rows, ((0, largest), (0, 0)))
 
@@ -101,7 +110,8 @@ def _looped(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
             pick = partial(lax.dynamic_index_in_dim, index=experts.first + expert, keepdims=False)
             return project(x, *jax.tree.map(pick, matrices))
 
-        y = _mlp(lax.dynamic_slice_in_dim(rows, start, tile), multiply, experts)
+        x = lax.dynamic_slice_in_dim(rows, start, tile)
+        y = _mlp(x, multiply, experts.stacks, experts.limit)
         # What a tile computes past its expert's rows, the next one overwrites.
         return lax.dynamic_update_slice_in_dim(out, y, start, 0)
 
@@ -119,7 +129,7 @@ def _looped(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
 
 
 def _mlp(
-    x: jax.Array, multiply: Callable[[jax.Array, Matrices], jax.Array], experts: Experts
+    x: jax.Array, multiply: Callable[..., jax.Array], weights: Sequence[Any], limit: float | None
 ) -> jax.Array:
-    hidden = swiglu(multiply(x, experts.gate), multiply(x, experts.up), experts.limit)
-    return multiply(hidden.astype(x.dtype), experts.down)
+    gate, up, down = weights
+    return multiply(swiglu(multiply(x, gate), multiply(x, up), limit).astype(x.dtype), down)

@@ -49,6 +49,7 @@ class CausalLM(nnx.Module):
 
     model_type: ClassVar[str]
     architecture: ClassVar[str]
+    extra_keys: ClassVar[frozenset[str]] = frozenset()  # that transformers' config class lacks
 
     def __init__(self, config: Any, dtype: jnp.dtype) -> None:
         if config.hidden_act not in ("silu", "swish"):

@@ -78,7 +78,7 @@ class RoutedExperts(nnx.Module):
     ) -> jax.Array:  # [tokens, width] float32
         gate, first, count = self.gate_proj.stacked()
         up, down = self.up_proj.stacked()[0], self.down_proj.stacked()[0]
-        return mix_experts(x, choices, shares, Experts(gate, up, down, first, count, self.limit))
+        return mix_experts(x, choices, shares, Experts((gate, up, down), first, count, self.limit))
 
     @property
     def num_held(self) -> int:

@@ -67,9 +67,8 @@ def parse_config(values: dict[str, Any], overrides: dict[str, Any]) -> tuple[typ
             f"architectures={values['architectures']} is not implemented, "
             f"only {family.architecture}"
         )
-    known = (
-        {field.name for field in dataclasses.fields(config_class)} | _SHARED_KEYS | _METADATA_KEYS
-    )
+    known = {field.name for field in dataclasses.fields(config_class)}
+    known |= _SHARED_KEYS | _METADATA_KEYS | family.extra_keys
     unknown = {
         key: value
         for key, value in values.items()

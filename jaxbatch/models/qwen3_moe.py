@@ -11,6 +11,8 @@ from jaxbatch.models.layers import Attention, DecoderLayer, GatedMLP
 class Qwen3Moe(CausalLM):
     model_type = "qwen3_moe"
     architecture = "Qwen3MoeForCausalLM"
+    # transformers writes `num_experts` as the first. Published configs set the others to no effect.
+    extra_keys = frozenset({"num_local_experts", "max_window_layers", "use_qk_norm"})
 
     def layer(self, config: Any, index: int) -> DecoderLayer:
         bias, window = config.attention_bias, config.sliding_window

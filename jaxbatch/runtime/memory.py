@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from jaxbatch.errors import InputError
+from jaxbatch.kernels.experts import RAGGED_ROWS
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.models.experts import SparseMLP, sparse_mlps
 from jaxbatch.runtime.mesh import Mesh
@@ -33,8 +34,9 @@ def expert_bytes(model: CausalLM, mesh: Mesh, num_tokens: int, itemsize: int) ->
         rows = 4 * pairs * 3 * (width + inner)
         if mesh.device.platform == "cpu":
             return rows
-        # XLA may copy the layer's matrices, and expand `ragged_dot` to every row for every expert.
-        return rows + itemsize * count * (3 * width * inner + pairs * max(width, inner))
+        # The layer's matrices, sliced or widened, and XLA's copy of the rows for every expert.
+        copied = min(pairs, RAGGED_ROWS) * max(width, inner)
+        return rows + itemsize * count * (3 * width * inner + copied)
 
     return max(map(of, sparse_mlps(model)), default=0)
 

@@ -9,7 +9,7 @@ from tests.helpers import chosen, greedy, mesh, prompt_logprobs, run
 from tests.tiny_models import CONFIGS, SMOL
 
 
-def assert_matches(llm, cases):
+def assert_matches(llm, cases, tolerance=1e-4):
     params = greedy(len(cases[0]["greedy"]), logprobs=0, prompt_logprobs=0)
     for case, result in zip(cases, run(llm, [case["prompt"] for case in cases], params)):
         (output,) = result.outputs
@@ -17,7 +17,7 @@ def assert_matches(llm, cases):
         logprobs = prompt_logprobs(result) + chosen(output.token_ids, output.logprobs)
         error = np.abs(np.subtract(logprobs, case["logprobs"])).max()
         print(f"largest logprob error {error:.1e}")
-        assert error < 1e-3
+        assert error < tolerance
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -31,7 +31,7 @@ def test_unrolled_layers_of_two_kinds(make_llm, record):
 
 
 def test_smollm2_float32_tokens_and_logprobs(smol, record):
-    assert_matches(smol, record("smollm2")["cases"])
+    assert_matches(smol, record("smollm2")["cases"], tolerance=1e-3)
 
 
 def test_smollm2_chat_template(smol, record):

@@ -18,7 +18,7 @@ from jaxbatch.models import convert as converting
 from jaxbatch.models.converted import Converted
 from jaxbatch.models.loading import ModelSource
 from jaxbatch.models.staging import staged
-from jaxbatch.models.weights import Checkpoint
+from jaxbatch.models.weights import Checkpoint, stored_tensors
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import greedy, run, tokens_of
 from tests.tiny_models import CONFIGS, write_model
@@ -44,7 +44,7 @@ def convert(model, output, **options):
 def opened(model, seed=None):
     source = ModelSource.open(str(model))
     described = source.describe(jnp.dtype("float32"))
-    return {t.name: t for t in jax.tree.leaves(described)}, source.weights(described, seed)
+    return {t.name: t for t in stored_tensors(described)}, source.weights(described, seed)
 
 
 def read_all(model, seed=None):
