@@ -22,7 +22,7 @@ def einsum(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def widen(
-    weight: jax.Array,  # [..., inputs, outputs]
+    weight: jax.Array,  # [..., inputs, outputs] with scales, the bytes of FP8 e4m3
     scales: jax.Array | None,  # [..., input blocks, output blocks] of equal size
     dtype: jnp.dtype,
 ) -> jax.Array:  # [..., inputs, outputs]
@@ -31,7 +31,8 @@ def widen(
         return weight
     *stack, rows, columns = scales.shape
     blocks = weight.reshape(*stack, rows, weight.shape[-2] // rows, columns, -1)
-    wide = blocks.astype(jnp.float32) * scales[..., :, None, :, None]
+    values = lax.bitcast_convert_type(blocks, jnp.float8_e4m3fn)
+    wide = values.astype(jnp.float32) * scales[..., :, None, :, None]
     return wide.astype(dtype).reshape(weight.shape)
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch.models.weights import Tensor, Weights
+from jaxbatch.models.weights import FP8, Tensor, Weights
 from jaxbatch.runtime.mesh import Mesh, Place
 from jaxbatch.runtime.shards import as_held, block_shape, part_of, same_in_replicas
 from jaxbatch.runtime.stage import Stacked
@@ -62,7 +62,8 @@ class Loader:
         for target, tensor in zip(block if stacked else [block], tensors):
             if part := part_of(tensor.dimensions, place, sizes):
                 array = as_held(self.weights.read(tensor, part), tensor.dimensions, place, sizes)
-                target[tuple(map(slice, array.shape))] = array
+                held = target.view(array.dtype) if tensor.held == FP8 else target
+                held[tuple(map(slice, array.shape))] = array
         return block
 
     def _held_type(self, leaf: Leaf) -> np.dtype:
@@ -79,7 +80,9 @@ def _tensors(leaf: Leaf) -> list[Tensor]:
 
 
 def _fixed_type(leaf: Leaf) -> str | None:
-    return next((tensor.held for tensor in _tensors(leaf) if tensor.held), None)
+    """FP8 is held as bytes. To slice a stack of FP8, XLA on a CPU would widen all of it first."""
+    held = next((tensor.held for tensor in _tensors(leaf) if tensor.held), None)
+    return "uint8" if held == FP8 else held
 
 
 def _blocks(described: Any, sizes: Place, type_of: Callable[[Leaf], Any]) -> Any:

@@ -33,6 +33,8 @@ SPREAD = {"enable_expert_parallel": True}
 HALVES = {"prefill_overlap_tokens": 8}
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
+UNLIKE_LAYERS = {"model_type": "qwen3_moe", "moe_intermediate_size": 256, "mlp_only_layers": [0]}
+
 
 @pytest.fixture(scope="module")
 def alone(make_llm):
@@ -135,12 +137,16 @@ def traced_step(folder, tokens, config, **options):
 
 @pytest.mark.parametrize(
     ("config", "options"),
-    [({}, {}), ({}, {"dtype": "bfloat16"}), (FP8, {}), ({}, {"unroll_layers": True})],
-    ids=["float32", "bfloat16", "fp8", "unrolled"],
+    [
+        ({}, {}),
+        (FP8, {}),
+        (UNLIKE_LAYERS, {"dtype": "bfloat16"} | mesh(2, 1, 2) | SPREAD),
+        (UNLIKE_LAYERS | FP8, {"unroll_layers": True} | mesh(3)),
+    ],
 )
 def test_a_decode_step_copies_no_layers_experts(tmp_path, config, options):
     compiled = traced_step(tmp_path, 1, config, **options).lower().compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 64 * 256 * 256  # one projection's
+    assert compiled.memory_analysis().temp_size_in_bytes < 64 * 256 * 256  # a projection's bytes
 
 
 @pytest.mark.parametrize(("tokens", "matrices"), [(1, 4), (512, 16)])

@@ -93,10 +93,8 @@ def test_gradients_equal_those_of_the_plain_form(tokens):
         np.testing.assert_allclose(found, expected, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("tokens", "products"), [(0, 0), (1, 3), (150, COUNT)])
-def test_a_cpu_runs_only_the_experts_that_are_chosen(monkeypatch, tokens, products):
-    x, choices, shares, experts = case(150)
-    choices[tokens:] = -1
+def test_a_cpu_runs_only_the_experts_that_are_chosen(monkeypatch):
+    x, choices, shares, experts = case(151)  # a size that no other test has traced
     rows, swiglu = [], kernel.swiglu
 
     def counted(gate, up, limit):
@@ -104,6 +102,8 @@ def test_a_cpu_runs_only_the_experts_that_are_chosen(monkeypatch, tokens, produc
         return swiglu(gate, up, limit)
 
     monkeypatch.setattr(kernel, "swiglu", counted)
-    jax.jit(lambda *arguments: mix_experts(*arguments))(x, choices, shares, experts)
-    jax.effects_barrier()
-    assert len(rows) == products and sum(rows) <= 2 * 3 * tokens
+    for tokens, products in [(151, COUNT), (1, 3), (0, 0)]:
+        choices[tokens:], rows[:] = -1, []
+        jax.block_until_ready(jax.jit(mix_experts)(x, choices, shares, experts))
+        jax.effects_barrier()
+        assert len(rows) == products and sum(rows) <= 2 * 3 * tokens
