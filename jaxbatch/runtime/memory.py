@@ -25,6 +25,9 @@ class Footprint(NamedTuple):
     page_bytes: int  # one page, in all layers
 
 
+NOTHING = Footprint(0, 0, 0)
+
+
 def expert_bytes(model: CausalLM, mesh: Mesh, num_tokens: int, itemsize: int) -> int:
     """An upper estimate of the temporaries of one layer's routed experts."""
 
