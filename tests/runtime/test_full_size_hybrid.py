@@ -72,7 +72,9 @@ def test_the_real_shape_fits_and_lowers_for_cuda(tmp_path, monkeypatch, layout, 
         pack([(Plan(),)], bounds)[0, 0],
         jax.ShapeDtypeStruct((64, capacity.max_model_len // capacity.page_size), np.int32),
     )
-    arrays = jax.tree.map(lambda x: jax.ShapeDtypeStruct((8 * len(x), *x.shape[1:]), x.dtype), blocks)
+    arrays = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((8 * len(x), *x.shape[1:]), x.dtype), blocks
+    )
     function = partial(
         step,
         attention=plan.attention,
