@@ -78,6 +78,7 @@ CONFIGS = {
 
 # For pipelines: five layers, of which the last three have a window.
 DEEP = {"num_hidden_layers": 5, "max_window_layers": 2}
+MANY_EOS = {"eos_token_id": list(range(2, 12))}  # so that random beams end at many lengths
 
 
 def tensor_shapes(config):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 _SAMPLES = 5  # of each size; their median counts
 _STALE = 64  # steps after which a new sample replaces the old ones
 _HALF_LIFE = 2000  # steps in which a time that is not measured halves
+_PRIOR = 0.5  # the trials that a prior counts for
 _MEMORY = 0.99  # the share of the trials that a rate keeps at each step
 
 
@@ -59,7 +60,7 @@ class Times:
 
 
 class Rates:
-    """How often drafts of several kinds are accepted. Each prior counts as one trial."""
+    """How often drafts of several kinds are accepted."""
 
     def __init__(self, priors: Sequence[float]) -> None:
         self._priors = priors
@@ -77,4 +78,4 @@ class Rates:
         return map(self.__getitem__, range(len(self._priors)))
 
     def __getitem__(self, kind: int) -> float:
-        return (self._hits[kind] + self._priors[kind]) / (self._trials[kind] + 1)
+        return (self._hits[kind] + _PRIOR * self._priors[kind]) / (self._trials[kind] + _PRIOR)

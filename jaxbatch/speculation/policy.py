@@ -3,13 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import mul
 
 from jaxbatch.plan import Capacity, Prefix
 from jaxbatch.speculation.drafter import Proposal
 from jaxbatch.speculation.estimates import Rates, Times
 from jaxbatch.trees import MAX_DRAFTS, Tree, levels, path_of, paths, ranks, subtree
 
-_RANK_PRIORS = [0.8, *(0.1 / rank for rank in range(1, MAX_DRAFTS))]
+_RANK_PRIORS = [0.8] + [0.5] * (MAX_DRAFTS - 1)  # that a draft is right if its elders are not
 _CONFIDENCE_BINS = 10
 _LEAST_CHANCE = 0.02  # of a draft that is verified, even in place of padding
 _LEAST_GAIN = 1.03  # for which a drafter that costs something is run
@@ -53,7 +54,8 @@ class Policy:
 
     def _order_nodes(self, rates: Sequence[float]) -> None:
         """By their chances, given the rate of each rank. Parents and elder siblings come first."""
-        falling = list(accumulate(rates, min))
+        unclaimed = accumulate((1 - rate for rate in rates), mul, initial=1.0)
+        falling = list(accumulate(map(mul, rates, unclaimed), min))
         self._chances = _chances(self._tree, [falling[rank] for rank in ranks(self._tree)])
         self._order = sorted(range(1, len(self._tree) + 1), key=lambda n: -self._chances[n])
 
@@ -158,7 +160,8 @@ class AdaptivePolicy(Policy):
         judged = path[: len(tokens)]
         for node, parent in enumerate(proposal.tree, 1):
             if parent in judged:
-                self._by_rank.record(ranks(proposal.tree)[node - 1], node in path)
+                if not any(parent < other < node for other in path):
+                    self._by_rank.record(ranks(proposal.tree)[node - 1], node in path)
                 self._by_confidence.record(_bin(proposal.confidences[node - 1]), node in path)
 
     def _round(self, num_tokens: int, drafting: float) -> float:

@@ -275,18 +275,16 @@ class Simulation:
             assert sorted(seats + replica.reservations.free_seats) == [
                 *range(self.capacity.num_seats)
             ]
-            moving = {
-                m.target // len(device.rows(0))
-                for m in replica.reservations.moves
-                if m.way == "row"
-            }
+            size, moves = self.capacity.page_size, replica.reservations.moves
+            moving = {m.target // size if m.way == "row" else m.target for m in moves}
             for page, digest in pool.digests.items():  # a cached page holds what its name says
                 if len(digest) == 32 and page not in moving:
                     rows = device.rows(page)
+                    if digest not in self.cached:
+                        assert all(row == rows[-1][: len(row)] for row in rows)
+                        whole = Sequence(0, list(rows[-1]))
+                        assert whole.digest(whole.length // size - 1, size) == digest
                     assert self.cached.setdefault(digest, rows) == rows
-                    assert all(row == rows[-1][: len(row)] for row in rows)
-                    whole = Sequence(0, list(rows[-1]))
-                    assert whole.digest(whole.length // len(rows) - 1, len(rows)) == digest
         for results in [*self.in_flight, *list(self.pipeline)[:-1]]:
             for chunk, _ in results:  # whoever has work in flight still has its seat and pages
                 sequence = self.scheduler.groups[chunk.request.id].sequences[chunk.sample_index]

@@ -199,7 +199,7 @@ def test_sequences_that_wait_for_their_tokens_end_up_in_one_step():
     simulation.add(range(8), 9, on_host=True)
     simulation.add(range(1, 9), 9, on_host=True)
     simulation.drain()
-    assert [len(plan.chunks) for plan in simulation.plans[2:]] == [2] * 7 + [1]
+    assert [len(plan.chunks) for plan in simulation.plans[2:]] == [2] * 7 + [1] * 2
 
 
 def test_beams_step_together_and_share_their_pages():
