@@ -9,6 +9,7 @@ _SAMPLES = 5  # of each size; their median counts
 _STALE = 64  # steps after which a new sample replaces the old ones
 _HALF_LIFE = 2000  # steps in which a time that is not measured halves
 _PRIOR = 0.5  # the trials that a prior counts for
+_MOST_TRIALS = 48  # so that a rate follows a change of text
 _MEMORY = 0.99  # the share of the trials that a rate keeps at each step
 
 
@@ -39,8 +40,8 @@ class Times:
         return seconds * 0.5 ** ((self._now - when) / _HALF_LIFE)
 
     def estimates(self, sizes: Sequence[int]) -> list[float]:
-        """Between measured sizes a line. Beyond them the least that is plausible, but twice the
-        size is as far as it is taken to cost no more."""
+        """What is not measured takes the least that is plausible: as long as a smaller size, and as
+        long for each token as a larger. But at most twice the largest size is taken to be free."""
         known = sorted(self._latest)
         times = [self.measured(size) or 0.0 for size in known]
         for index in reversed(range(len(known) - 1)):  # a stall must not bar a size for good
@@ -51,10 +52,9 @@ class Times:
         def estimate(size: int) -> float:
             if (index := bisect_left(known, size)) == len(known):
                 return times[-1] * max(1, size / known[-1] / 2)
-            below, time_below = (known[index - 1], times[index - 1]) if index else (0, 0.0)
-            return time_below + (times[index] - time_below) * (size - below) / (
-                known[index] - below
-            )
+            if known[index] == size:
+                return times[index]
+            return max(times[index - 1] if index else 0, times[index] * size / known[index])
 
         return list(map(estimate, sizes))
 
@@ -71,8 +71,9 @@ class Rates:
         self._trials = [trials * _MEMORY for trials in self._trials]
 
     def record(self, kind: int, accepted: bool) -> None:
-        self._hits[kind] += accepted
-        self._trials[kind] += 1
+        kept = min(1, _MOST_TRIALS / (self._trials[kind] + 1))
+        self._hits[kind] = (self._hits[kind] + accepted) * kept
+        self._trials[kind] = (self._trials[kind] + 1) * kept
 
     def __iter__(self) -> Iterator[float]:
         return map(self.__getitem__, range(len(self._priors)))

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import jax
 
-from jaxbatch import LLM, EngineError, InputError, SamplingParams
+from jaxbatch import LLM, BeamSearchParams, EngineError, InputError, SamplingParams
 from jaxbatch.models.weights import Checkpoint
 from jaxbatch.runtime.runtime import Runtime
 from tests.helpers import chosen, greedy, ids, run, tokens_of
@@ -42,6 +42,17 @@ def traffic(options):
             "unseeded": tokens_of(run(llm, PROMPTS[:1] * 2, SamplingParams(max_tokens=8))),
             "stats": llm.stats(),
             "reads": reads,
+        }
+
+
+def drafts_and_beams(options):
+    with LLM(**options) as llm:
+        (search,) = llm.beam_search(ids(PROMPTS[1]), BeamSearchParams(beam_width=3, max_tokens=6))
+        tokens = tokens_of(run(llm, PROMPTS, PARAMS))
+        return {
+            "tokens": tokens,
+            "beams": [s.tokens for s in search.sequences],
+            "stats": llm.stats(),
         }
 
 

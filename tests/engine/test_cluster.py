@@ -6,11 +6,12 @@ import time
 import numpy as np
 import pytest
 
+from jaxbatch import BeamSearchParams
 from jaxbatch.config import EngineConfig
 from jaxbatch.models.convert import convert_model
 from scripts.spawn import environments
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import chosen, greedy, mesh, run, tokens_of
+from tests.helpers import chosen, greedy, ids, mesh, run, tokens_of
 from tests.tiny_models import random_prompt
 from tests.traffic import PROMPTS
 
@@ -46,6 +47,20 @@ def test_two_processes_of_two_devices_both_get_the_tokens_of_one(job, deep_alone
         layers = [{int(name.split(".")[2]) for name in own if "layers" in name} for own in reads]
         assert layers == [{0, 1, 2}, {3, 4}]
         assert [own["lm_head.weight"] for own in reads] == [106 * 64, 105 * 64]
+
+
+def test_process_0_drafts_and_searches_for_both(job, deep_alone, deep_folder, make_deep):
+    options = mesh(2) | {
+        "speculative_config": {"model": str(deep_folder), "tree": [2, 1], "adaptive": False},
+        "max_num_seqs": 3,
+    }
+    first, second = (p.report() for p in job("drafts_and_beams", options, environments(2, 1)))
+    assert first == second
+    assert first["tokens"] == tokens_of(deep_alone)
+    assert first["stats"]["accepted_tokens"] > 50
+    params = BeamSearchParams(beam_width=3, max_tokens=6)
+    (search,) = make_deep().beam_search(ids(PROMPTS[1]), params)
+    assert first["beams"] == [sequence.tokens for sequence in search.sequences]
 
 
 def test_hosts_agree_through_bad_calls_and_a_burst_of_aborts_while_one_is_slow(job, make_deep):

@@ -44,8 +44,8 @@ def test_ngram_drafts_what_followed_before(tokens, widths, limits, tree, drafts)
     "layout",
     [
         {},
-        {"num_pages": 24},
-        {"num_pages": 24, "num_host_pages": 200},
+        {"num_pages": 24, "max_num_seqs": 6},
+        {"num_pages": 24, "max_num_seqs": 6, "num_host_pages": 200},
         mesh(2, 1, 2),
     ],
     ids=str,
@@ -62,6 +62,8 @@ def test_a_model_that_drafts_for_itself_is_always_right(make_llm, llm, tiny_fold
     drafted = make_llm(**own | SMALL | layout)
     assert_same(run(drafted, prompts, params), run(llm, prompts, params))
     assert drafted.stats()["accepted_tokens"] == drafted.stats()["draft_tokens"] > 100
+    if "num_pages" in layout:
+        assert drafted.stats()["fetched_bytes" if "num_host_pages" in layout else "preemptions"] > 0
 
 
 def test_a_draft_models_tree_holds_its_likeliest_tokens(make_llm, llm, tiny_folder):

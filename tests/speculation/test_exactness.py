@@ -37,8 +37,8 @@ def check(llm, expected):
     ("layout", "counter"),
     [
         ({}, "prefix_hit_tokens"),
-        ({"num_pages": 24}, "preemptions"),
-        ({"num_pages": 24, "num_host_pages": 200}, "fetched_bytes"),
+        ({"num_pages": 24, "max_num_seqs": 6}, "preemptions"),
+        ({"num_pages": 24, "max_num_seqs": 6, "num_host_pages": 200}, "fetched_bytes"),
         (mesh(stages=2), "steps"),
         (mesh(2, 2, 2) | {"prefill_overlap_tokens": 24}, "steps"),
     ],
