@@ -46,11 +46,11 @@ def _path_as_text(value: Any) -> Any:
 
 
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
-_DEFAULT_DRAFTS = {"ngram": 15, "draft_model": 7}
+_DEFAULT_DRAFTS = {"ngram": 15, "draft_model": 7, "mtp": 3}
 
 
 class SpeculativeConfig(Options):
-    method: Literal["ngram", "draft_model"]
+    method: Literal["ngram", "draft_model", "mtp"]
     """Where drafts come from. Default: draft_model, if there is a model."""
     model: PathText | None = None
     """The draft model, named as the model is. It must have the same tokenizer."""
@@ -76,7 +76,7 @@ class SpeculativeConfig(Options):
     def shared(self) -> dict[str, Any]:
         """What sizes the programs of hosts that only verify, as a config without a model."""
         chain = [1] * len(self.full_tree)
-        return {"method": "ngram", "tree": self.tree or chain}
+        return {"method": "mtp" if self.method == "mtp" else "ngram", "tree": self.tree or chain}
 
     @model_validator(mode="before")
     @classmethod
@@ -91,6 +91,8 @@ class SpeculativeConfig(Options):
             raise ValueError("give a model with method='draft_model', and with no other method")
         if self.tree and self.num_speculative_tokens:
             raise ValueError("give num_speculative_tokens or tree, not both")
+        if self.method == "mtp" and max(self.tree or [1]) > 1:
+            raise ValueError("method='mtp' drafts a chain: give num_speculative_tokens, not tree")
         if any(count > MAX_DRAFTS for count in accumulate(accumulate(self.tree or (), mul))):
             raise ValueError(f"a tree has at most {MAX_DRAFTS} nodes: make it narrower or shorter")
         if self.prompt_lookup_min > self.prompt_lookup_max:

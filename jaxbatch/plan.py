@@ -1,6 +1,6 @@
 """The records that pass between the scheduler and the runtime."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -92,6 +92,8 @@ class Chunk(NamedTuple):
     # The tokens that the last chunk yielded, if that had drafts: the device does not know them.
     accepted: tuple[int, ...] = ()
     num_tentative: int = 0  # last tokens, from any of which the sequence's next chunk may start
+    following: int = 0  # the sequence's next token, unless the chunk samples
+    ahead: int = 0  # drafts that the model's predictor is to make for the next chunk
 
     @property
     def num_rows(self) -> int:
@@ -115,13 +117,11 @@ PageData = tuple[Any, ...]
 class PageMove(NamedTuple):
     """Fills a page from another, from a host page or from `data`; or copies it to a host page.
 
-    A "row" is one token's place, numbered `page * page_size + offset`. The last four ways do
-    to a slot what the first four do to a page.
+    A "row" is one token's place, numbered `page * page_size + offset`. The last two ways do
+    to a slot what the first two do to a page.
     """
 
-    way: Literal[
-        "within", "in", "import", "out", "row", "slot", "slot_in", "import_slot", "slot_out"
-    ]
+    way: Literal["within", "import", "in", "out", "row", "slot", "import_slot"]
     source: int
     target: int
     data: PageData = ()
@@ -181,3 +181,4 @@ class ChunkResult(NamedTuple):
     tokens: list[int]  # what the sequence has gained: nothing unless the chunk samples
     scores: list[Scores]  # one for each token, if the request asks for logprobs
     prompt_scores: list[Scores]  # one for each of the chunk's `scored`
+    predicted: Sequence[tuple[int, float]] = ()  # the chunk's `ahead` drafts, and their confidences

@@ -32,8 +32,9 @@ def read_request(values: dict[str, Any]) -> Request:
 
 def read_result(values: list[Any]) -> ChunkResult:
     """A result is a tuple of tuples, so it is written as it is."""
-    tokens, *scores = values
-    return ChunkResult(tokens, *([Scores(*entry) for entry in own] for own in scores))
+    tokens, *scores, predicted = values
+    own, prompt = ([Scores(*entry) for entry in entries] for entries in scores)
+    return ChunkResult(tokens, own, prompt, predicted)
 
 
 class PlanStream:

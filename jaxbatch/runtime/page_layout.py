@@ -1,6 +1,7 @@
 """Converts a page or a slot between the devices' blocks and a form that fits any mesh."""
 
 from collections.abc import Sequence
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ class PageLayout:
     def __init__(
         self,
         layers: Sequence[DecoderLayer],
-        held: range,
+        first: int,  # of the layers that the stages hold
         stages: Stages,
         sizes: Place,
         extent: int,  # for the declarations' `shape`: the page size, or the most tentative tokens
@@ -45,11 +46,11 @@ class PageLayout:
         self._sizes, self._extent = sizes, extent
         stores = [getattr(store, self._declared) for store in stages.stores]
         pools = [(i, name) for i, store in enumerate(stores) for name in sorted(dict(store))]
-        indices = iter(held)
+        indices = count(first)
         self._pieces: list[list[Piece]] = []  # by stage
-        for order in stages.orders:
+        for stage in range(sizes.stage):
             self._pieces.append([])
-            for entry, index in zip([entry for entry in order if entry.real], indices):
+            for entry, index in zip(stages.held(stage), indices):
                 store = stages.kinds[entry.kind].store
                 for declared in stores[store]:
                     pool, array = pools.index((store, declared[0])), list(members).index(declared)
@@ -78,8 +79,8 @@ class PageLayout:
         return blocks
 
     def _shape(self, array: int, num_tokens: int | None = None) -> tuple[int, ...]:
-        count, state = self._arrays[array]
-        return count, *full_shape(state.shape(num_tokens or self._extent))
+        num_layers, state = self._arrays[array]
+        return num_layers, *full_shape(state.shape(num_tokens or self._extent))
 
     def _part(self, array: np.ndarray, piece: Piece, place: Place) -> np.ndarray:
         """A view of what the device holds."""

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 
 import jax
@@ -14,6 +15,7 @@ from jaxbatch.runtime.forward import Forward
 from jaxbatch.runtime.launch import Launch, Passage
 from jaxbatch.runtime.mesh import Place
 from jaxbatch.runtime.pools import Lane, Page, PagedState
+from jaxbatch.runtime.prediction import Prediction
 from jaxbatch.runtime.programs import Programs, enable_disk_cache
 from jaxbatch.runtime.sampler import Sampler
 from jaxbatch.runtime.setup import Setup
@@ -50,6 +52,8 @@ class Runtime:
                 config.max_logprobs,
                 config.logprobs_mode == "processed_logprobs",
             )
+        predicts = setup.described[1].extra is not None
+        self._prediction = Prediction(setup, self.programs, self.forward) if predicts else None
 
     def ready(self) -> bool:
         return True
@@ -78,6 +82,8 @@ class Runtime:
         _export(self._state.slots, {lane: p.slot_exports for lane, p in lanes.items()}, slots)
         sampler = self._sampler
         sampled = sampler.sample(self.forward.activations, stages[-1]) if sampler else None
+        if sampled and self._prediction:
+            sampled = replace(sampled, guesses=self._prediction.run(stages[-1], sampled.drawn))
         outputs = () if self._sampler or done is None else self._outputs(done)
         return Launch(now, stages, bucket, done, sampled, outputs, pages[-1], slots[-1])
 
@@ -91,7 +97,8 @@ class Runtime:
         self._state.warmup(self.setup.moves_pages, with_rows=self.capacity.branching)
         yield from self.forward.warmup(self._last_tokens)
         if self._sampler:
-            yield from self._sampler.warmup(self.forward.activations)
+            drawn = self._sampler.warmup(self.forward.activations)
+            yield from self._prediction.warmup(drawn) if self._prediction else (None for _ in drawn)
 
     def close(self) -> None:
         """Free the devices' memory now, whoever still refers to this object."""
@@ -102,8 +109,8 @@ class Runtime:
     def stats(self) -> dict[str, int]:
         return self._counters | {
             "compilations": len(self.programs.compiled),
-            "offloaded_bytes": self._state.offloaded_bytes,
-            "fetched_bytes": self._state.fetched_bytes,
+            "offloaded_bytes": self._state.pages.offloaded_bytes,
+            "fetched_bytes": self._state.pages.fetched_bytes,
         }
 
     @property

@@ -1,7 +1,7 @@
 """Turns the last layer's output into tokens, on the device."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
@@ -21,19 +21,24 @@ from jaxbatch.trees import follow
 
 SCORE_ROWS = 64  # prompt tokens scored at a time, which bounds the memory of their logits
 
+Drawn = tuple[jax.Array, jax.Array]  # for later programs: the tokens, and the packed rows
+Guesses = list[tuple[jax.Array, jax.Array]]  # by depth: a draft for each chunk, and its confidence
+
 
 @dataclass(frozen=True)
 class Sampled:
     """Results that are still on the device. Each array is [replicas, rows, ...]."""
 
     plans: Plans
+    drawn: Drawn | None
     tokens: jax.Array | None  # the chunks' `num_rows` in turn
     scores: DeviceScores | None
     prompt_scores: list[DeviceScores]
+    guesses: Guesses = field(default_factory=list)
 
     @property
     def arrays(self) -> Any:
-        return self.tokens, self.scores, self.prompt_scores
+        return self.tokens, self.scores, self.prompt_scores, self.guesses
 
     def read(self) -> list[tuple[Chunk, ChunkResult]]:
         results = []
@@ -41,14 +46,16 @@ class Sampled:
             tokens = iter([] if self.tokens is None else np.asarray(self.tokens)[replica].tolist())
             scores = _on_host([self.scores] if self.scores else [], replica)
             prompt_scores = _on_host(self.prompt_scores, replica)
-            for chunk in plan.chunks:
+            guesses = [[*zip(*(np.asarray(x)[replica].tolist() for x in g))] for g in self.guesses]
+            for index, chunk in enumerate(plan.chunks):
                 sampled = list(islice(tokens, num_rows := chunk.num_rows))
                 own = list(islice(scores, num_rows))
                 if chunk.tree:
                     path = follow(chunk.tree, chunk.drafts, sampled.__getitem__)
                     sampled, own = [sampled[n] for n in path], own and [own[n] for n in path]
                 scored = list(islice(prompt_scores, len(chunk.scored)))
-                results.append((chunk, ChunkResult(sampled, own, scored)))
+                predicted = [depth[index] for depth in guesses[: chunk.ahead]]
+                results.append((chunk, ChunkResult(sampled, own, scored, predicted)))
         return results
 
 
@@ -79,7 +86,7 @@ class Sampler:
 
     def sample(self, activations: jax.Array, plans: Plans) -> Sampled:
         """Queue the work for the plans whose output is in the last stage's `activations`."""
-        tokens = scores = None
+        drawn = tokens = scores = None
         sampling = [[chunk for chunk in plan.chunks if chunk.samples] for plan in plans]
         if any(sampling):
             for replica, chunks in enumerate(sampling):
@@ -89,11 +96,11 @@ class Sampler:
             most = max(sum(chunk.num_rows for chunk in chunks) for chunks in sampling)
             rows = self._pack(plans, bucket_for(most, self._buckets))
             links = Links.for_chunks(list(chain(*sampling)))
-            tokens, scores = self._sample(activations, rows, links)
-            tokens.copy_to_host_async()
-        return Sampled(plans, tokens, scores, self._score_prompts(activations, plans))
+            drawn, scores = self._sample(activations, rows, links)
+            (tokens := readable(drawn[0])).copy_to_host_async()
+        return Sampled(plans, drawn, tokens, scores, self._score_prompts(activations, plans))
 
-    def warmup(self, activations: jax.Array) -> Iterator[None]:
+    def warmup(self, activations: jax.Array) -> Iterator[Drawn]:
         """Run every program on padding alone, which changes no seat."""
         self._set_seat({}, SeatTables.empty(1, self._vocab_size))
         for num_top in self._top_sizes:
@@ -101,8 +108,8 @@ class Sampler:
         for size in self._buckets:
             for everything, num_top in zip((False, True), self._top_sizes):
                 links = Links(everything, everything, everything, everything, num_top)
-                jax.block_until_ready(self._sample(activations, self._pack((Plan(),), size), links))
-                yield
+                rows = self._pack((Plan(),), size)
+                yield jax.block_until_ready(self._sample(activations, rows, links))[0]
 
     def _pack(self, plans: Plans, size: int) -> Any:
         rows = [pack_rows(plan.chunks, size, self._capacity, self._vocab_size) for plan in plans]
@@ -120,7 +127,7 @@ class Sampler:
 
     def _sample(
         self, activations: jax.Array, rows: Any, links: Links
-    ) -> tuple[jax.Array, DeviceScores | None]:
+    ) -> tuple[Drawn, DeviceScores | None]:
         logits, rows = self._run(draws.head, self._ends, activations, rows)
         raw = logits
         if links.adjust:
@@ -132,10 +139,10 @@ class Sampler:
             draws.draw, logits, rows, self.last_tokens, random=links.random
         )
         if links.num_top is None:
-            return _readable(tokens), None
+            return (tokens, rows), None
         reported = logits if self._processed_logprobs else raw
         scores = self._run(draws.score, reported, tokens, num_top=self._top_size(links.num_top))
-        return _readable((tokens, scores))
+        return (tokens, rows), readable(scores)
 
     def _score_prompts(self, activations: jax.Array, plans: Plans) -> list[DeviceScores]:
         scored = [chunk for plan in plans for chunk in plan.chunks if chunk.scored]
@@ -153,9 +160,9 @@ class Sampler:
     def _score_block(self, activations: jax.Array, pairs: np.ndarray, num_top: int) -> DeviceScores:
         block = self._mesh.spread(pairs[:, None])
         scores = self._run(draws.score_prompt, self._ends, activations, block, num_top=num_top)
-        return _readable(scores)
+        return readable(scores)
 
 
-def _readable(results: Any) -> Any:
+def readable(results: Any) -> Any:
     """Every device holds the results of all replicas, so any local block will do."""
     return jax.tree.map(lambda array: array.addressable_data(0), results)

@@ -43,6 +43,7 @@ class Setup:
     loader: Loader
     moves_pages: bool  # between the pool and the host
     footprint: memory.Footprint
+    stateful: tuple[Any, ...]  # all the model's layers, and then its predictor if that is used
 
     @classmethod
     def of(
@@ -64,8 +65,10 @@ class Setup:
 
         attention, unroll = _attention(config, shape, model, mesh, dtype), config.unroll_layers
         unroll = attention.name == "hopper" if unroll is None else unroll
-        stages = Stages.of([model.layers[i] for i in layers], mesh.sizes.stage, unroll)
-        described = model.ends.part(layers.start == 0, layers.stop == len(model.layers)), stages
+        predictor, samples = _predictor(config, model), layers.stop == len(model.layers)
+        own = predictor if samples else None
+        stages = Stages.of([model.layers[i] for i in layers], mesh.sizes.stage, unroll, own)
+        described = model.ends.part(layers.start == 0 or own is not None, samples), stages
 
         # Some layers keep nothing in the pages.
         page_bytes = max(size_of(stages.pool_shapes(1, config.page_size, dtype, mesh.sizes)), 1)
@@ -109,6 +112,7 @@ class Setup:
             loader,
             moves,
             footprint,
+            (*model.layers, *filter(None, [predictor])),
         )
 
     @property
@@ -127,12 +131,12 @@ class Setup:
     @property
     def page_layout(self) -> PageLayout:
         stages, extent = self.described[1], self.capacity.page_size
-        return PageLayout(self.model.layers, self.layers, stages, self.mesh.sizes, extent)
+        return PageLayout(self.stateful, self.layers.start, stages, self.mesh.sizes, extent)
 
     @property
     def slot_layout(self) -> SlotLayout:
         stages, extent = self.described[1], self.capacity.max_tentative
-        return SlotLayout(self.model.layers, self.layers, stages, self.mesh.sizes, extent)
+        return SlotLayout(self.stateful, self.layers.start, stages, self.mesh.sizes, extent)
 
     @property
     def slot_shape(self) -> SlotShape | None:
@@ -166,6 +170,17 @@ def _attention(
     kv_heads = max(shape.num_key_value_heads // shards, 1)
     heads = HeadShape(shape.num_attention_heads // shards, kv_heads, head_dim(shape))
     return choose_attention(config.attention_backend, mesh.device, dtype, heads, config.page_size)
+
+
+def _predictor(config: EngineConfig, model: CausalLM) -> Any:
+    if config.speculative_config is None or config.speculative_config.method != "mtp":
+        return None
+    if model.predictor is None:
+        raise InputError(
+            f"method='mtp' needs a model with a multi-token prediction layer, and {config.model} "
+            "has none: use method='ngram', or a draft model"
+        )
+    return model.predictor
 
 
 def _grain(mesh: Mesh) -> Grain:

@@ -70,23 +70,31 @@ class Stages:
     kinds: tuple[Kind, ...] = static()
     orders: tuple[tuple[Entry, ...], ...] = static()  # by stage
     unrolled: bool = static()
+    # A layer of the last stage that only `run_extra` runs.
+    extra: Entry | None = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, layers: Sequence[DecoderLayer], num_stages: int, unrolled: bool) -> "Stages":
+    def of(
+        cls, layers: Sequence[DecoderLayer], num_stages: int, unrolled: bool, extra: Any = None
+    ) -> "Stages":
         """From described layers. Each leaf becomes a `Stacked`."""
         members: dict[Any, list[list[list[Tensor]]]] = {}  # by shapes, stage and layer: leaves
         kinds: dict[Kind, int] = {}
         orders: list[list[Entry]] = [[] for _ in range(num_stages)]
+
+        def place(layer: Any, stage: int) -> Entry:
+            leaves, structure = jax.tree.flatten(layer)
+            state = tuple(layer.paged_state().items()), tuple(layer.slot_state().items())
+            shapes = (state, *(leaf.dimensions for leaf in leaves))
+            own = members.setdefault(shapes, [[] for _ in range(num_stages)])[stage]
+            kind = kinds.setdefault(Kind(structure, list(members).index(shapes)), len(kinds))
+            own.append(leaves)
+            return Entry(kind, len(own) - 1, True)
+
         for stage, indices in enumerate(deal(len(layers), num_stages)):
-            for index in indices:
-                leaves, structure = jax.tree.flatten(layer := layers[index])
-                state = tuple(layer.paged_state().items()), tuple(layer.slot_state().items())
-                shapes = (state, *(leaf.dimensions for leaf in leaves))
-                own = members.setdefault(shapes, [[] for _ in range(num_stages)])[stage]
-                kind = kinds.setdefault(Kind(structure, list(members).index(shapes)), len(kinds))
-                orders[stage].append(Entry(kind, len(own), True))
-                own.append(leaves)
+            orders[stage] += [place(layers[index], stage) for index in indices]
             orders[stage] += [e._replace(real=False) for e in orders[0][len(indices) :]]
+        last = None if extra is None else place(extra, num_stages - 1)
 
         stores, weights = [], []
         for (state, *dimensions), by_stage in members.items():
@@ -94,7 +102,12 @@ class Stages:
             size = 1 if unrolled else depth
             stacks = [[own[i : i + size] for own in by_stage] for i in range(0, depth, size)]
             weights.append([_stack(stack, len(dimensions), size) for stack in stacks])
-        return cls(weights, tuple(stores), tuple(kinds), tuple(map(tuple, orders)), unrolled)
+        return cls(weights, tuple(stores), tuple(kinds), tuple(map(tuple, orders)), unrolled, last)
+
+    def held(self, stage: int) -> list[Entry]:
+        """A stage's real layers, in order."""
+        extra = [self.extra] if self.extra and stage == len(self.orders) - 1 else []
+        return [entry for entry in self.orders[stage] if entry.real] + extra
 
     def pool_shapes(
         self, num_pages: int, page_size: int, dtype: jnp.dtype, sizes: Place
@@ -126,16 +139,7 @@ class Stages:
 
     def run(self, run_layer: RunLayer, x: Any, pools: Pools) -> tuple[Any, Pools]:
         """Within a program: the layers of this device's stage."""
-
-        def apply(kind: int, index: Any, real: Any, x: Any, pools: Pools) -> tuple[Any, Pools]:
-            structure, store = self.kinds[kind]
-            stack, within = (index, 0) if self.unrolled else (0, index)
-            layer = pick_layer(jax.tree.unflatten(structure, self.weights[store][stack]), within)
-            y, pool = run_layer(layer, index, real, x, pools[store])
-            if real is not True:
-                y = jax.tree.map(partial(jnp.where, real), y, x)
-            return y, [*pools[:store], pool, *pools[store + 1 :]]
-
+        apply = partial(self._apply, run_layer)
         stage = lax.axis_index("stage") if len(self.orders) > 1 else 0
         if self.unrolled:
             for entries in zip(*self.orders):
@@ -149,10 +153,27 @@ class Stages:
         # The pools are in the carry. As the loop's inputs and outputs, XLA would copy them.
         def step(carry: tuple[Any, Pools], entry: jax.Array) -> tuple[tuple[Any, Pools], None]:
             real = self.orders[-1][-1].real or entry[2] > 0
-            bodies = [partial(apply, kind, entry[1], real) for kind in range(len(self.kinds))]
+            num_kinds = 1 + max(e.kind for order in self.orders for e in order)
+            bodies = [partial(apply, kind, entry[1], real) for kind in range(num_kinds)]
             return lax.switch(entry[0], bodies, *carry), None
 
         return lax.scan(step, (x, pools), jnp.array(self.orders, jnp.int32)[stage])[0]
+
+    def run_extra(self, run_layer: RunLayer, x: Any, pools: Pools) -> tuple[Any, Pools]:
+        assert self.extra is not None
+        real = len(self.orders) == 1 or lax.axis_index("stage") == len(self.orders) - 1
+        return self._apply(run_layer, self.extra.kind, self.extra.layer, real, x, pools)
+
+    def _apply(
+        self, run_layer: RunLayer, kind: int, index: Any, real: Any, x: Any, pools: Pools
+    ) -> tuple[Any, Pools]:
+        structure, store = self.kinds[kind]
+        stack, within = (index, 0) if self.unrolled else (0, index)
+        layer = pick_layer(jax.tree.unflatten(structure, self.weights[store][stack]), within)
+        y, pool = run_layer(layer, index, real, x, pools[store])
+        if real is not True:
+            y = jax.tree.map(partial(jnp.where, real), y, x)
+        return y, [*pools[:store], pool, *pools[store + 1 :]]
 
 
 def deal(num_layers: int, num_stages: int) -> list[range]:

@@ -12,12 +12,7 @@ from jaxbatch.runtime.stage import Pools
 from jaxbatch.runtime.tables import PageTables
 
 # A slot moves as a page does, in pools of its own.
-_SLOT_WAYS: dict[str, Any] = {
-    "slot": "within",
-    "slot_in": "in",
-    "slot_out": "out",
-    "import_slot": "import",
-}
+_SLOT_WAYS: dict[str, Any] = {"slot": "within", "import_slot": "import"}
 _SLOTS_IN_TRANSIT = 2  # each is as large as hundreds of pages
 
 
@@ -44,14 +39,6 @@ class DeviceState:
     def pools(self, pools: Pools) -> None:
         for part in (self.pages, self.slots):
             part.pools = [{name: new[name] for name in old} for old, new in zip(part.pools, pools)]
-
-    @property
-    def offloaded_bytes(self) -> int:
-        return self.pages.offloaded_bytes + self.slots.offloaded_bytes
-
-    @property
-    def fetched_bytes(self) -> int:
-        return self.pages.fetched_bytes + self.slots.fetched_bytes
 
     def move(self, moves: dict[Lane, tuple[PageMove, ...]]) -> None:
         pages, slots = {}, {}

@@ -28,11 +28,18 @@ def logits(
     activations: jax.Array,  # [largest bucket, *boundary] this stage's output
     rows: jax.Array,  # [rows] of the last stage's
 ) -> jax.Array:  # [rows, this device's part of the vocabulary]
-    x = activations[rows]
-    if divided("stage"):
-        is_last = lax.axis_index("stage") == lax.axis_size("stage") - 1
-        x = lax.psum(jnp.where(is_last, x, 0), "stage")
-    own, parts = ends.logits(x), shards()
+    return head(ends, ends.leave(from_last_stage(activations[rows])))
+
+
+def from_last_stage(x: jax.Array) -> jax.Array:
+    if not divided("stage"):
+        return x
+    return lax.psum(jnp.where(lax.axis_index("stage") == lax.axis_size("stage") - 1, x, 0), "stage")
+
+
+def head(ends: Ends, hidden: jax.Array) -> jax.Array:
+    """From normalised [rows, width], the same on every device."""
+    own, parts = ends.head(hidden), shards()
     if own.shape[1] * parts.number == ends.vocab_size:
         return own
     return jnp.where(parts.ids(own.shape[1]) < ends.vocab_size, own, -jnp.inf)

@@ -3,20 +3,24 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from jaxbatch.plan import Capacity, Chunk, Draft, Prefix
+from jaxbatch.plan import Capacity, Chunk, ChunkResult, Draft, Prefix
 from jaxbatch.scheduler.groups import Group, Sequence
 from jaxbatch.scheduler.replica import Replica, Work
 from jaxbatch.trees import path_of
 
 
 class Speculator(Protocol):
+    @property
+    def predicts(self) -> bool:
+        """Whether drafts are made by the chunk before, which needs pages for them."""
+
     def size(self, num_sequences: int, micro_batches: int) -> int:
         """The most drafts that each sequence of a micro-batch should get now."""
 
     def draft(self, wanted: list[tuple[Prefix, int]], num_sequences: int) -> list[Draft]:
         """At most so many drafts for each. `num_sequences`: the decodes of the fullest plan."""
 
-    def learn(self, replica: int, seat: int, tokens: list[int]) -> None:
+    def learn(self, replica: int, seat: int, result: ChunkResult) -> None:
         """What a sequence's chunk has yielded."""
 
 
@@ -24,7 +28,7 @@ class Drafts:
     """Drafts take only what is free: they never preempt, and leave half of a step to prefill."""
 
     def __init__(self, capacity: Capacity, speculator: Speculator) -> None:
-        self.wanted = True  # so decodes wait until the host has their tokens
+        self.size = capacity.max_drafts  # above 0, decodes wait until the host has their tokens
         self.num_drafted = self.num_accepted = 0
         self._capacity, self._speculator = capacity, speculator
 
@@ -34,8 +38,7 @@ class Drafts:
         """Sets the `draft` of each replica's decodes. Returns the most tokens that any then has."""
         if not (fullest := max(map(len, decodes))):
             return 0
-        size = self._speculator.size(fullest, micro_batches)
-        self.wanted = size > 0
+        self.size = size = self._speculator.size(fullest, micro_batches)
         free = self._capacity.buckets[-1] - fullest
         room = min(free - min(backlog, free // 2), self._capacity.max_plan_drafts)
         if size == 0 or room <= 0:
@@ -51,12 +54,21 @@ class Drafts:
             replicas[group.replica].reservations.trim(group, sequence, len(draft.tokens))
         return max(totals)
 
+    def ahead(self, replica: Replica, group: Group, sequence: Sequence) -> int:
+        """For a chunk that samples: see `Chunk.ahead`. All but the last draft are computed."""
+        if not (self.size and self._speculator.predicts) or group.request.searches_beams:
+            return 0
+        own = len(sequence.draft.tokens) if sequence.draft else 0
+        wanted = min(own + self.size - 1, group.max_length - 1 - sequence.length)
+        return 1 + replica.reservations.extend_by(group, sequence, wanted) - own
+
     def settle(
-        self, replica: Replica, group: Group, sequence: Sequence, chunk: Chunk, tokens: list[int]
+        self, replica: Replica, group: Group, sequence: Sequence, chunk: Chunk, result: ChunkResult
     ) -> None:
-        """A chunk has sampled `tokens`, which the sequence now has."""
-        self._speculator.learn(group.replica, chunk.seat, tokens)
+        """A chunk has sampled tokens, which the sequence now has."""
+        self._speculator.learn(group.replica, chunk.seat, result)
         if chunk.tree:
+            tokens = result.tokens
             sequence.draft, sequence.accepted = None, tuple(tokens)
             self.num_accepted += len(tokens) - 1
             replica.reservations.keep(sequence, path_of(chunk.tree, chunk.drafts, tokens)[1:])

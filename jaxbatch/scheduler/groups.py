@@ -29,6 +29,7 @@ class Sequence:
     finished: bool = False
     draft: Draft | None = None  # from when it is planned until its chunk is committed
     accepted: tuple[int, ...] = ()  # for its next chunk that samples
+    stops: tuple[int, ...] = ()  # ends of pages, at which its slot is to be copied to a snapshot
     candidates: ChunkResult | None = None  # of a beam that waits for the others
     _digests: list[bytes] = field(default_factory=list)
 

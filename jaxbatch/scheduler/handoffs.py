@@ -15,11 +15,12 @@ IMPORT_BYTES = 128 << 20
 
 @dataclass(eq=False, slots=True)
 class Handoff:
-    """Whoever talks to the other host appends to `pages`, in order, and then sets `result`."""
+    """Whoever talks to the other host appends to `pages`, in order, and then sets the rest."""
 
     group: Group
     next_page: int  # all before it are in the pool
     pages: deque[PageData] = field(default_factory=deque)
+    slot: PageData = ()  # if the model has slots
     result: ChunkResult | None = None  # of the whole prompt
     host: Any = None
     losses: list[str] = field(default_factory=list)  # why each earlier host did not finish it
@@ -62,13 +63,17 @@ class Handoffs:
                 own.moves.append(PageMove("import", 0, leader.pages[handoff.next_page], data))
                 handoff.next_page += 1
                 allowance -= sum(array.nbytes for array in data)
-            if handoff.result and handoff.next_page == len(leader.pages):
+            if handoff.result and handoff.next_page == len(leader.pages) and allowance > 0:
                 self.num_tokens += leader.num_uncomputed
                 leader.num_computed = leader.length
                 leader.tokens += handoff.result.tokens
                 group.num_scored = group.num_reported = len(handoff.result.prompt_scores)
                 own.cache_full_pages(leader)
-                own.fork_siblings(group, leader)
+                if handoff.slot and leader.seat is not None:
+                    own.moves.append(PageMove("import_slot", 0, leader.seat, handoff.slot))
+                    allowance -= sum(array.nbytes for array in handoff.slot)
+                leader.stops = ()
+                own.after(group, leader)
                 self.cancel(group)
                 whole.append(handoff)
         return whole

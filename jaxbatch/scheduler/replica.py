@@ -87,6 +87,7 @@ class Replica:
                 if self.turns:
                     self.turns.host.pool.share(parent.host_pages)
                     self.turns.host.forget(sequence)
+                self.reservations.copy_slot(parent.seat, sequence.seat)
                 sequence.become(parent)
         for sequence, fork in zip(group.sequences, forks):
             sequence.tokens.append(fork.token)

@@ -3,6 +3,7 @@
 from jaxbatch.plan import Capacity, PageMove
 from jaxbatch.scheduler.groups import Group, Sequence, pages_needed
 from jaxbatch.scheduler.pages import PagePool
+from jaxbatch.scheduler.snapshots import Snapshots
 
 
 class Reservations:
@@ -13,10 +14,11 @@ class Reservations:
         self.prefix_hit_tokens = 0
         self._page_size = capacity.page_size
         self._prefix_caching = prefix_caching
+        self._has_slots, self._snapshots = capacity.has_slots, Snapshots(capacity)
 
     def seat(self, group: Group) -> None:
         for sequence in group.unfinished:
-            sequence.seat = self.free_seats.pop()
+            sequence.seat = self.free_seats.pop() if sequence.seat is None else sequence.seat
 
     def start(self, group: Group, headroom: int = 0, length: int = 0) -> bool:
         """Reserve pages for all known tokens, and at least for `length` tokens a sequence, if
@@ -34,7 +36,36 @@ class Reservations:
         leader.num_computed = len(hits) * self._page_size
         self.prefix_hit_tokens += leader.num_computed
         self.extend(group, leader)
+        self.seat(group)
+        if self._has_slots and self._prefix_caching:
+            self._resume(group, leader)
         return True
+
+    def stop(self, group: Group, sequence: Sequence) -> int:
+        """The furthest that the next chunk may go. A slot can be copied only between chunks."""
+        if not self._has_slots:
+            return sequence.length
+        forks = [len(group.request.prompt)] * any(not s.pages for s in group.unfinished)
+        return min(
+            end for end in (sequence.length, *sequence.stops, *forks) if end > sequence.num_computed
+        )
+
+    def after(self, group: Group, sequence: Sequence) -> None:
+        """Once a chunk is planned: the copies that are due, for the next plan's moves."""
+        if sequence.num_computed in sequence.stops:
+            digest = sequence.digest(sequence.num_computed // self._page_size - 1, self._page_size)
+            if digest not in self._snapshots:
+                self.copy_slot(sequence.seat, self._snapshots.use(digest))
+        # The others start one token before the prompt's end, which is therefore tentative.
+        if group.request.params.n > 1 and sequence.num_computed >= len(group.request.prompt):
+            for sibling in group.unfinished:
+                if not sibling.pages:
+                    self.fork(sequence, sibling, len(group.request.prompt) - 1)
+
+    def copy_slot(self, source: int | None, target: int | None) -> None:
+        assert source is not None and target is not None
+        if self._has_slots:
+            self.moves.append(PageMove("slot", source, target))
 
     def pages_for(self, group: Group, length: int) -> int:
         lengths = [min(max(s.length, length), group.max_length - 1) for s in group.unfinished]
@@ -97,12 +128,7 @@ class Reservations:
         child.pages = parent.pages[: num_tokens // self._page_size + 1]
         child.num_computed = num_tokens
         self.pool.share(child.pages)
-
-    def fork_siblings(self, group: Group, leader: Sequence) -> None:
-        """The leader has caught up, so the others can start, one token before the prompt's end."""
-        for sequence in group.unfinished:
-            if not sequence.pages:
-                self.fork(leader, sequence, len(group.request.prompt) - 1)
+        self.copy_slot(parent.seat, child.seat)
 
     def cache_full_pages(self, sequence: Sequence) -> None:
         """Plans run in order, so a page may be offered as soon as its last token is planned."""
@@ -128,7 +154,7 @@ class Reservations:
         self.free_seats.append(sequence.seat)
         sequence.num_computed_before = max(sequence.num_computed_before, sequence.num_computed)
         sequence.seat, sequence.has_sampled = None, False
-        sequence.accepted, sequence.candidates = (), None
+        sequence.accepted, sequence.stops, sequence.candidates = (), (), None
         sequence.num_computed = sequence.num_cached_pages = 0
 
     def take_moves(self) -> tuple[PageMove, ...]:
@@ -136,11 +162,31 @@ class Reservations:
         return moves
 
     def cached_prefix(self, group: Group) -> list[int]:
+        pages, leader = self._cached_pages(group), group.unfinished[0]
+        while self._has_slots and pages:
+            if leader.digest(len(pages) - 1, self._page_size) in self._snapshots:
+                break
+            pages.pop()
+        return pages
+
+    def _resume(self, group: Group, leader: Sequence) -> None:
+        """From the snapshot at the end of its hits. It will leave one where it parts from other
+        prompts, and one at its own last full page."""
+        size = self._page_size
+        if leader.num_computed:
+            digest = leader.digest(leader.num_computed // size - 1, size)
+            self.copy_slot(self._snapshots.use(digest), leader.seat)
+        pages = len(self._cached_pages(group)), (len(group.request.prompt) - 1) // size
+        leader.stops = tuple(count * size for count in pages)
+
+    def _cached_pages(self, group: Group) -> list[int]:
         if not self._prefix_caching:
             return []
         # The last token is always computed, for its logits, and so is any that is still to score.
         leader = group.unfinished[0]
         reusable = group.num_scored if group.num_unscored else len(leader.tokens) - 1
+        if self._has_slots and len(group.unfinished) > 1:  # a slot cannot go back to fork
+            reusable = min(reusable, len(group.request.prompt) - 1)
         pages = range(reusable // self._page_size)
         return self.pool.lookup(leader.digest(page, self._page_size) for page in pages)
 

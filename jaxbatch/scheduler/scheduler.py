@@ -61,7 +61,7 @@ class Scheduler:
         """
         if not self._chunks_in_flight:
             self._pacer.reset()
-        drafting = self._drafts is not None and self._drafts.wanted
+        drafting = self._drafts is not None and self._drafts.size > 0
         ready = [replica.ready(self._step, drafting) for replica in self.replicas]
         if self._worth_waiting(ready):
             return None
@@ -103,7 +103,7 @@ class Scheduler:
         elif chunk.samples:
             sequence.tokens += result.tokens
             if self._drafts:
-                self._drafts.settle(replica, group, sequence, chunk, result.tokens)
+                self._drafts.settle(replica, group, sequence, chunk, result)
         if sequence in replica.leaving:
             self._release(group, sequence)
 
@@ -226,9 +226,10 @@ class Scheduler:
         if (self.handoffs and self.handoffs.offer(group)) or not sketch.room:
             return
         assert sequence.seat is not None
-        start = sequence.num_computed
-        end = min(sequence.length, start + sketch.room)
+        start, replica = sequence.num_computed, self.replicas[group.replica]
+        end = min(replica.reservations.stop(group, sequence), start + sketch.room)
         samples = end == sequence.length
+        ahead = self._drafts.ahead(replica, group, sequence) if samples and self._drafts else 0
         tokens = (ON_DEVICE,) if sequence.num_pending else tuple(sequence.tokens[start:end])
         tree, drafts = sequence.draft or ((), ())
         history, accepted = None, sequence.accepted if samples else ()
@@ -248,7 +249,7 @@ class Scheduler:
         if samples:
             sequence.num_pending, sequence.accepted = sequence.num_pending + 1, ()
             sequence.ready_at = self._step + self._capacity.num_stages
-        self.replicas[group.replica].reservations.cache_full_pages(sequence)
+        replica.reservations.cache_full_pages(sequence)
         sketch.room -= end - start + len(drafts)
         sketch.chunks.append(
             Chunk(
@@ -263,17 +264,19 @@ class Scheduler:
                 scored,
                 tree,
                 accepted,
-                len(drafts),
+                len(drafts) + (end == len(group.request.prompt)),
+                0 if samples else sequence.tokens[end],
+                ahead,
             )
         )
 
     def _seal(self, sketch: Sketch, replica: Replica) -> Plan:
-        """A group's other sequences start from the next plan on, once its leader has caught up."""
-        for chunk in sketch.chunks:
-            if chunk.request.params.n > 1 and chunk.history is not None:
+        plan = Plan(tuple(sketch.chunks), replica.reservations.take_moves())
+        for chunk in plan.chunks:
+            if chunk.history is not None or not chunk.samples:
                 group = self.groups[chunk.request.id]
-                replica.reservations.fork_siblings(group, group.sequences[chunk.sample_index])
-        return Plan(tuple(sketch.chunks), replica.reservations.take_moves())
+                replica.reservations.after(group, group.sequences[chunk.sample_index])
+        return plan
 
     def _release(self, group: Group, sequence: Sequence) -> None:
         self.replicas[group.replica].release(group, sequence)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxbatch.plan import Prefix
+from jaxbatch.plan import ChunkResult, Prefix
 from jaxbatch.trees import Tree, subtree
 
 
@@ -28,10 +28,15 @@ class Drafter(ABC):
 
     cost = 0.0
     """Of one depth, as a share of the model's own step. Measurements replace it, unless it is 0."""
+    predicts = False
+    """Whether each chunk that samples is to run the model's predictor, for the next."""
 
     @abstractmethod
     def propose(self, wanted: list[tuple[Prefix, Tree]]) -> list[Proposal]:
         """For each sequence, all or a part of its tree."""
+
+    def hear(self, replica: int, seat: int, result: ChunkResult) -> None:  # noqa: B027
+        """Every result that has tokens."""
 
     def behind(self, prefix: Prefix) -> int:
         """The tokens that it would have to compute first."""

@@ -15,6 +15,7 @@ from jaxbatch.runtime.devices import candidate_devices
 from jaxbatch.runtime.setup import Setup, open_model
 from jaxbatch.speculation.draft_model import DraftModel
 from jaxbatch.speculation.drafter import Drafter
+from jaxbatch.speculation.mtp import PredictorDrafter
 from jaxbatch.speculation.ngram import NgramDrafter
 from jaxbatch.speculation.policy import AdaptivePolicy, Policy
 from jaxbatch.speculation.speculator import Speculator
@@ -58,7 +59,12 @@ class SpeculationSetup:
             **config.model_dump(include=_SHARED_OPTIONS),
         )
         _refuse_other_tokens(open_model(config), open_model(draft_config), vocabulary)
-        return cls(options, draft_config, Setup.of(draft_config).footprint)
+        if (setup := Setup.of(draft_config)).capacity.has_slots:
+            raise InputError(
+                f"the draft model {options.model} has recurrent layers, which is not implemented "
+                "for drafting: choose one with attention alone, or method='mtp' or 'ngram'"
+            )
+        return cls(options, draft_config, setup.footprint)
 
     def load(self, setup: Setup, capacity: Capacity) -> Speculator:
         """`setup` is that of this process's mesh, and `capacity` the scheduler's."""
@@ -68,10 +74,15 @@ class SpeculationSetup:
         return Speculator(drafter, policy, overlapping=capacity.samples_elsewhere)
 
     def _drafter(self, setup: Setup) -> Drafter:
+        if self.options.method == "mtp":
+            return PredictorDrafter(len(setup.model.layers))
         if self.draft_config is None:
             return NgramDrafter(self.options.prompt_lookup_min, self.options.prompt_lookup_max)
         devices, count = list(setup.mesh.local.values()), setup.capacity.num_replicas
-        capacity, copies = replace(setup.capacity, num_stages=1, num_replicas=1), []
+        capacity, copies = (
+            replace(setup.capacity, num_stages=1, num_replicas=1, has_slots=False),
+            [],
+        )
         for replica in range(count):
             own = {"devices": [devices[replica * len(devices) // count]]}
             copies.append(

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from jaxbatch.plan import Draft, Prefix
+from jaxbatch.plan import ChunkResult, Draft, Prefix
 from jaxbatch.speculation.drafter import Drafter, Proposal
 from jaxbatch.speculation.policy import Policy
 from jaxbatch.trees import subtree
@@ -17,6 +17,10 @@ class Speculator:
         self._open: dict[tuple[int, int], Proposal] = {}  # by replica and seat
         self._compilations = self._own_compilations = 0
         self._compiled_at = self._step_ended_at = self._busy_until = 0.0
+
+    @property
+    def predicts(self) -> bool:
+        return self.drafter.predicts
 
     def size(self, num_sequences: int, micro_batches: int) -> int:
         return self._policy.size(num_sequences, micro_batches)
@@ -43,9 +47,10 @@ class Speculator:
             drafts[index] = Draft(subtree(proposal.tree, kept), tokens)
         return drafts
 
-    def learn(self, replica: int, seat: int, tokens: list[int]) -> None:
+    def learn(self, replica: int, seat: int, result: ChunkResult) -> None:
+        self.drafter.hear(replica, seat, result)
         if proposal := self._open.pop((replica, seat), None):
-            self._policy.record_outcome(proposal, tokens)
+            self._policy.record_outcome(proposal, result.tokens)
 
     def observe(self, launched_at: float, bucket: int, compilations: int) -> None:
         """A step has just been read. `compilations`: all so far."""

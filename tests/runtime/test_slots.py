@@ -103,17 +103,6 @@ def test_a_copy_of_a_slot_is_a_snapshot_and_a_fork(runtimes, expected, name):
     check(runtime, expected, forked, chunk(TOKENS, 40, 45), moves=(PageMove("slot", SNAPSHOT, 1),))
 
 
-def test_pages_and_a_slot_return_from_host_memory(runtimes, expected):
-    runtime = runtimes("one")
-    prefill(runtime, TOKENS, 30)
-    launch(runtime, moves=(PageMove("slot_out", 0, 0), *page_copies("out", pages_of(0), range(4))))
-    for seat in (0, 1):
-        prefill(runtime, OTHERS, 48, seat)
-    back = PageMove("slot_in", 0, 1), *page_copies("in", range(4), pages_of(1))
-    check(runtime, expected, chunk(TOKENS, 30, 46, seat=1), moves=back)
-    assert runtime.stats()["offloaded_bytes"] == runtime.stats()["fetched_bytes"] > 0
-
-
 def exported(runtime, end):
     """The moves that bring a prompt from seat 0 to another runtime's seat 1."""
     prefill(runtime, TOKENS, end - 3)
@@ -145,7 +134,7 @@ def test_nothing_compiles_after_warmup(glm_folder):
     runtime = make_runtime(glm_folder, num_host_pages=8, num_pages=4)  # as many pages as slots
     list(runtime.warmup())
     before = runtime.stats()["compilations"]
-    moves = [PageMove(way, 0, 0) for way in ("slot", "slot_out", "slot_in", "within", "out", "in")]
+    moves = [PageMove(way, 0, 0) for way in ("slot", "within", "out", "in")]
     own = chunk(TOKENS, 0, 9)._replace(pages=(0, 1))
     launched = launch(runtime, own, moves=tuple(moves), exports=(0,), slot_exports=(0,))
     data = runtime.setup.slot_layout.join(launched.exported_slots[0][0])

@@ -35,6 +35,7 @@ class Guesser:
     """Drafts trees in which the right token is at any rank or none, and pauses now and then."""
 
     def __init__(self, widths):
+        self.predicts = widths == (1, 1, 1)
         self.tree, self.rng = full_tree(widths), random.Random(0)
 
     def size(self, num_sequences, micro_batches):
@@ -52,7 +53,7 @@ class Guesser:
             drafts.append(Draft(tree, tuple(context[-1] for context in contexts[1:])))
         return drafts
 
-    def learn(self, replica, seat, tokens):
+    def learn(self, replica, seat, result):
         pass
 
 
@@ -64,6 +65,7 @@ class Replica:
         self.memory = {}  # (page, row): the context whose last token's KV is there
         self.host = {}  # by host page: its rows
         self.last_token = {}  # by seat: the token, and the step that samples it
+        self.slots = {}  # the tokens that each has seen, and how many of them are firm
         self.counted = {}  # by seat: the tokens that its tables hold
         self.copied_out = Counter()  # by the context of a full page
 
@@ -75,6 +77,10 @@ class Replica:
         assert plan.num_tokens <= self.capacity.buckets[-1]
         assert len({chunk.seat for chunk in plan.chunks}) == len(plan.chunks)
         for way, source, target, data in plan.moves:
+            if way in ("slot", "import_slot"):
+                assert max(source, target) < self.capacity.num_slots
+                self.slots[target] = data[0].state if data else self.slots[source]
+                continue
             if way == "row":
                 self.memory[divmod(target, size)] = self.memory[divmod(source, size)]
                 continue
@@ -94,6 +100,11 @@ class Replica:
             known = len(places) - len(chunk.tree)
             context = self.memory[places[chunk.start - 1]] if chunk.start else ()
             assert all(self.memory[places[i]] == context[: i + 1] for i in range(chunk.start))
+            if self.capacity.has_slots and chunk.start:
+                seen, firm = self.slots[chunk.seat]
+                assert seen[: chunk.start] == context and firm <= chunk.start
+            assert len(places) + chunk.ahead - 1 <= len(chunk.pages) * size
+            assert max(chunk.ahead, chunk.num_tentative) <= self.capacity.max_tentative
             assert written.isdisjoint(places[chunk.start :])
             written.update(places[chunk.start :])
             for place, token in zip(places[chunk.start : known], chunk.tokens):
@@ -113,6 +124,7 @@ class Replica:
             for place, parent, token in zip(places[known:], chunk.tree, chunk.drafts):
                 contexts.append((*contexts[parent], token))
                 self.memory[place] = contexts[-1]
+            self.slots[chunk.seat] = contexts[-1], len(places) - chunk.num_tentative
             rows = [next_token(own, chunk.sample_index) for own in contexts]
             path = follow(chunk.tree, chunk.drafts, rows.__getitem__) if chunk.samples else []
             tokens = [rows[node] for node in path]
@@ -140,9 +152,12 @@ class Simulation:
         linked=False,
         hands_off=False,
         widths=(),
+        snapshots=None,
     ):
+        slots = False, snapshots is not None, snapshots or 0
+        widths = widths if snapshots is None else (1,) * len(widths)
         sizes = 1 if linked else stages, replicas, host_pages, linked, len(full_tree(widths))
-        self.capacity = Capacity(seats, pages, page_size, 1000, buckets, *sizes)
+        self.capacity = Capacity(seats, pages, page_size, 1000, buckets, *sizes, *slots)
         handoffs = Handoffs(page_size, 8) if hands_off else None
         self.scheduler = Scheduler(
             self.capacity, cache, handoffs, Guesser(widths) if widths else None
@@ -209,6 +224,8 @@ class Simulation:
                 handoff.pages.append((SimpleNamespace(rows=page, nbytes=1),))
             else:
                 scores = [] if request.params.prompt_logprobs is None else range(len(prompt) - 1)
+                if self.capacity.has_slots:
+                    handoff.slot = (SimpleNamespace(state=(prompt, len(prompt) - 1), nbytes=1),)
                 handoff.result = ChunkResult([next_token(prompt, 0)], [], scores)
         for handoff in self.scheduler.receive():
             self.record(
@@ -276,7 +293,11 @@ class Simulation:
                 *range(self.capacity.num_seats)
             ]
             size, moves = self.capacity.page_size, replica.reservations.moves
-            moving = {m.target // size if m.way == "row" else m.target for m in moves}
+            moving = {
+                m.target // size if m.way == "row" else m.target
+                for m in moves
+                if "slot" not in m.way
+            }
             for page, digest in pool.digests.items():  # a cached page holds what its name says
                 if len(digest) == 32 and page not in moving:
                     rows = device.rows(page)

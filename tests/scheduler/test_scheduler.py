@@ -46,6 +46,7 @@ arrivals = st.fixed_dictionaries(
     linked=st.booleans(),
     hands_off=st.booleans(),
     widths=st.sampled_from([(), (), (1, 1, 1), (2, 2, 1), (3,)]),
+    snapshots=st.sampled_from([None, None, 1, 4]),
     turn=st.sampled_from([1, 2, 5]),
 )
 def test_any_traffic_ends_with_the_right_tokens_and_no_page_lost(
@@ -209,3 +210,13 @@ def test_beams_step_together_and_share_their_pages():
     assert [len(plan.chunks) for plan in simulation.plans[2:]] == [4] * 23
     held = {page for chunk in simulation.plans[-1].chunks for page in chunk.pages}
     assert len(held) < pages_needed(3, [26] * 4, 2) / 2
+
+
+def test_with_slots_a_prefix_is_reused_only_up_to_a_snapshot():
+    simulation, hits = Simulation(pages=64, buckets=(1, 32), snapshots=4), []
+    shared = [1] * 9
+    for tail in ([2] * 9, [2] * 9, [3] * 9, [4] * 9):
+        simulation.add(shared + tail, 2)
+        simulation.drain()
+        hits.append(simulation.scheduler.stats()["prefix_hit_tokens"] - sum(hits))
+    assert hits == [0, 16, 0, 8]  # the third finds the shared pages, and leaves their snapshot

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from jaxbatch.engine.handle import Channel
 from jaxbatch.engine.loop import StepLoop
@@ -21,27 +22,32 @@ from jaxbatch.transport.link import Link, LinkError
 
 
 class Exporter:
-    """Runs plans, and sends each page as soon as a chunk has filled it or ended its prompt."""
+    """Runs plans, and sends each page as soon as a chunk has filled it or ended its prompt.
+    A slot follows the last page."""
 
     def __init__(self, runtime: Runtime, link: Link, fail: Callable[[BaseException], None]) -> None:
         self.depth, self.micro_batches = runtime.depth, runtime.micro_batches
         self.next_page: dict[int, int] = {}  # by ticket
         self.fail = fail
-        self._runtime, self._link, self._layout = runtime, link, runtime.setup.page_layout
-        # For the plans in the pipeline: the ticket and the tokens of each page that they export.
-        self._labels = deque[list[tuple[int, int]]]([[]] * (runtime.capacity.num_stages - 1))
+        self._runtime, self._link = runtime, link
+        self._layouts = {"page": runtime.setup.page_layout, "slot": runtime.setup.slot_layout}
+        # For the plans in the pipeline: the kind, ticket and tokens of all that they export.
+        self._labels = deque[list[tuple[Any, ...]]]([[]] * (runtime.capacity.num_stages - 1))
 
     def launch(self, plans: Plans) -> Launch:
-        labels, exporting = [], []
+        page_labels, slot_labels, exporting = [], [], []
         for plan in plans:
             pages = [(chunk, *page) for chunk in plan.chunks for page in self._finished(chunk)]
-            labels += [(chunk.request.id, num_tokens) for chunk, _, num_tokens in pages]
-            exporting.append(replace(plan, exports=tuple(page for _, page, _ in pages)))
+            ended = [c for c in plan.chunks if c.samples and self._runtime.capacity.has_slots]
+            page_labels += [("page", chunk.request.id, count) for chunk, _, count in pages]
+            slot_labels += [("slot", chunk.request.id, None) for chunk in ended]
+            exports, slots = tuple(page for _, page, _ in pages), tuple(c.seat for c in ended)
+            exporting.append(replace(plan, exports=exports, slot_exports=slots))
         launch = self._runtime.launch(tuple(exporting))
-        self._labels.appendleft(labels)
-        exported = (page for own in launch.exported for page in own)
+        self._labels.appendleft([*page_labels, *slot_labels])
+        exported = (page for own in launch.exported + launch.exported_slots for page in own)
         for label, page in zip(self._labels.pop(), exported, strict=True):
-            self.send(partial(self._page_message, page, *label))
+            self.send(partial(self._message, page, *label))
         return launch
 
     def send(self, message: Message | Callable[[], Message]) -> None:
@@ -68,8 +74,8 @@ class Exporter:
             self.next_page[chunk.request.id] = index + 1
             yield chunk.pages[index], min(size, end - index * size)
 
-    def _page_message(self, page: Page, ticket: int, num_tokens: int) -> Message:
-        return Message("page", {"ticket": ticket}, self._layout.join(page, num_tokens))
+    def _message(self, page: Page, kind: str, ticket: int, num_tokens: int | None) -> Message:
+        return Message(kind, {"ticket": ticket}, self._layouts[kind].join(page, num_tokens))
 
 
 class Reply(Channel):

@@ -73,6 +73,8 @@ class PrefillSession:
                     self._warmups.popleft().set_result(None)
                 elif (handoff := self.open.get(fields["ticket"])) and kind == "page":
                     handoff.pages.append(tuple(arrays))
+                elif handoff and kind == "slot":
+                    handoff.slot = tuple(arrays)
                 elif handoff:
                     handoff.result = read_result(fields["result"])
                 self._news()

@@ -1,0 +1,190 @@
+"""A model with slots, under every feature of the engine, against the model without a cache."""
+
+from itertools import cycle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxbatch import LLM, BeamSearchParams, InputError, SamplingParams
+from jaxbatch.models.causal_lm import plain_attention
+from jaxbatch.models.layers import Context
+from jaxbatch.models.loading import ModelSource
+from jaxbatch.runtime import prediction, sampler, setup
+from tests.conftest import TINY_OPTIONS
+from tests.helpers import chosen, greedy, ids, mesh, run, tokens_of
+from tests.speculation.oracle import Oracle, fixed
+from tests.tiny_models import random_prompt
+from tests.traffic import PARAMS, PROMPTS, SHARED, assert_same
+
+LENGTH = 80  # of the plain model's one program
+OPTIONS = TINY_OPTIONS | {"page_size": 8, "max_num_batched_tokens": 16}
+
+
+@pytest.fixture(scope="module")
+def make_glm(glm_folder):
+    with pytest.MonkeyPatch.context() as patch:  # each bucket takes seconds to compile
+        for module in (setup, sampler, prediction):
+            patch.setattr(module, "bucket_sizes", lambda largest: (largest,))
+        yield lambda **options: LLM(glm_folder, **OPTIONS | options)
+
+
+@pytest.fixture(scope="module")
+def model(glm_folder):
+    return ModelSource.open(str(glm_folder)).load(jnp.dtype("float32"))
+
+
+def context_of(model):
+    return Context(model.ends.rope(jnp.arange(LENGTH)), plain_attention)
+
+
+@jax.jit
+def plain(model, tokens):
+    """The normalised output of the last layer, and the logprobs."""
+    x = model.ends.enter(model.ends.embed(tokens))
+    for layer in model.layers:
+        x = layer(x, context_of(model))
+    return model.ends.leave(x), jax.nn.log_softmax(model.ends.logits(x))
+
+
+@jax.jit
+def plain_prediction(model, following, hidden):
+    out = model.predictor(model.ends.embed(following), hidden, context_of(model))
+    return out, jax.nn.softmax(model.ends.head(out))
+
+
+def assert_plain(model, prompt, tokens, entries):
+    logprobs = np.asarray(plain(model, np.resize(prompt + tokens, LENGTH))[1])
+    expected = logprobs[np.arange(len(tokens)) + len(prompt) - 1, tokens]
+    np.testing.assert_allclose(chosen(tokens, entries), expected, rtol=0, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def glm(make_glm):
+    return make_glm()
+
+
+@pytest.fixture(scope="module")
+def alone(glm, model):
+    results = [run(glm, [prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS)]
+    for prompt, result in zip(PROMPTS, results):
+        for output in result.outputs:
+            assert_plain(model, prompt, output.token_ids, output.logprobs)
+    return results
+
+
+def test_a_prefix_is_reused_through_a_snapshot(glm, alone, model):
+    assert_same(run(glm, PROMPTS, PARAMS), alone)
+    hits = []
+    for seed in (1, 2, 3, 3):
+        prompt, before = [7, *SHARED] + random_prompt(10, seed), glm.stats()["prefix_hit_tokens"]
+        (output,) = run(glm, [prompt], greedy(4, logprobs=0))[0].outputs
+        assert_plain(model, prompt, output.token_ids, output.logprobs)
+        hits.append(glm.stats()["prefix_hit_tokens"] - before)
+    assert hits == [0, 0, 24, 32]
+
+
+@pytest.mark.parametrize(("host_pages", "counter"), [(0, "preemptions"), (100, "fetched_bytes")])
+def test_when_pages_run_out(make_glm, alone, host_pages, counter):
+    llm = make_glm(num_pages=14, num_host_pages=host_pages, **fixed(num_speculative_tokens=2))
+    assert_same(run(llm, PROMPTS * 2, PARAMS * 2), alone * 2)
+    assert llm.stats()[counter] > 0
+    assert llm.stats()["pages_in_use"] == 0
+
+
+def test_each_beam_has_the_state_of_its_own_tokens(glm, model):
+    params = BeamSearchParams(beam_width=4, max_tokens=14, ignore_eos=True)
+    (search,) = glm.beam_search(ids(PROMPTS[1]), params)
+    assert len({tuple(beam.tokens) for beam in search.sequences}) == 4
+    for beam in search.sequences:
+        assert_plain(model, PROMPTS[1], beam.tokens[8:], beam.logprobs)
+
+
+def assert_predicted(model, tokens, predicted):
+    """Each draft comes from the one before, and from the predictor's own output."""
+    hidden, following = np.array(plain(model, np.resize(tokens, LENGTH))[0]), tokens[1:]
+    for token, confidence in predicted:
+        out, chances = map(
+            np.asarray, plain_prediction(model, np.resize(following, LENGTH), hidden)
+        )
+        tip = len(following) - 1
+        assert token == chances[tip].argmax()
+        assert confidence == pytest.approx(chances[tip, token], abs=1e-4)
+        hidden[tip + 1], following = out[tip], [*following, token]
+
+
+class Listener(Oracle):
+    """Its own drafts are verified, and it keeps those of the predictor."""
+
+    predicts = True
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.heard = []
+
+    def hear(self, replica, seat, result):
+        self.heard.append(result)
+
+
+def check_predictor(llm, glm, model, prompt, depth):
+    params = greedy(32, seed=0, logprobs=0)
+    expected, turns = run(glm, [prompt], params), cycle([depth, 0, depth // 2, 1])
+    oracle = Listener(expected, [params], lambda tree: min(next(turns), len(tree))).install(llm)
+    assert_same(run(llm, [prompt], params), expected)
+    assert {0, depth // 2, depth} <= {len(result.tokens) - 1 for result in oracle.heard}
+    tokens = list(prompt)
+    for result in oracle.heard:
+        assert_predicted(model, tokens := tokens + result.tokens, result.predicted)
+    assert max(len(result.predicted) for result in oracle.heard) == depth
+
+
+@pytest.mark.parametrize(("depth", "layout"), [(1, {}), (3, mesh(2)), (6, {})], ids=str)
+def test_drafts_leave_no_trace_in_the_model_or_its_predictor(make_glm, glm, model, depth, layout):
+    llm = make_glm(**fixed(method="mtp", num_speculative_tokens=depth), **layout)
+    for _ in range(2):  # the second time from a snapshot
+        check_predictor(llm, glm, model, random_prompt(21), depth)
+    assert llm.stats()["prefix_hit_tokens"] == 16
+
+
+def test_data_2_by_expert_2_with_mtp_and_32_requests_at_once(make_glm, glm):
+    prompts = [random_prompt(3 + seed % 7, seed) for seed in range(32)]
+    # Among three tokens, even a random predictor is often right.
+    few = {"max_tokens": 16, "logit_bias": dict.fromkeys([5, 6, 7], 9), "logprobs": 0}
+    params = [SamplingParams(temperature=s % 2 * 3, seed=s, **few) for s in range(32)]
+    layout = mesh(1, 2, 2) | {"max_num_seqs": 16, "max_num_batched_tokens": 48}
+    llm = make_glm(**fixed(method="mtp") | layout, enable_expert_parallel=True)
+    llm.warmup()
+    warm = llm.stats()["compilations"]
+    assert_same(run(llm, prompts, params), run(glm, prompts, params))
+    assert 0 < llm.stats()["accepted_tokens"] < llm.stats()["draft_tokens"]
+    assert llm.stats()["steps"] < 16 + 8  # so all ran at once
+    assert llm.stats()["compilations"] == warm
+
+
+@pytest.mark.parametrize("role", ["prefill_workers", "workers"])
+def test_all_state_crosses_a_link(make_glm, glm, model, glm_folder, workers, role):
+    """Prompts end at every offset within a pool, and samples fork from what has arrived."""
+    options = fixed(method="mtp", num_speculative_tokens=2) | {"max_num_seqs": 2}
+    options |= {role: [workers.start(model=glm_folder).address], "max_num_batched_tokens": 4}
+    prompts, params = [random_prompt(n) for n in range(16, 21)], PARAMS[5]
+    with make_glm(**options) as llm:
+        assert tokens_of(run(llm, prompts, params)) == tokens_of(run(glm, prompts, params))
+        assert llm.stats()["handed_off_tokens"] == (90 if role == "prefill_workers" else 0)
+        params = greedy(8, seed=0)
+        expected = run(glm, [prompt := random_prompt(22)], params)
+        oracle = Listener(expected, [params], len).install(llm)
+        assert tokens_of(run(llm, [prompt], params)) == tokens_of(expected)
+    later = [token for result in oracle.heard[2:] for token in result.tokens]
+    tokens = prompt + expected[0].outputs[0].token_ids[: 8 - len(later)]
+    assert oracle.heard[1].predicted
+    assert_predicted(model, tokens, oracle.heard[1].predicted)
+
+
+def test_what_slots_cannot_do_is_refused(make_glm, make_llm, glm_folder):
+    with pytest.raises(InputError, match="only a chain"):
+        make_glm(**fixed(tree=[2, 1]))
+    with pytest.raises(InputError, match=r"method='mtp' needs.*has none"):
+        make_llm(**fixed(method="mtp"))
+    with pytest.raises(InputError, match=r"draft model.*recurrent layers"):
+        make_llm(speculative_config={"model": glm_folder})
