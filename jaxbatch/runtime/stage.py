@@ -71,7 +71,7 @@ class Stages:
     orders: tuple[tuple[Entry, ...], ...] = static()  # by stage
     unrolled: bool = static()
     # A layer of the last stage that only `run_extra` runs.
-    extra: Entry | None = field(metadata={"static": True})
+    extra: Entry | None = field(default=None, metadata={"static": True})
 
     @classmethod
     def of(

@@ -78,7 +78,7 @@ def test_a_prefix_is_reused_through_a_snapshot(glm, alone, model):
     assert_same(run(glm, PROMPTS, PARAMS), alone)
     hits = []
     for seed in (1, 2, 3, 3):
-        prompt, before = [7, *SHARED] + random_prompt(10, seed), glm.stats()["prefix_hit_tokens"]
+        prompt, before = [7, *SHARED, *random_prompt(10, seed)], glm.stats()["prefix_hit_tokens"]
         (output,) = run(glm, [prompt], greedy(4, logprobs=0))[0].outputs
         assert_plain(model, prompt, output.token_ids, output.logprobs)
         hits.append(glm.stats()["prefix_hit_tokens"] - before)
