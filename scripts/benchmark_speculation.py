@@ -14,13 +14,16 @@ import time
 from contextlib import ExitStack
 from itertools import cycle, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import pinned
+import psutil
 import yaml
 from relay import Relay
 
 from jaxbatch import LLM, SamplingParams
+from jaxbatch.runtime.loader import Loader
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = yaml.safe_load((Path(__file__).parent / "speculation_prompts.yaml").read_text())
@@ -60,6 +63,19 @@ CASES = {
 }
 
 
+def share_weights() -> None:
+    """The engines read the same memory, so that none is luckier with its pages than another."""
+    load, loaded = Loader.load, {}
+
+    def load_once(loader: Loader, described: Any) -> Any:
+        key = tuple(jax.tree.leaves(described))
+        if key not in loaded or jax.tree.leaves(loaded[key])[0].is_deleted():
+            loaded[key] = load(loader, described)
+        return loaded[key]
+
+    Loader.load = load_once
+
+
 def start_worker(stack: ExitStack, model: str, round_trip: float) -> str:
     command = [sys.executable, "-m", "jaxbatch", "worker", "--model", model]
     worker = subprocess.Popen(
@@ -74,7 +90,7 @@ def start_worker(stack: ExitStack, model: str, round_trip: float) -> str:
 def measure(name: str, engines: dict[str, LLM], repeats: int) -> None:
     case, before = CASES[name], {method: llm.stats() for method, llm in engines.items()}
     rates: dict[str, list[float]] = {method: [] for method in engines}
-    different = 0
+    different, began = 0, (psutil.cpu_times().steal, time.perf_counter())
     for _ in range(repeats):
         seconds, counts = dict.fromkeys(engines, 0.0), dict.fromkeys(engines, 0)
         for batch in case.batches:
@@ -99,7 +115,12 @@ def measure(name: str, engines: dict[str, LLM], repeats: int) -> None:
             f"{grown['generated_tokens'] / grown['steps']:.2f} tokens a step, "
             f"{grown['compilations']} compilations"
         )
-    print(f"{name:9}{different} outputs differ from plain decoding's", flush=True)
+    stolen = (psutil.cpu_times().steal - began[0]) / (time.perf_counter() - began[1])
+    print(
+        f"{name:9}{different} outputs differ from plain decoding's; "
+        f"the hypervisor took {stolen / psutil.cpu_count():.1%} of the cores' time",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -114,6 +135,7 @@ def main() -> None:
     args = parser.parse_args()
     options = {"dtype": args.dtype, "max_num_seqs": 32, "max_num_batched_tokens": 128}
     options |= {"max_model_len": 512, "enable_prefix_caching": False}
+    share_weights()
     names = args.cases or list(CASES)
     for round_trip in sorted({CASES[name].round_trip for name in names}):
         own = [name for name in names if CASES[name].round_trip == round_trip]

@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxbatch import LLM, InputError, SamplingParams
-from jaxbatch.config import EngineConfig, read_config_file
+from jaxbatch import LLM, BeamSearchParams, InputError, SamplingParams
+from jaxbatch.config import EngineConfig, SpeculativeConfig, read_config_file
 
 ROOT = Path(__file__).parent.parent
 
@@ -98,7 +98,13 @@ def test_the_shipped_configs_are_valid():
 
 
 @pytest.mark.parametrize(
-    ("options", "page"), [(EngineConfig, "configuration.md"), (SamplingParams, "sampling.md")]
+    ("options", "page"),
+    [
+        (EngineConfig, "configuration.md"),
+        (SamplingParams, "sampling.md"),
+        (SpeculativeConfig, "speculation.md"),
+        (BeamSearchParams, "speculation.md"),
+    ],
 )
 def test_the_docs_list_every_option(options, page):
     text = (ROOT / "docs" / page).read_text()

@@ -45,6 +45,7 @@ def test_bench_takes_a_config_file_and_flags_override_it(jaxbatch, tiny_folder, 
     config = tmp_path / "config.yaml"
     config.write_text(f"model: {tiny_folder('llama')}\nskip_tokenizer_init: true\nmax_model_len: 9")
     flags = ["--max-model-len", 128, "--max-num-seqs", 1, "--max-num-batched-tokens", 2]
+    flags += ["--speculative-config", '{"method": "ngram"}']
     code, out, _ = jaxbatch("bench", "--config", config, "--workload", "single", *flags)
     report = json.loads(out)
     assert code == 0
