@@ -29,7 +29,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = yaml.safe_load((Path(__file__).parent / "speculation_prompts.yaml").read_text())
 NATURAL = [*PROMPTS["chat"], *PROMPTS["code"], *PROMPTS["editing"]]
 METHODS = {"plain": None, "draft model": {"model": SMALL}, "n-gram": {"method": "ngram"}}
-GREEDY = SamplingParams(temperature=0, max_tokens=96)
+GREEDY = SamplingParams(temperature=0, max_tokens=64)
 # Penalties, which drafters do not see, drive this text away from all that they would guess.
 ERRATIC = SamplingParams(
     temperature=0,
@@ -41,6 +41,7 @@ ERRATIC = SamplingParams(
 
 
 class Case(NamedTuple):
+    methods: list[str]
     batches: list[list[str]]
     params: SamplingParams = GREEDY
     round_trip: float = 0  # in seconds, to a second host
@@ -50,16 +51,22 @@ def alone(prompts: list[str]) -> list[list[str]]:
     return [[prompt] for prompt in prompts]
 
 
+BOTH = ["draft model", "n-gram"]
 CASES = {
-    "natural": Case(alone(NATURAL)),
-    "sampled": Case(alone(NATURAL[::2]), SamplingParams(temperature=0.7, max_tokens=96, seed=0)),
-    "copying": Case(alone(PROMPTS["copying"]), SamplingParams(temperature=0, max_tokens=128)),
-    "failing": Case(alone(NATURAL[:2]), ERRATIC),
+    "natural": Case(["draft model"], alone(NATURAL)),
+    "sampled": Case(
+        ["draft model"], alone(NATURAL[::2]), SamplingParams(temperature=0.7, max_tokens=64, seed=0)
+    ),
+    "copying": Case(
+        ["n-gram"], alone(PROMPTS["copying"]), SamplingParams(temperature=0, max_tokens=112)
+    ),
+    "failing": Case(BOTH, alone(NATURAL[:1]), ERRATIC),
     "batch": Case(
-        [[f"Task {n}. {prompt}" for n, prompt in enumerate(islice(cycle(NATURAL), 32))]],
+        BOTH,
+        [[f"Task {n}. {prompt}" for n, prompt in enumerate(islice(cycle(NATURAL[:4]), 32))]],
         SamplingParams(temperature=0, max_tokens=48, ignore_eos=True),
     ),
-    "link": Case(alone(NATURAL[::2]), round_trip=0.05),
+    "link": Case(["draft model"], alone(NATURAL[::2]), round_trip=0.05),
 }
 
 
@@ -128,9 +135,6 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", choices=list(CASES))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument(
-        "--methods", nargs="+", choices=list(METHODS)[1:], default=list(METHODS)[1:]
-    )
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     options = {"dtype": args.dtype, "max_num_seqs": 32, "max_num_batched_tokens": 128}
@@ -141,7 +145,9 @@ def main() -> None:
         own = [name for name in names if CASES[name].round_trip == round_trip]
         with ExitStack() as stack:
             engines, pages = {}, 96 if "batch" in own else 8
-            for method in ["plain", *args.methods]:
+            for method in dict.fromkeys(
+                ["plain", *(m for name in own for m in CASES[name].methods)]
+            ):
                 workers = [start_worker(stack, args.model, round_trip)] if round_trip else []
                 more = {
                     "num_pages": pages,
@@ -151,7 +157,9 @@ def main() -> None:
                 engines[method] = stack.enter_context(LLM(args.model, **options | more))
                 engines[method].warmup()
             for name in own:
-                measure(name, engines, args.repeats)
+                measure(
+                    name, {m: engines[m] for m in ["plain", *CASES[name].methods]}, args.repeats
+                )
 
 
 if __name__ == "__main__":
