@@ -7,6 +7,7 @@ import jax
 import pytest
 
 from jaxbatch import LLM
+from jaxbatch.scheduler import turns
 from tests import tiny_glm, tiny_models
 from tests.helpers import mesh, run
 from tests.processes import Process, Workers
@@ -79,6 +80,12 @@ def deep_alone(make_deep):
 @pytest.fixture(scope="session")
 def smol():
     return LLM(tiny_models.SMOL, dtype="float32", max_num_batched_tokens=48, num_pages=64)
+
+
+@pytest.fixture
+def short_turns(monkeypatch):
+    """So that short outputs go to host memory and back."""
+    monkeypatch.setattr(turns, "TURN_TOKENS", 4)
 
 
 @pytest.fixture

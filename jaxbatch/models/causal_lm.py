@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.matmul import einsum, project_on_rows
+from jaxbatch.models.experts import sparse_mlps
 from jaxbatch.models.layers import Context, DecoderLayer, RMSNorm, Table, head_dim
 from jaxbatch.models.predictor import Predictor
 from jaxbatch.models.rope import Rope
@@ -79,9 +80,19 @@ class CausalLM(nnx.Module):
         raise NotImplementedError
 
     def weight_counts(self) -> tuple[list[int], int]:
-        """The weights that a token is multiplied with: in each layer, and in the head."""
+        """In each layer, and in the head."""
         layers = [sum(math.prod(w.shape) for w in jax.tree.leaves(layer)) for layer in self.layers]
         return layers, math.prod(self.ends.embed_tokens.weight.get_value().shape)
+
+    def active_weights(self) -> float:
+        """Those that a token is multiplied with."""
+        layers, head = self.weight_counts()
+        idle = sum(
+            math.prod(weight.shape) * (1 - mlp.gate.active / mlp.experts.sizes[0])
+            for mlp in sparse_mlps(self.layers)
+            for weight in jax.tree.leaves(mlp.experts)
+        )
+        return sum(layers) + head - idle
 
     def tensor_name(self, path: tuple[str | int, ...]) -> str:
         """A weight's name in a Hugging Face checkpoint."""

@@ -31,7 +31,8 @@ class ModelSource:
         folder = ModelFolder.open(model, revision)
         folder.converted_sizes()  # a newer format is refused before its config is interpreted
         values, overrides = folder.read_json("config.json"), overrides or {}
-        scaling = BlockScaling.parse((values | overrides).get("quantization_config"))
+        nested = text if isinstance(text := values.get("text_config"), dict) else {}
+        scaling = BlockScaling.parse((nested | values | overrides).get("quantization_config"))
         return cls(folder, *parse_config(values, overrides), scaling)
 
     def eos_token_ids(self) -> frozenset[int]:

@@ -5,8 +5,9 @@ from typing import Any
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.models.experts import RoutedExperts, Router, SparseMLP
 from jaxbatch.models.layers import Attention, DecoderLayer
+from jaxbatch.models.spellings import MIXTRAL
 
-_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_NAMES = {ours: theirs for theirs, ours in MIXTRAL.items()}
 
 
 class Mixtral(CausalLM):

@@ -9,7 +9,7 @@ Header = tuple[tuple[int, ...], str]  # a tensor's shape and type
 
 # transformers' own modules, which `save_pretrained(save_original_format=False)` writes as they are.
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv)?")
-_MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 class Entry(NamedTuple):
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
 def plain_name(name: str) -> str:
     """Equal for all spellings of a tensor."""
-    return ".".join(_MIXTRAL.get(word, word) for word in name.split("."))
+    return ".".join(MIXTRAL.get(word, word) for word in name.split("."))
 
 
 def entries(headers: dict[str, Header]) -> dict[str, Entry]:

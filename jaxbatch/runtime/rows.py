@@ -58,8 +58,10 @@ def pack_rows(
             continue
         request, params = chunk.request, chunk.request.params
         known, random = chunk.start + len(chunk.tokens) - len(chunk.tree), params.temperature > 0
+        # A draft model's chunks hold one depth of a tree, and it applies no penalties.
+        counted = request.adjusts_logits and len(chunk.tokens) > len(chunk.tree)
         for index, path in enumerate(paths(chunk.tree)[-num_rows:], end - num_rows):
-            if request.adjusts_logits and (path or chunk.accepted):
+            if counted and (path or chunk.accepted):
                 tokens = [chunk.drafts[node - 1] for node in path] or chunk.accepted
                 packed[len(integers), _NUM_NUMBERS:][: len(tokens)] = tokens
             integers.append(

@@ -77,13 +77,14 @@ class Runtime:
             self._counters["padded_tokens"] += bucket * len(plans) - entering
             self._counters["overlapped_steps"] += shape.num_parts > 1
 
-        pages, slots = zip(*((p.exported, p.exported_slots) for p in self._pipeline))
-        _export(self._state.pages, {lane: p.exports for lane, p in lanes.items()}, pages)
-        _export(self._state.slots, {lane: p.slot_exports for lane, p in lanes.items()}, slots)
         sampler = self._sampler
         sampled = sampler.sample(self.forward.activations, stages[-1]) if sampler else None
         if sampled and self._prediction:
             sampled = replace(sampled, guesses=self._prediction.run(stages[-1], sampled.drawn))
+        # Only now has the predictor written its part of them.
+        pages, slots = zip(*((p.exported, p.exported_slots) for p in self._pipeline))
+        _export(self._state.pages, {lane: p.exports for lane, p in lanes.items()}, pages)
+        _export(self._state.slots, {lane: p.slot_exports for lane, p in lanes.items()}, slots)
         outputs = () if self._sampler or done is None else self._outputs(done)
         return Launch(now, stages, bucket, done, sampled, outputs, pages[-1], slots[-1])
 

@@ -87,6 +87,7 @@ class Setup:
 
         pages_that_fit(size_of(narrowest_blocks(described, mesh.sizes)))  # before any download
         weights = source.weights(model, config.seed if config.load_format == "dummy" else None)
+        _predictor(config, model)  # again, since the checkpoint may lack what the config names
         loader = Loader(weights, mesh, dtype)
         footprint = memory.Footprint(loader.device_bytes(described), working, page_bytes)
         fitting = pages_that_fit(footprint.weight_bytes)
@@ -202,7 +203,8 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh) -> Capacity:
                 f"tokens: use a multiple of {state.tokens}"
             )
     has_slots = any(layer.slot_state() for layer in model.layers)
-    if has_slots and len(set(tree)) < len(tree):
+    branching = len(set(tree)) < len(tree)
+    if has_slots and branching:
         raise InputError(
             "speculative_config's tree branches, but this model's recurrent layers can follow "
             "only a chain: give num_speculative_tokens instead"
@@ -219,7 +221,7 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh) -> Capacity:
         num_replicas=mesh.sizes.replica,
         num_host_pages=config.num_host_pages,
         max_drafts=len(tree),
-        branching=len(set(tree)) < len(tree),
+        branching=branching,
         has_slots=has_slots,
         num_snapshots=min(num_seats, _MOST_SNAPSHOTS) if snapshots else 0,
     )

@@ -3,6 +3,8 @@
 With room for a million tokens a row is 256 kB, which is too much to pack for every step.
 """
 
+from bisect import bisect_left
+
 import jax
 import numpy as np
 
@@ -25,7 +27,7 @@ class PageTables:
         for lane, plan in plans.items():
             for chunk in plan.chunks:
                 old, new = self._rows.get((lane, chunk.seat), ()), chunk.pages
-                first = len(old) if new[: len(old)] == old else 0
+                first = _common_length(old, new)
                 entries[lane] += [(chunk.seat, i, new[i]) for i in range(first, len(new))]
                 self._rows[lane, chunk.seat] = new
         for start in range(0, max(map(len, entries.values())), _ENTRIES_AT_ONCE):
@@ -36,6 +38,14 @@ class PageTables:
         for lane, own in entries.items():
             packed[lane][: len(own)] = np.reshape(own, (-1, 3))
         self.array = self._run(write_entries, self.array, self._mesh.spread(packed), donate=(0,))
+
+
+def _common_length(old: tuple[int, ...], new: tuple[int, ...]) -> int:
+    """Of their beginnings. They usually differ near the end, if at all."""
+    if new[: len(old)] == old:
+        return len(old)
+    lengths = range(1, min(len(old), len(new)) + 1)
+    return bisect_left(lengths, True, key=lambda length: old[:length] != new[:length])
 
 
 def write_entries(tables: jax.Array, entries: jax.Array) -> jax.Array:

@@ -25,7 +25,7 @@ class Speculator(Protocol):
 
 
 class Drafts:
-    """Drafts take only what is free: they never preempt, and leave half of a step to prefill."""
+    """Drafts take only pages that are free, and leave half of a step to prefill."""
 
     def __init__(self, capacity: Capacity, speculator: Speculator) -> None:
         self.size = capacity.max_drafts  # above 0, decodes wait until the host has their tokens

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 _SAMPLES = 5  # of each size; their median counts
 _STALE = 64  # steps after which a new sample replaces the old ones
-_HALF_LIFE = 2000  # steps in which a time that is not measured halves
+_HALF_LIFE = 2000  # steps in which a time that is not measured halves, once
 _PRIOR = 0.5  # the trials that a prior counts for
 _MOST_TRIALS = 48  # so that a rate follows a change of text
 _MEMORY = 0.99  # the share of the trials that a rate keeps at each step
@@ -34,20 +34,18 @@ class Times:
         self._latest[size] = statistics.median_low(self._samples[size]), self._now
 
     def measured(self, size: int) -> float | None:
-        if size not in self._latest:
-            return None
-        seconds, when = self._latest[size]
-        return seconds * 0.5 ** ((self._now - when) / _HALF_LIFE)
+        return self._latest[size][0] * self._hope(size) if size in self._latest else None
 
     def estimates(self, sizes: Sequence[int]) -> list[float]:
         """What is not measured takes the least that is plausible: as long as a smaller size, and as
         long for each token as a larger. But at most twice the largest size is taken to be free."""
         known = sorted(self._latest)
-        times = [self.measured(size) or 0.0 for size in known]
+        times = [self._latest[size][0] for size in known]
         for index in reversed(range(len(known) - 1)):  # a stall must not bar a size for good
             times[index] = min(times[index], times[index + 1] * 1.25)
         for index in range(1, len(known)):
             times[index] = min(times[index], times[index - 1] * known[index] / known[index - 1])
+        times = [seconds * self._hope(size) for seconds, size in zip(times, known)]
 
         def estimate(size: int) -> float:
             if (index := bisect_left(known, size)) == len(known):
@@ -57,6 +55,9 @@ class Times:
             return max(times[index - 1] if index else 0, times[index] * size / known[index])
 
         return list(map(estimate, sizes))
+
+    def _hope(self, size: int) -> float:
+        return max(0.5 ** ((self._now - self._latest[size][1]) / _HALF_LIFE), 0.5)
 
 
 class Rates:

@@ -80,7 +80,7 @@ class SpeculationSetup:
             return NgramDrafter(self.options.prompt_lookup_min, self.options.prompt_lookup_max)
         devices, count = list(setup.mesh.local.values()), setup.capacity.num_replicas
         capacity, copies = (
-            replace(setup.capacity, num_stages=1, num_replicas=1, has_slots=False),
+            replace(setup.capacity, num_stages=1, num_replicas=1, has_slots=False, num_snapshots=0),
             [],
         )
         for replica in range(count):
@@ -89,13 +89,8 @@ class SpeculationSetup:
                 replace(Setup.of(self.draft_config.model_copy(update=own)), capacity=capacity)
             )
         width = max(ranks(self.options.full_tree)) + 1
-        cost = _num_weights(copies[0]) / _num_weights(setup)
+        cost = copies[0].model.active_weights() / setup.model.active_weights()
         return DraftModel(copies, setup.source.config.vocab_size, width, cost)
-
-
-def _num_weights(setup: Setup) -> int:
-    layers, head = setup.model.weight_counts()
-    return sum(layers) + head
 
 
 def _refuse_other_tokens(model: ModelSource, draft: ModelSource, vocabulary: Vocabulary) -> None:

@@ -31,6 +31,8 @@ class Speculator:
         chosen = [i for i, (prefix, _) in enumerate(wanted) if policy.repays(prefix, behind[i])]
         trees = [(wanted[i][0], policy.tree(wanted[i][1])) for i in chosen]
         proposals = self.drafter.propose(trees)
+        if self.predicts and not any(proposal.tree for proposal in proposals):
+            return drafts  # it has only just been asked for them, which is no failure
 
         # The host's time since the last step counts too: without drafts it would be hidden.
         seconds, self._busy_until = (now := time.perf_counter()) - self._busy_until, now

@@ -6,6 +6,8 @@ from tests.helpers import greedy, ids, mesh, run
 from tests.tiny_models import MANY_EOS
 from tests.traffic import PARAMS, PROMPTS, assert_same
 
+TIGHT = {"num_pages": 23, "max_num_seqs": 16, "enable_prefix_caching": False}
+
 
 def assert_recorded(llm, cases):
     for params in {str(case["params"]): case["params"] for case in cases}.values():
@@ -37,15 +39,15 @@ def test_beams_equal_transformers_on_smollm2(smol, record):
     ("layout", "counter"),
     [
         ({"speculative_config": {"method": "ngram"}}, "steps"),
-        ({"num_pages": 25, "max_num_seqs": 16}, "preemptions"),
-        ({"num_pages": 25, "max_num_seqs": 16, "num_host_pages": 200}, "steps"),
+        (TIGHT, "preemptions"),
+        (TIGHT | {"num_host_pages": 400}, "fetched_bytes"),
         (mesh(2, 1, 2) | {"max_num_batched_tokens": 2}, "steps"),
     ],
     ids=str,
 )
-def test_beams_that_end_at_many_lengths_on_any_layout(make_deep, record, layout, counter):
+def test_beams_that_end_at_many_lengths_on_any_layout(make_deep, record, short_turns, layout, counter):
     llm = make_deep(hf_overrides=MANY_EOS, **layout)
-    assert_recorded(llm, record("beams")["tiny"])
+    assert_recorded(llm, record("beams")["tiny"] * 3)
     assert llm.stats()[counter] > 0
     assert llm.stats()["pages_in_use"] == 0
 

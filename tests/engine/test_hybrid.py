@@ -12,6 +12,7 @@ from jaxbatch.models.causal_lm import plain_attention
 from jaxbatch.models.layers import Context
 from jaxbatch.models.loading import ModelSource
 from jaxbatch.runtime import prediction, sampler, setup
+from tests import tiny_glm
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import chosen, greedy, ids, mesh, run, tokens_of
 from tests.speculation.oracle import Oracle, fixed
@@ -86,7 +87,7 @@ def test_a_prefix_is_reused_through_a_snapshot(glm, alone, model):
 
 
 @pytest.mark.parametrize(("host_pages", "counter"), [(0, "preemptions"), (100, "fetched_bytes")])
-def test_when_pages_run_out(make_glm, alone, host_pages, counter):
+def test_when_pages_run_out(make_glm, alone, short_turns, host_pages, counter):
     llm = make_glm(num_pages=14, num_host_pages=host_pages, **fixed(num_speculative_tokens=2))
     assert_same(run(llm, PROMPTS * 2, PARAMS * 2), alone * 2)
     assert llm.stats()[counter] > 0
@@ -166,7 +167,7 @@ def test_data_2_by_expert_2_with_mtp_and_32_requests_at_once(make_glm, glm):
 def test_all_state_crosses_a_link(make_glm, glm, model, glm_folder, workers, role):
     """Prompts end at every offset within a pool, and samples fork from what has arrived."""
     options = fixed(method="mtp", num_speculative_tokens=2) | {"max_num_seqs": 2}
-    options |= {role: [workers.start(model=glm_folder).address], "max_num_batched_tokens": 4}
+    options |= {role: [workers.start(model=glm_folder).address], "max_num_batched_tokens": 8}
     prompts, params = [random_prompt(n) for n in range(16, 21)], PARAMS[5]
     with make_glm(**options) as llm:
         assert tokens_of(run(llm, prompts, params)) == tokens_of(run(glm, prompts, params))
@@ -181,10 +182,17 @@ def test_all_state_crosses_a_link(make_glm, glm, model, glm_folder, workers, rol
     assert_predicted(model, tokens, oracle.heard[1].predicted)
 
 
-def test_what_slots_cannot_do_is_refused(make_glm, make_llm, glm_folder):
+def test_adaptive_drafting_with_the_predictor(make_glm, alone):
+    llm = make_glm(speculative_config={"method": "mtp", "num_speculative_tokens": 1})
+    assert_same(run(llm, PROMPTS * 2, PARAMS * 2), alone * 2)
+
+
+def test_what_slots_cannot_do_is_refused(make_glm, make_llm, glm_folder, tmp_path):
     with pytest.raises(InputError, match="only a chain"):
         make_glm(**fixed(tree=[2, 1]))
     with pytest.raises(InputError, match=r"method='mtp' needs.*has none"):
         make_llm(**fixed(method="mtp"))
+    with pytest.raises(InputError, match=r"method='mtp' needs.*has none"):
+        LLM(tiny_glm.write_model(tmp_path, predictor=False), **OPTIONS | fixed(method="mtp"))
     with pytest.raises(InputError, match=r"draft model.*recurrent layers"):
         make_llm(speculative_config={"model": glm_folder})

@@ -1,12 +1,14 @@
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxbatch import LLM, InputError
 from jaxbatch.models.experts import SharedAndRoutedExperts
 from jaxbatch.models.layers import Context
+from jaxbatch.models.loading import ModelSource
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import greedy, mesh, run, tokens_of
 from tests.models.test_convert import convert
@@ -109,3 +111,10 @@ def test_dummy_experts_are_the_same_when_spread_or_converted(tiny_folder, tmp_pa
         for llm in (LLM(source, **options | spread), LLM(converted, **options))
     )
     assert first == pytest.approx(second, abs=1e-5)
+
+
+def test_only_the_chosen_experts_count_as_active(glm_folder):
+    model = ModelSource.open(str(glm_folder)).describe(jnp.dtype("float32"))
+    layers, head = model.weight_counts()
+    idle = 3 * 2 * 3 * 32 * 16  # layers, experts not chosen, matrices, and their shape
+    assert model.active_weights() == sum(layers) + head - idle

@@ -17,6 +17,7 @@ from jaxbatch.runtime import setup
 from jaxbatch.runtime.loader import narrowest_blocks, size_of
 from jaxbatch.runtime.mesh import AXES
 from jaxbatch.runtime.packing import pack
+from jaxbatch.runtime.prediction import Layout, absorb
 from jaxbatch.runtime.programs import on_blocks
 from jaxbatch.runtime.step import StepShape, step
 from tests.helpers import mesh
@@ -43,6 +44,7 @@ def test_the_real_shape_fits_and_lowers_for_cuda(tmp_path, monkeypatch, layout, 
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     monkeypatch.setattr(setup, "choose_mesh", cards)
     options = {"load_format": "dummy", "max_num_seqs": 64, "enable_expert_parallel": True}
+    options |= {"speculative_config": {"method": "mtp"}}
     plan = setup.Setup.of(EngineConfig(model=tmp_path, dtype="bfloat16", **options | layout))
     capacity, sizes, dtype = plan.capacity, plan.mesh.sizes, plan.dtype
     assert (len(plan.model.layers), capacity.max_model_len) == (45, 1 << 20)
@@ -72,18 +74,19 @@ def test_the_real_shape_fits_and_lowers_for_cuda(tmp_path, monkeypatch, layout, 
         pack([(Plan(),)], bounds)[0, 0],
         jax.ShapeDtypeStruct((64, capacity.max_model_len // capacity.page_size), np.int32),
     )
-    arrays = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((8 * len(x), *x.shape[1:]), x.dtype), blocks
-    )
-    function = partial(
-        step,
-        attention=plan.attention,
-        num_pages=capacity.num_pages,
-        shape=StepShape(bounds, 0),
-        slots=plan.slot_shape,
-    )
+    static = Layout(plan.attention, capacity.num_pages, StepShape(bounds, 0), plan.slot_shape)
     sharding = NamedSharding(AbstractMesh(sizes, AXES, (AxisType.Auto,) * 3), PartitionSpec(AXES))
-    traced = on_blocks(function, sharding, donate=(2, 3)).trace(*arrays)
-    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    def lower(function, *blocks):
+        arrays = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((8 * len(x), *x.shape[1:]), x.dtype), blocks
+        )
+        traced = on_blocks(function, sharding, donate=(2,)).trace(*arrays)
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    tokens = np.zeros(capacity.buckets[-1], np.int32)
+    inputs = *blocks[:3], *blocks[6:], blocks[3], tokens, tokens, blocks[4]
+    assert "f8E4M3FN" in lower(partial(absorb, layout=static, max_drafts=3), *inputs)
+    program = lower(partial(step, **static._asdict()), *blocks)
     assert "f8E4M3FN" in program and "all_reduce" in program and "lapack" not in program
     assert ("collective_permute" in program) == (sizes.stage > 1)

@@ -1,7 +1,6 @@
 """A drafter that knows the true continuation, and errs at chosen nodes."""
 
 from collections import Counter
-from itertools import cycle
 
 from jaxbatch.speculation.drafter import Drafter, Proposal
 from jaxbatch.trees import paths, ranks
@@ -9,7 +8,7 @@ from tests.tiny_models import VOCAB
 
 
 class Oracle(Drafter):
-    """Each proposal is right down to one node, and the nodes of a tree take turns."""
+    """Each proposal is right down to one node, by default the one that has been so least often."""
 
     def __init__(self, results, params, choose=None):
         self._truth = {
@@ -17,7 +16,7 @@ class Oracle(Drafter):
             for result, p in zip(results, params)
             for out in result.outputs
         }
-        self._turns, self._choose = {}, choose
+        self._choose = choose
         self.planted = Counter()  # by the ranks along the path that is right
 
     def propose(self, wanted):
@@ -27,9 +26,10 @@ class Oracle(Drafter):
         truth = self._truth[prefix.request.params.seed, prefix.sample_index]
         assert prefix.tokens == truth[: len(prefix.tokens)]
         ahead = truth[len(prefix.tokens) :] + [0] * len(tree)
-        turns = self._turns.setdefault(tree, cycle(range(len(tree), -1, -1)))
-        right = paths(tree)[self._choose(tree) if self._choose else next(turns)]
-        self.planted[tuple(ranks(tree)[node - 1] for node in right)] += 1
+        names = [tuple(ranks(tree)[node - 1] for node in path) for path in paths(tree)]
+        rarest = names.index(min(reversed(names), key=self.planted.__getitem__))
+        right = paths(tree)[last := self._choose(tree) if self._choose else rarest]
+        self.planted[names[last]] += 1
         # Below a wrong node the tokens are right for their depth, and must not be accepted.
         tokens = []
         for node, path in enumerate(paths(tree)[1:], 1):

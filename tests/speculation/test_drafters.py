@@ -50,7 +50,7 @@ def test_ngram_drafts_what_followed_before(tokens, widths, limits, tree, drafts)
     ],
     ids=str,
 )
-def test_a_model_that_drafts_for_itself_is_always_right(make_llm, llm, tiny_folder, layout):
+def test_a_model_that_drafts_for_itself_is_always_right(make_llm, llm, tiny_folder, short_turns, layout):
     """So its pages are right after any fork, hit, preemption or turn, and it has the same noise."""
     own = fixed(method="draft_model", model=tiny_folder("llama"), num_speculative_tokens=3)
     params = [
@@ -62,6 +62,8 @@ def test_a_model_that_drafts_for_itself_is_always_right(make_llm, llm, tiny_fold
     drafted = make_llm(**own | SMALL | layout)
     assert_same(run(drafted, prompts, params), run(llm, prompts, params))
     assert drafted.stats()["accepted_tokens"] == drafted.stats()["draft_tokens"] > 100
+    assert_same(run(drafted, PROMPTS, PARAMS), run(llm, PROMPTS, PARAMS))  # it sees no penalties
+    assert drafted.stats()["accepted_tokens"] < drafted.stats()["draft_tokens"]
     if "num_pages" in layout:
         assert drafted.stats()["fetched_bytes" if "num_host_pages" in layout else "preemptions"] > 0
 

@@ -44,7 +44,7 @@ def check(llm, expected):
     ],
     ids=str,
 )
-def test_every_depth_and_branch_of_acceptance(make_deep, deep_alone, layout, counter):
+def test_every_depth_and_branch_of_acceptance(make_deep, deep_alone, short_turns, layout, counter):
     assert check(make_deep(**TREE | layout), deep_alone)[counter] > 0
 
 

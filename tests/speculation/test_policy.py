@@ -70,6 +70,12 @@ def test_it_steps_aside_when_the_batch_fills_the_machine_and_comes_back(cost):
     assert world.run(1, [0.8]) > 2.2
 
 
+def test_a_size_that_is_never_run_again_does_not_end_drafting():
+    (world := World()).policy.record_step(24, world.step_time(24))
+    world.run(1, [0.8], steps=15_000)
+    assert world.run(1, [0.8]) > 2.2
+
+
 def test_depth_follows_acceptance_and_the_drafters_cost():
     def depth(rate, cost):
         (world := World(cost=cost)).run(1, [rate])
