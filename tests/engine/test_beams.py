@@ -45,7 +45,9 @@ def test_beams_equal_transformers_on_smollm2(smol, record):
     ],
     ids=str,
 )
-def test_beams_that_end_at_many_lengths_on_any_layout(make_deep, record, short_turns, layout, counter):
+def test_beams_that_end_at_many_lengths_on_any_layout(
+    make_deep, record, short_turns, layout, counter
+):
     llm = make_deep(hf_overrides=MANY_EOS, **layout)
     assert_recorded(llm, record("beams")["tiny"] * 3)
     assert llm.stats()[counter] > 0

@@ -50,7 +50,9 @@ def test_ngram_drafts_what_followed_before(tokens, widths, limits, tree, drafts)
     ],
     ids=str,
 )
-def test_a_model_that_drafts_for_itself_is_always_right(make_llm, llm, tiny_folder, short_turns, layout):
+def test_a_model_that_drafts_for_itself_is_always_right(
+    make_llm, llm, tiny_folder, short_turns, layout
+):
     """So its pages are right after any fork, hit, preemption or turn, and it has the same noise."""
     own = fixed(method="draft_model", model=tiny_folder("llama"), num_speculative_tokens=3)
     params = [
