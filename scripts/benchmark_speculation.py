@@ -2,8 +2,8 @@
 
     scripts/run python scripts/benchmark_speculation.py [CASE...]
 
-The figure is output tokens a second, prefill included. The engines are adaptive, with the default
-depths. They keep what they have learnt from round to round, as a running engine does.
+The figure is output tokens a second, prefill included. The engines are adaptive, within the depths
+of `METHODS`. They keep what they have learnt from round to round, as a running engine does.
 """
 
 import argparse
@@ -28,7 +28,12 @@ from jaxbatch.runtime.loader import Loader
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = yaml.safe_load((Path(__file__).parent / "speculation_prompts.yaml").read_text())
 NATURAL = [*PROMPTS["chat"], *PROMPTS["code"], *PROMPTS["editing"]]
-METHODS = {"plain": None, "draft model": {"model": SMALL}, "n-gram": {"method": "ngram"}}
+METHODS = {
+    "plain": None,
+    "draft model": {"model": SMALL},
+    "draft tree": {"model": SMALL, "tree": [3, 2, 1, 1, 1]},
+    "n-gram": {"method": "ngram"},
+}
 GREEDY = SamplingParams(temperature=0, max_tokens=64)
 # Penalties, which drafters do not see, drive this text away from all that they would guess.
 ERRATIC = SamplingParams(
@@ -66,7 +71,7 @@ CASES = {
         [[f"Task {n}. {prompt}" for n, prompt in enumerate(islice(cycle(NATURAL[:4]), 32))]],
         SamplingParams(temperature=0, max_tokens=48, ignore_eos=True),
     ),
-    "link": Case(["draft model"], alone(NATURAL[::2]), round_trip=0.05),
+    "link": Case(["draft tree"], alone(NATURAL[::2]), round_trip=0.05),
 }
 
 

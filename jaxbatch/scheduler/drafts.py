@@ -14,8 +14,10 @@ class Speculator(Protocol):
     def predicts(self) -> bool:
         """Whether drafts are made by the chunk before, which needs pages for them."""
 
-    def size(self, num_sequences: int, micro_batches: int) -> int:
-        """The most drafts that each sequence of a micro-batch should get now."""
+    def size(self, num_sequences: int, micro_batches: int, crowded: bool) -> int:
+        """The most drafts that each sequence of a micro-batch should get now.
+
+        `crowded`: prefill is filling the steps."""
 
     def draft(self, wanted: list[tuple[Prefix, int]], num_sequences: int) -> list[Draft]:
         """At most so many drafts for each. `num_sequences`: the decodes of the fullest plan."""
@@ -31,14 +33,18 @@ class Drafts:
         self.size = capacity.max_drafts  # above 0, decodes wait until the host has their tokens
         self.num_drafted = self.num_accepted = 0
         self._capacity, self._speculator = capacity, speculator
+        self._last_backlog = 0
 
     def attach(
         self, decodes: list[list[Work]], replicas: list[Replica], micro_batches: int, backlog: int
     ) -> int:
         """Sets the `draft` of each replica's decodes. Returns the most tokens that any then has."""
+        # A backlog that does not move is waiting for pages.
+        before, self._last_backlog = self._last_backlog, backlog
+        crowded = min(before, backlog) > 0 and before != backlog
         if not (fullest := max(map(len, decodes))):
             return 0
-        self.size = size = self._speculator.size(fullest, micro_batches)
+        self.size = size = self._speculator.size(fullest, micro_batches, crowded)
         free = self._capacity.buckets[-1] - fullest
         room = min(free - min(backlog, free // 2), self._capacity.max_plan_drafts)
         if size == 0 or room <= 0:

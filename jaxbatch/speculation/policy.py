@@ -26,7 +26,7 @@ class Policy:
         self._tree = tree
         self._order_nodes(_RANK_PRIORS)
 
-    def size(self, num_sequences: int, micro_batches: int) -> int:
+    def size(self, num_sequences: int, micro_batches: int, crowded: bool) -> int:
         """The drafts for each of a micro-batch's sequences."""
         return len(self._tree)
 
@@ -82,9 +82,10 @@ class AdaptivePolicy(Policy):
         self._spent = 0.0  # seconds, on the last drafting
         self._debt = 0.0  # seconds of drafting in vain, which plain steps have to pay off
 
-    def size(self, num_sequences: int, micro_batches: int) -> int:
+    def size(self, num_sequences: int, micro_batches: int, crowded: bool) -> int:
         room = min(self._buckets[-1] - num_sequences, self._room) // num_sequences
-        if self._debt > 0 or not self._steps or room < 1:
+        # In a crowded step each draft takes the place of a token that is sure to be needed.
+        if crowded or self._debt > 0 or not self._steps or room < 1:
             return 0
         self._step_times, self._micro_batches = self._steps.estimates(self._buckets), micro_batches
         if not self._cost:

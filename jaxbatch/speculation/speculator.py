@@ -22,8 +22,8 @@ class Speculator:
     def predicts(self) -> bool:
         return self.drafter.predicts
 
-    def size(self, num_sequences: int, micro_batches: int) -> int:
-        return self._policy.size(num_sequences, micro_batches)
+    def size(self, num_sequences: int, micro_batches: int, crowded: bool) -> int:
+        return self._policy.size(num_sequences, micro_batches, crowded)
 
     def draft(self, wanted: list[tuple[Prefix, int]], num_sequences: int) -> list[Draft]:
         policy, drafts = self._policy, [Draft((), ())] * len(wanted)

@@ -38,7 +38,7 @@ class Guesser:
         self.predicts = widths == (1, 1, 1)
         self.tree, self.rng = full_tree(widths), random.Random(0)
 
-    def size(self, num_sequences, micro_batches):
+    def size(self, num_sequences, micro_batches, crowded):
         return len(self.tree) * (self.rng.random() < 0.8)
 
     def draft(self, wanted, num_sequences):

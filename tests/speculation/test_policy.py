@@ -33,7 +33,7 @@ class World:
         policy, seconds, tokens, self.trees = self.policy, 0, 0, []
         for _ in range(steps):
             count = yielded = num_sequences
-            self.trees.append(tree := policy.tree(policy.size(num_sequences, 1)))
+            self.trees.append(tree := policy.tree(policy.size(num_sequences, 1, False)))
             if tree:
                 depths = levels(tree)[:-1]
                 spent = sum(self._cost * self.step_time(len(d) * num_sequences) for d in depths)
@@ -68,6 +68,11 @@ def test_it_steps_aside_when_the_batch_fills_the_machine_and_comes_back(cost):
     world = World(cost=cost)
     assert world.run(32, [0.8]) > 0.97
     assert world.run(1, [0.8]) > 2.2
+
+
+def test_it_leaves_a_crowded_step_to_prefill():
+    (world := World()).run(1, [0.8], steps=20)
+    assert world.policy.size(1, 1, crowded=True) == 0 < world.policy.size(1, 1, crowded=False)
 
 
 def test_a_size_that_is_never_run_again_does_not_end_drafting():
