@@ -1,8 +1,12 @@
 """An LLM inference engine in JAX."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from jaxbatch.engine.handle import RequestHandle
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.llm import LLM
+from jaxbatch.modules import load_model, register_model
 from jaxbatch.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -12,16 +16,36 @@ from jaxbatch.outputs import (
 )
 from jaxbatch.sampling_params import BeamSearchParams, SamplingParams
 
+if TYPE_CHECKING:
+    from jaxbatch.models.causal_lm import CausalLM
+    from jaxbatch.models.layers import Attention, DecoderLayer, GatedMLP, Linear, RMSNorm
+
 __all__ = [
     "LLM",
+    "Attention",
     "BeamSearchOutput",
     "BeamSearchParams",
     "BeamSearchSequence",
+    "CausalLM",
     "CompletionOutput",
+    "DecoderLayer",
     "EngineError",
+    "GatedMLP",
     "InputError",
+    "Linear",
     "Logprob",
+    "RMSNorm",
     "RequestHandle",
     "RequestOutput",
     "SamplingParams",
+    "load_model",
+    "register_model",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The parts of a family are imported when they are asked for, because they import JAX."""
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxbatch' has no attribute {name!r}")
+    module = "causal_lm" if name == "CausalLM" else "layers"
+    return getattr(import_module(f"jaxbatch.models.{module}"), name)

@@ -126,7 +126,28 @@ class LLM:
 
     def warmup(self) -> None:
         """Compile every program now. Otherwise each is compiled when it is first needed."""
+        self._engine.custody.check_awake()
         self._engine.loop.warmup()
+
+    def update_weights(self, weights: Any) -> None:
+        """Replace all weights: from a checkpoint's path, a module from `load_model`, or a mapping
+        from Hugging Face tensor names to JAX or NumPy arrays. They are copied.
+
+        Requests that were submitted before this call end with the old weights. Later ones wait,
+        and get the new. If the weights are refused, nothing changes.
+        """
+        self._engine.custody.update_weights(weights)
+
+    def sleep(self, level: int = 1) -> None:
+        """Wait for the open requests, and free the KV's memory on this process's devices.
+
+        With `level=2` the weights leave too, for host memory.
+        """
+        self._engine.custody.sleep(level)
+
+    def wake_up(self) -> None:
+        """Take back the memory that `sleep` gave up."""
+        self._engine.custody.wake_up()
 
     def stats(self) -> dict[str, int]:
         """Counters since the start, and the gauge `pages_in_use`."""

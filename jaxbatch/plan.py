@@ -94,6 +94,9 @@ class Chunk(NamedTuple):
     num_tentative: int = 0  # last tokens, from any of which the sequence's next chunk may start
     following: int = 0  # the sequence's next token, unless the chunk samples
     ahead: int = 0  # drafts that the model's predictor is to make for the next chunk
+    # [num_rows, vocabulary / 8] uint8: a bit for each token that a grammar allows, the lowest
+    # first. A row without any is that of a draft that cannot be accepted.
+    allowed: Any = None
 
     @property
     def num_rows(self) -> int:

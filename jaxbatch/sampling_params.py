@@ -1,5 +1,6 @@
 """How one request chooses its tokens and when it ends."""
 
+import json
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -7,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from jaxbatch.validation import Integer, Options, Real
 
 TokenId = Annotated[Integer, Field(ge=0)]
+MAX_STRUCTURE_BYTES = 1 << 20
 
 
 class SamplingParams(Options):
@@ -48,6 +50,8 @@ class SamplingParams(Options):
     """Report each output token's logprob, and those of this many likeliest tokens."""
     prompt_logprobs: Integer | None = Field(default=None, ge=0)
     """The same for each prompt token."""
+    structured_outputs: dict[str, Any] | None = None
+    """What the text must match: {"json": schema}, {"regex": pattern} or {"choice": [texts]}."""
 
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod
@@ -56,8 +60,31 @@ class SamplingParams(Options):
             return []
         return [value] if isinstance(value, str) else value
 
+    @field_validator("structured_outputs")
+    @classmethod
+    def _read_structure(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
+        if value is None:
+            return None
+        try:  # a copy, which the caller cannot change
+            text = json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+            given = {kind: form for kind, form in json.loads(text).items() if form is not None}
+            if isinstance(given.get("json"), str):
+                given["json"] = json.loads(given["json"])
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"should hold only JSON: {error}") from None
+        if len(text) > MAX_STRUCTURE_BYTES:
+            raise ValueError(f"has {len(text)} bytes, over the limit of {MAX_STRUCTURE_BYTES}")
+        match list(given.items()):
+            case [("json", dict())] | [("regex", str())]:
+                return given
+            case [("choice", [*texts])] if texts and all(isinstance(t, str) for t in texts):
+                return given
+        raise ValueError("give one of {'json': schema}, {'regex': pattern}, {'choice': [texts]}")
+
     @model_validator(mode="after")
-    def _check_lengths(self) -> Self:
+    def _check_together(self) -> Self:
+        if self.structured_outputs and self.ignore_eos:
+            raise ValueError("structured_outputs ends a sample with EOS: drop ignore_eos")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(
                 f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}: "

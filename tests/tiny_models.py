@@ -240,3 +240,29 @@ def fuse_experts(tensors):
 
 def random_prompt(length, seed=0):
     return np.random.RandomState([seed, length]).randint(3, VOCAB, length).tolist()
+
+
+def write_tokenizer(folder):
+    """Byte-level BPE of `VOCAB` tokens: printable ASCII, and pairs that straddle JSON's parts."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    letters = [*map(chr, range(33, 127)), "Ġ", "Ċ"]
+    pairs = [(a, b) for a in 'Ġ"{:,aeinost1' for b in '"}aeinst0'][: VOCAB - 3 - len(letters)]
+    spellings = ["<pad>", "<s>", "</s>", *letters, *map("".join, pairs)]
+    tokenizer = Tokenizer(models.BPE({text: n for n, text in enumerate(spellings)}, pairs))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(spellings[:3])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_trained(source, folder, dtype=None):
+    """`source` with every tensor changed, in its own type or in `dtype`."""
+    config, tensors = read_checkpoint(source)
+    for key, tensor in tensors.items():
+        factors = np.random.RandomState(zlib.crc32(key.encode())).uniform(0.5, 1.0, tensor.shape)
+        tensors[key] = (tensor.astype(np.float32) * factors).astype(dtype or tensor.dtype)
+    return write_checkpoint(folder, config, tensors)

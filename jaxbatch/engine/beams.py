@@ -71,9 +71,3 @@ class BeamTranscript(Transcript):
 
     def _merit(self, beam: Beam) -> float:
         return beam.logprob / self._length ** (self.request.length_penalty or 0)
-
-
-def open_transcript(
-    request: Request, text: str | None, token_bytes: TokenBytes | None
-) -> Transcript:
-    return (BeamTranscript if request.searches_beams else Transcript)(request, text, token_bytes)

@@ -7,16 +7,20 @@ from dataclasses import replace
 from functools import partial
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.engine.beams import open_transcript
+from jaxbatch.engine.beams import BeamTranscript
 from jaxbatch.engine.cluster.follower import Follower
 from jaxbatch.engine.cluster.leader import Leader
 from jaxbatch.engine.cluster.processes import join_cluster
+from jaxbatch.engine.custody import Custody
 from jaxbatch.engine.detokenizer import TokenBytes
+from jaxbatch.engine.grammars import Grammars, StructuredTranscript
 from jaxbatch.engine.handle import Channel, RequestHandle
 from jaxbatch.engine.requests import CheckedRequest, RequestChecker, fingerprint
 from jaxbatch.engine.startup import Settled, settle
 from jaxbatch.engine.text import Tokenizer
+from jaxbatch.engine.transcript import Transcript
 from jaxbatch.errors import EngineError, InputError
+from jaxbatch.plan import Request
 from jaxbatch.transport.link import LinkError
 
 
@@ -28,10 +32,11 @@ class Engine:
             try:
                 settled = settle(config, cluster, on_failure)
                 self._read_tokenizer(config, settled)
-                self.loop = settled.load(self._transcript_of)
+                loaded = settled.load(self._transcript_of)
             except LinkError as error:
                 raise EngineError(str(error)) from error
             on_failure.pop_all()
+        self.loop, self.custody = loaded.loop, Custody(config, settled.source, *loaded)
         self._seed = config.seed
         self._num_submitted = 0
         self._lock = threading.Lock()
@@ -43,6 +48,7 @@ class Engine:
 
     def open(self, requests: list[CheckedRequest]) -> list[Channel]:
         """Requests of this process alone."""
+        self.custody.check_awake()
         return self._open(requests, None)
 
     def open_together(self, check: Callable[[], list[CheckedRequest]]) -> list[Channel]:
@@ -50,6 +56,7 @@ class Engine:
         if not isinstance(self.loop, Leader | Follower):
             return self.open(check())
         try:
+            self.custody.check_awake()
             requests = check()
         except InputError as error:
             with suppress(InputError, EngineError):
@@ -75,13 +82,16 @@ class Engine:
     def _read_tokenizer(self, config: EngineConfig, settled: Settled) -> None:
         source, capacity = settled.source, settled.capacity
         vocab_size, eos = source.config.vocab_size, source.eos_token_ids()
-        tokenizer = token_bytes = None
+        tokenizer = token_bytes = grammars = None
         if not config.skip_tokenizer_init:
             tokenizer = Tokenizer(source.folder.path, capacity.max_model_len)
             token_bytes = TokenBytes(tokenizer)
             eos |= {token for token in [tokenizer.inner.eos_token_id] if token in range(vocab_size)}
-        self.checker = RequestChecker(capacity, vocab_size, config.max_logprobs, eos, tokenizer)
-        self._transcript_of = partial(open_transcript, token_bytes=token_bytes)
+            grammars = Grammars(tokenizer, vocab_size, eos)
+        self.checker = RequestChecker(
+            capacity, vocab_size, config.max_logprobs, eos, tokenizer, grammars
+        )
+        self._transcript_of = partial(_open_transcript, token_bytes=token_bytes, grammars=grammars)
 
     def _open(self, requests: list[CheckedRequest], first_id: int | None) -> list[Channel]:
         """`first_id`: that which process 0 gave to the first of the same requests."""
@@ -99,3 +109,11 @@ class Engine:
                 )
             channels.append(Channel(self._transcript_of(request, checked.text)))
         return channels
+
+
+def _open_transcript(
+    request: Request, text: str | None, token_bytes: TokenBytes | None, grammars: Grammars | None
+) -> Transcript:
+    if grammars and request.params.structured_outputs:
+        return StructuredTranscript(request, text, token_bytes, grammars)
+    return (BeamTranscript if request.searches_beams else Transcript)(request, text, token_bytes)

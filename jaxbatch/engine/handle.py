@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from jaxbatch.engine.transcript import Transcript
-from jaxbatch.errors import EngineError
+from jaxbatch.errors import EngineError, InputError
 from jaxbatch.outputs import CompletionOutput, RequestOutput
 from jaxbatch.plan import ChunkResult
 
@@ -47,10 +47,13 @@ class Channel:
         with self.lock:
             if not self.closed.is_set():
                 self.failure = self.failure or failure
+                self.transcript.release()
                 self.closed.set()
                 self._notify()
 
     def raise_failure(self) -> None:
+        if isinstance(self.failure, InputError):
+            raise InputError(*self.failure.args)
         if isinstance(self.failure, EngineError):
             raise EngineError(*self.failure.args) from self.failure
         if self.failure is not None:

@@ -2,18 +2,21 @@
 
 import threading
 from collections import ChainMap, Counter, deque
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import chain
 
 from jaxbatch.engine.beams import BeamTranscript
 from jaxbatch.engine.executor import Executor, Step
+from jaxbatch.engine.grammars import StructuredTranscript
 from jaxbatch.engine.handle import Channel
 from jaxbatch.engine.links.prefills import Prefills
 from jaxbatch.engine.links.rejoining import Unreachable
 from jaxbatch.engine.shutdown import close_at_exit
 from jaxbatch.engine.trace import Trace
-from jaxbatch.errors import EngineError
-from jaxbatch.plan import ChunkResult
+from jaxbatch.errors import EngineError, InputError
+from jaxbatch.plan import Chunk, ChunkResult, Plan
 from jaxbatch.scheduler.scheduler import Scheduler
 from jaxbatch.speculation.speculator import Speculator
 from jaxbatch.transport.link import LinkError
@@ -39,11 +42,12 @@ class StepLoop:
         self._channels: dict[int, Channel] = {}  # by request id
         self._in_flight: deque[Step] = deque()
         self._runtime_lock = threading.Lock()
-        # Guards the five below, and changes to the channels. Reentrant, because the garbage
+        # Guards the six below, and changes to the channels. Reentrant, because the garbage
         # collector can close a stream, and so call `abort`, anywhere.
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._arrivals: dict[int, Channel] = {}
+        self._held: dict[int, Channel] | None = None  # arrivals, between `hold` and `release`
         self._aborts: list[int] = []
         self._refusal: str | None = None
         self._failed = False
@@ -52,39 +56,78 @@ class StepLoop:
     def submit(self, channels: list[Channel]) -> None:
         with self._lock:
             self._check_open()
+            arrivals = {channel.transcript.request.id: channel for channel in channels}
+            if self._held is not None:
+                return self._held.update(arrivals)
             # In this order, a KeyboardInterrupt between any two lines leaves nothing stuck.
             if self._thread is None:
                 thread = threading.Thread(target=self._run, name="jaxbatch", daemon=True)
                 thread.start()
                 self._thread = thread
-            self._arrivals |= {channel.transcript.request.id: channel for channel in channels}
+            self._arrivals |= arrivals
 
     def abort(self, *request_ids: int) -> list[Channel]:
         """Returns those of the requests that were still open. They will end soon."""
         with self._lock:
+            for request_id in request_ids:
+                if self._held and (channel := self._held.pop(request_id, None)):
+                    channel.abort()
+                    channel.close()
             channels = self._open_channels()
             open_ids = [i for i in request_ids if i in channels]
             self._aborts += open_ids
             return [channels[i] for i in open_ids]
 
     def warmup(self) -> None:
-        """In a thread, which Ctrl-C cannot stop between donating a pool and storing the next."""
-        self._check_open()
         interrupted = threading.Event()
 
         def run() -> None:
-            with self._runtime_lock:
-                elsewhere = self._prefills.warmup() if self._prefills else ()
-                drafter = self._speculator.warmup() if self._speculator else ()
-                for _ in chain(self.runtime.warmup(), drafter, elsewhere):
-                    if interrupted.is_set() or self._refusal:
-                        return
+            elsewhere = self._prefills.warmup() if self._prefills else ()
+            drafter = self._speculator.warmup() if self._speculator else ()
+            for _ in chain(self.runtime.warmup(), drafter, elsewhere):
+                if interrupted.is_set() or self._refusal:
+                    return
 
+        self.exclusively(run, interrupted.set)
+
+    def exclusively(
+        self, action: Callable[[], None], hurry: Callable[[], None] = lambda: None
+    ) -> None:
+        """Between steps, in a thread, which Ctrl-C cannot stop between donating an array and
+        storing the next. Ctrl-C calls `hurry`, and waits."""
+
+        def run() -> None:
+            with self._runtime_lock:
+                self._check_open()
+                action()
+
+        self._check_open()
         with ThreadPoolExecutor(1) as worker:
             try:
                 worker.submit(run).result()
             finally:
-                interrupted.set()
+                hurry()
+
+    def hold(self) -> None:
+        """Waits for the open requests to end. Later ones wait for `release`."""
+        with self._lock:
+            self._held, thread = self._held or {}, self._thread
+        while thread and thread is self._thread:  # after a failure it may never end
+            thread.join(_POLL_SECONDS)
+
+    def release(self) -> None:
+        with self._lock:
+            held, self._held = self._held, None
+            if held and not self._refusal:
+                self.submit(list(held.values()))
+
+    def forget_pages(self) -> None:
+        """Drop the prefix cache, while no request runs."""
+        self.scheduler.restart()
+
+    def agree(self, state: str) -> None:
+        """In a cluster: waits for every process to call this, and raises if their states differ."""
+        self._check_open()
 
     def in_own_thread(self) -> bool:
         return self._thread is threading.current_thread()
@@ -93,7 +136,7 @@ class StepLoop:
         """Abort all requests, wait for the device, and free its memory."""
         with self._lock:
             self._refusal = self._refusal or "the engine is closed"
-            self._aborts += self._open_channels()
+            self.abort(*self._open_channels())
             thread = self._thread
         if thread:
             thread.join()
@@ -128,7 +171,7 @@ class StepLoop:
         return own | stats
 
     def _open_channels(self) -> ChainMap[int, Channel]:
-        return ChainMap(self._channels, self._arrivals)
+        return ChainMap(self._channels, self._arrivals, self._held or {})
 
     def _check_open(self) -> None:
         if self._refusal:
@@ -190,7 +233,7 @@ class StepLoop:
         if self._prefills:
             self._reject(self._prefills.exchange())
         if plans:
-            self._in_flight.append(self.runtime.launch(plans))
+            self._in_flight.append(self.runtime.launch(tuple(map(self._constrain, plans))))
         elif self._in_flight:
             self._commit(self._in_flight.popleft())
         else:
@@ -198,6 +241,20 @@ class StepLoop:
         while len(self._in_flight) >= self.runtime.depth:
             self._commit(self._in_flight.popleft())
         return True
+
+    def _constrain(self, plan: Plan) -> Plan:
+        if not any(chunk.request.needs_tokens_on_host for chunk in plan.chunks):
+            return plan
+        return replace(plan, chunks=tuple(map(self._with_masks, plan.chunks)))
+
+    def _with_masks(self, chunk: Chunk) -> Chunk:
+        transcript = self._channels[chunk.request.id].transcript
+        if chunk.samples and isinstance(transcript, StructuredTranscript):
+            try:
+                return chunk._replace(allowed=transcript.allowed(chunk))
+            except InputError as error:
+                self._reject({chunk.request.id: error})
+        return chunk
 
     def _commit(self, step: Step) -> None:
         results = step.read()
@@ -232,7 +289,7 @@ class StepLoop:
         if ended:
             self.scheduler.finish(request_id, index)
 
-    def _reject(self, failures: dict[int, Unreachable]) -> None:
+    def _reject(self, failures: Mapping[int, Exception]) -> None:
         for request_id, failure in failures.items():
             for index in self._channels[request_id].reject(failure):
                 self.scheduler.finish(request_id, index)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxbatch.engine.grammars import Grammars
 from jaxbatch.engine.text import Tokenizer
 from jaxbatch.errors import InputError
 from jaxbatch.plan import Capacity, Request
@@ -33,7 +34,8 @@ class CheckedRequest:
                 hashlib.sha256(f"{engine_seed:x} {number}".encode()).digest()[:16]
             )
         ends, penalty = (self.max_tokens, self.stop_token_ids), self.length_penalty
-        return Request(number, self.prompt, self.params, seed, *ends, penalty is not None, penalty)
+        on_host = penalty is not None or self.params.structured_outputs is not None
+        return Request(number, self.prompt, self.params, seed, *ends, on_host, penalty)
 
 
 def fingerprint(requests: list[CheckedRequest]) -> str:
@@ -51,6 +53,7 @@ class RequestChecker:
     max_logprobs: int
     eos_token_ids: frozenset[int]
     tokenizer: Tokenizer | None
+    grammars: Grammars | None = None
 
     def check(self, prompt: Any, params: Any) -> CheckedRequest:
         if not isinstance(params, SamplingParams):
@@ -71,6 +74,10 @@ class RequestChecker:
             )
         if params.stop:
             self.require_tokenizer("stop strings")
+        if params.structured_outputs:
+            self.require_tokenizer("structured_outputs")
+            assert self.grammars is not None
+            self.grammars.check(params.structured_outputs)
         stops = frozenset(params.stop_token_ids)
         if not params.ignore_eos:
             stops |= self.eos_token_ids

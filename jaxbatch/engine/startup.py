@@ -17,6 +17,7 @@ from jaxbatch.engine.cluster.follower import Follower
 from jaxbatch.engine.cluster.leader import Leader, TranscriptOf
 from jaxbatch.engine.cluster.mirror import Broadcast, Mirror
 from jaxbatch.engine.cluster.processes import Cluster
+from jaxbatch.engine.custody import Replace, Sleeper
 from jaxbatch.engine.executor import Executor
 from jaxbatch.engine.links.chain import Chain, ChainSetup
 from jaxbatch.engine.links.prefills import Prefills
@@ -46,10 +47,16 @@ _LOCAL_OPTIONS = {
 }
 
 
+class Loaded(NamedTuple):
+    loop: StepLoop | Follower
+    sleepers: list[Sleeper]
+    replacers: list[Replace]
+
+
 class Settled(NamedTuple):
     source: Any  # the model's folder and config
     capacity: Capacity
-    load: Callable[[TranscriptOf], StepLoop | Follower]
+    load: Callable[[TranscriptOf], Loaded]
 
 
 def settle(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) -> Settled:
@@ -83,23 +90,29 @@ def settle(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack)
         trace = Trace(config.trace_file, capacity.num_replicas, capacity.num_stages)
         on_failure.callback(trace.close)
 
-    def load(transcript_of: TranscriptOf) -> StepLoop:
+    def load(transcript_of: TranscriptOf) -> Loaded:
+        runtime = Runtime(setup, config)
+        sleepers: list[Sleeper] = [runtime]
+        replacers = [_replacer(runtime)]
         executor: Executor
         if config.workers:
-            executor = Chain(config, chain, dialer, remotes)
+            executor = Chain(config, chain, runtime, dialer, remotes)
+            replacers.append(executor.replacing)
         else:
-            runtime = Runtime(setup, config)
             executor = Broadcast(runtime, cluster) if cluster else runtime
         on_failure.callback(executor.close)
         if prefills:
             prefills.start()
+            replacers += prefills.replacers()
         handoffs = prefills.handoffs if prefills else None
         speculator = speculation.load(setup, capacity) if speculation else None
         if speculator:
             on_failure.callback(speculator.close)
+            sleepers.append(speculator.drafter)
         scheduler = Scheduler(capacity, config.enable_prefix_caching, handoffs, speculator)
         parts = scheduler, executor, prefills, trace, speculator
-        return Leader(cluster, transcript_of, *parts) if cluster else StepLoop(*parts)
+        loop = Leader(cluster, transcript_of, *parts) if cluster else StepLoop(*parts)
+        return Loaded(loop, sleepers, replacers)
 
     return Settled(setup.source, capacity, load)
 
@@ -108,10 +121,10 @@ def _mirror(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Se
     """This process holds a part of process 0's mesh."""
     setup = _agreed_setup(config, cluster, Setup.of(config))
 
-    def load(_: TranscriptOf) -> Follower:
-        mirror = Mirror(Runtime(setup, config))
+    def load(_: TranscriptOf) -> Loaded:
+        mirror = Mirror(runtime := Runtime(setup, config))
         on_failure.callback(mirror.close)
-        return Follower(cluster, mirror, mirror.close)
+        return Loaded(Follower(cluster, mirror, mirror.close), [runtime], [_replacer(runtime)])
 
     return Settled(setup.source, setup.capacity, load)
 
@@ -123,7 +136,15 @@ def _work(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Sett
     threading.Thread(target=worker.serve, daemon=True).start()
     cluster.gather(worker.port)
     capacity = Capacity(**cluster.gather(None)[0])
-    return Settled(worker.source, capacity, lambda _: Follower(cluster, None, worker.close))
+
+    def load(_: TranscriptOf) -> Loaded:  # new weights come over its link
+        return Loaded(Follower(cluster, None, worker.close), [worker], [])
+
+    return Settled(worker.source, capacity, load)
+
+
+def _replacer(runtime: Runtime) -> Replace:
+    return lambda new: runtime.replacing(new.weights)
 
 
 def _agreed_setup(config: EngineConfig, cluster: Cluster, setup: Setup) -> Setup:

@@ -103,6 +103,16 @@ class Tokenizer:
         with self._lock:
             return self.inner.convert_ids_to_tokens(token)
 
+    def as_json(self) -> str:
+        """In the format of tokenizer.json."""
+        with self._lock:
+            if not hasattr(self.inner, "backend_tokenizer"):
+                raise ValueError("it is not one of the tokenizers library")
+            backend = copy.copy(self.inner.backend_tokenizer)
+        backend.no_padding()
+        backend.no_truncation()
+        return backend.to_str()
+
     @cached_property
     def callers_copy(self) -> Any:
         """One that callers may reconfigure without affecting the engine."""

@@ -47,6 +47,9 @@ class Transcript:
         pairs = zip_longest(result.tokens, result.scores)
         return any(self._add(self.samples[index], *pair) for pair in pairs)
 
+    def release(self) -> None:
+        """The request has ended. Drop what its results do not need."""
+
     def completion(self, index: int, start: int = 0) -> CompletionOutput:
         """A sample from its token `start` on."""
         sample = self.samples[index]

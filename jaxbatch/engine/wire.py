@@ -1,6 +1,6 @@
 """Requests, plans and results as JSON values, for other processes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -44,8 +44,10 @@ class PlanStream:
         self._seated: dict[tuple[int, int], Request] = {}  # by replica and seat
 
     def write(self, plans: Plans, arrays: list[Any]) -> list[Any]:
-        """Appends the data of the plans' moves to `arrays`."""
-        arrays += [array for plan in plans for move in plan.moves for array in move.data]
+        """Appends the chunks' masks and the moves' data to `arrays`."""
+        for plan in plans:
+            arrays += [chunk.allowed for chunk in plan.chunks if chunk.allowed is not None]
+            arrays += [array for move in plan.moves for array in move.data]
         return [
             [
                 [self._write_chunk(replica, chunk) for chunk in plan.chunks],
@@ -58,7 +60,7 @@ class PlanStream:
         data = iter(arrays)
         return tuple(
             Plan(
-                tuple(self._read_chunk(replica, *chunk) for chunk in chunks),
+                tuple(self._read_chunk(replica, data, *chunk) for chunk in chunks),
                 tuple(PageMove._make([*move, tuple(islice(data, n))]) for *move, n in moves),
             )
             for replica, (chunks, moves) in enumerate(values)
@@ -69,11 +71,13 @@ class PlanStream:
         self._seated[replica, chunk.seat] = chunk.request
         scored = chunk.scored.start, chunk.scored.stop
         request = write_request(chunk.request) if new else None
-        return [request, *chunk._replace(scored=scored)[1:]]  # type: ignore[arg-type]
+        masked = chunk.allowed is not None
+        return [request, *chunk._replace(scored=scored, allowed=masked)[1:]]  # type: ignore[arg-type]
 
-    def _read_chunk(self, replica: int, request: Any, *fields: Any) -> Chunk:
+    def _read_chunk(self, replica: int, data: Iterator[Any], request: Any, *fields: Any) -> Chunk:
         chunk = Chunk._make([None, *(tuple(f) if isinstance(f, list) else f for f in fields)])
         if request is not None:
             self._seated[replica, chunk.seat] = read_request(request)
         request = self._seated[replica, chunk.seat]
-        return chunk._replace(request=request, scored=range(*chunk.scored))
+        allowed = next(data) if chunk.allowed else None
+        return chunk._replace(request=request, scored=range(*chunk.scored), allowed=allowed)

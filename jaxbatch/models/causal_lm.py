@@ -62,6 +62,7 @@ class CausalLM(nnx.Module):
 
     model_type: ClassVar[str]
     architecture: ClassVar[str]
+    config_class: ClassVar[Any] = None  # if transformers does not know the `model_type`
     text_model_type: ClassVar[str | None] = None  # if config.json nests the model in `text_config`
     sizes: ClassVar[tuple[str, ...]] = ("head_dim",)  # further keys that must be positive
     extra_keys: ClassVar[frozenset[str]] = frozenset()  # that transformers' config class lacks

@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch.errors import InputError
-from jaxbatch.models.weights import FP8, Part, StoredWeights
-
-_TYPE_NAMES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", FP8: "F8_E4M3"}
+from jaxbatch.models.weights import TYPE_NAMES, Part, StoredWeights
 
 
 def array_spec(folder: Path) -> dict[str, Any]:
@@ -41,7 +39,7 @@ class Converted(StoredWeights):
             with _reading(folder):
                 array = future.result()
             self._arrays[folder.name] = folder, array
-            headers[folder.name] = array.shape, _TYPE_NAMES.get(array.dtype.name, array.dtype.name)
+            headers[folder.name] = array.shape, TYPE_NAMES.get(array.dtype.name, array.dtype.name)
         super().__init__(headers)
 
     def _read(self, name: str, part: Part = (slice(None),)) -> np.ndarray:

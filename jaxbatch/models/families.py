@@ -14,7 +14,7 @@ from jaxbatch.models.qwen2 import Qwen2
 from jaxbatch.models.qwen3 import Qwen3
 from jaxbatch.models.qwen3_moe import Qwen3Moe
 
-FAMILIES = {
+FAMILIES: dict[str, type[CausalLM]] = {
     family.model_type: family
     for family in (Glm5Next, Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3Moe)
 }
@@ -53,6 +53,27 @@ _SIZES = (
 )
 
 
+def register(family: Any) -> None:
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    if not (isinstance(family, type) and issubclass(family, CausalLM)):
+        raise InputError(f"register_model takes a subclass of CausalLM, not {family!r:.80}")
+    for name in ("model_type", "architecture"):
+        if not isinstance(getattr(family, name, None), str):
+            raise InputError(f"{family.__name__} must set {name}, as config.json spells it")
+    if family.layer is CausalLM.layer:
+        raise InputError(f"{family.__name__} must define layer(self, config, index)")
+    own = family.config_class
+    if not (isinstance(own, type) and issubclass(own, PreTrainedConfig)) and (
+        own is not None or (family.text_model_type or family.model_type) not in CONFIG_MAPPING
+    ):
+        raise InputError(
+            f"{family.__name__} must set config_class to a subclass of transformers' "
+            f"PreTrainedConfig, which reads config.json for model_type={family.model_type!r}"
+        )
+    FAMILIES[family.model_type] = family
+
+
 def parse_config(values: dict[str, Any], overrides: dict[str, Any]) -> tuple[type[CausalLM], Any]:
     """The family, and transformers' config object with its defaults filled in."""
     from transformers import CONFIG_MAPPING
@@ -64,7 +85,7 @@ def parse_config(values: dict[str, Any], overrides: dict[str, Any]) -> tuple[typ
             f"model_type={model_type!r} is not implemented; these are: {', '.join(FAMILIES)}"
         )
     family = FAMILIES[model_type]
-    config_class = CONFIG_MAPPING[family.text_model_type or model_type]
+    config_class = family.config_class or CONFIG_MAPPING[family.text_model_type or model_type]
     if values.get("architectures") not in (None, [family.architecture]):
         raise InputError(
             f"architectures={values['architectures']} is not implemented, "

@@ -26,6 +26,7 @@ SCALES = "_scale_inv"  # after an FP8 matrix's name. Despite the name, they mult
 _FP8_NAME = "F8_E4M3"
 _FLOAT_TYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
 _READABLE_TYPES = _FLOAT_TYPES | {_FP8_NAME: jnp.float8_e4m3fn}
+TYPE_NAMES = {jnp.dtype(dtype).name: name for name, dtype in _READABLE_TYPES.items()}
 
 Part = tuple[slice, ...]  # of a tensor, in the model's layout: in bounds, not empty, with step 1
 
@@ -77,16 +78,26 @@ def stored_tensors(described: CausalLM) -> list[Tensor]:
 
 
 class Weights(ABC):
+    @abstractmethod
+    def dtype(self, tensor: Tensor) -> np.dtype: ...
+
+    @abstractmethod
+    def read(self, tensor: Tensor, part: Part) -> np.ndarray:
+        """In the model's layout. The rest of the tensor stays on the disk."""
+
+
+class SplitWeights(Weights):
+    """With a tensor for each expert."""
+
     def dtype(self, tensor: Tensor) -> np.dtype:
         types = {self._stored_type(stored) for stored in tensor.stored()}
         return types.pop() if len(types) == 1 else np.dtype(np.float32)
 
     def read(self, tensor: Tensor, part: Part) -> np.ndarray:
-        """In the model's layout. The rest of the tensor stays on the disk."""
         if not tensor.per_expert:
             return self._read_stored(tensor, part)
         experts = [self._read_stored(stored, part[1:]) for stored in tensor.stored()[part[0]]]
-        return np.stack(experts, dtype=self.dtype(tensor))
+        return experts[0].__array_namespace__().stack(experts, dtype=self.dtype(tensor))
 
     @abstractmethod
     def _stored_type(self, tensor: Tensor) -> np.dtype: ...
@@ -104,11 +115,13 @@ def corner_hash(described: CausalLM, weights: Weights) -> str:
     return digest.hexdigest()[:16]
 
 
-class StoredWeights(Weights):
+class StoredWeights(SplitWeights):
     """Files of tensors with the names and the layout of a Hugging Face checkpoint.
 
     An FP8 matrix is read as it is if the model holds it so, and otherwise times its scales.
     """
+
+    origin = "the checkpoint"
 
     def __init__(self, headers: dict[str, Header]) -> None:
         self._entries = entries(headers)
@@ -131,19 +144,19 @@ class StoredWeights(Weights):
                 unused.pop(plain_name(scales.name), None)
         for name in sorted(entry.name for entry in unused.values()):
             if name == "lm_head.weight":  # some tied checkpoints store the table twice
-                if unused[name].dtype not in _FLOAT_TYPES or not np.array_equal(
-                    self._read(name), self._read(model.tensor_name(("embed_tokens", "weight")))
+                if unused[name].dtype not in _FLOAT_TYPES or not self._equal(
+                    name, model.tensor_name(("embed_tokens", "weight"))
                 ):
                     raise InputError(
                         "config.json ties lm_head.weight to the embedding, but they differ: "
                         "pass hf_overrides={'tie_word_embeddings': False}"
                     )
             elif not model.ignores(name):
-                raise InputError(f"the checkpoint holds {name}, for which config.json has no place")
+                raise InputError(f"{self.origin} holds {name}, for which config.json has no place")
 
     def _check(self, tensor: Tensor) -> None:
         if plain_name(tensor.name) not in self._entries:
-            raise InputError(f"the checkpoint lacks {tensor.name}, which config.json implies")
+            raise InputError(f"{self.origin} lacks {tensor.name}, which config.json implies")
         name, shape, dtype, _, first_row = self._entry(tensor)
         if shape != (expected := tensor.stored_shape):
             raise InputError(f"{tensor.name} is {shape}, but config.json implies {expected}")
@@ -160,6 +173,9 @@ class StoredWeights(Weights):
                 f"{tensor.name} is {dtype}; only BF16, F16 and F32 are implemented, "
                 f"and {_FP8_NAME} for matrices if config.json has a quantization_config"
             )
+
+    def _equal(self, first: str, second: str) -> bool:
+        return np.array_equal(self._read(first), self._read(second))
 
     def _entry(self, tensor: Tensor) -> Entry:
         return self._entries[plain_name(tensor.name)]
@@ -223,7 +239,7 @@ class Checkpoint(StoredWeights):
         return np.array(np.memmap(file, _READABLE_TYPES[dtype], "r", offset, shape)[part])
 
 
-class DummyWeights(Weights):
+class DummyWeights(SplitWeights):
     """Random bfloat16 or FP8 weights, cut from one block of noise so that billions come quickly."""
 
     def __init__(self, seed: int) -> None:

@@ -19,6 +19,7 @@ from jaxbatch.runtime.programs import Programs
 from jaxbatch.runtime.rows import Rows
 
 DeviceScores = tuple[jax.Array, jax.Array, jax.Array, jax.Array]  # see `sampling.score`
+_LAST_RESORT = -1e30
 
 
 class Links(NamedTuple):
@@ -57,6 +58,17 @@ def narrow(programs: Programs, logits: jax.Array, rows: jax.Array, links: Links)
 def head(ends: Ends, activations: jax.Array, packed: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The logits, and `packed` again: it is now on the device, for the rest of the chain."""
     return vocabulary.logits(ends, activations, Rows.view(packed).token_index), packed
+
+
+def constrain(logits: jax.Array, masks: jax.Array, *, vocab_size: int) -> jax.Array:
+    """`masks` is from `pack_masks`."""
+    shards, size = vocabulary.shards(), logits.shape[1]
+    bits = jnp.unpackbits(masks, axis=1, count=vocab_size, bitorder="little")
+    bits = jnp.pad(bits, ((0, 0), (0, size * shards.number - vocab_size)))
+    allowed = lax.dynamic_slice_in_dim(bits, shards.first(size), size, axis=1)
+    # If the grammar allows only an EOS that `min_tokens` bans, the grammar wins.
+    constrained = jnp.where(allowed, jnp.maximum(logits, _LAST_RESORT), -jnp.inf)
+    return jnp.where(masks.any(1, keepdims=True), constrained, logits)
 
 
 def _temper(logits: jax.Array, packed: jax.Array) -> jax.Array:

@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxbatch.kernels.attention import BatchBounds
 from jaxbatch.plan import Plan, Plans
+from jaxbatch.runtime.held import HeldWeights
 from jaxbatch.runtime.packing import MicroBatch, bucket_for, pack
-from jaxbatch.runtime.programs import Flat, Programs
+from jaxbatch.runtime.programs import Programs
 from jaxbatch.runtime.setup import Setup
 from jaxbatch.runtime.state import DeviceState
 from jaxbatch.runtime.step import StepShape, step
@@ -23,8 +24,8 @@ class Forward:
         """`overlap_from`: the smallest bucket of prefill that runs as two halves."""
         self._setup, self._programs, self._overlap_from = setup, programs, overlap_from
         self._capacity = capacity = setup.capacity
-        ends, stages = setup.loader.load(setup.described)
-        self.ends, self.stages = Flat.of(ends), Flat.of(stages)
+        self.weights = HeldWeights(setup)
+        self.ends, self.stages = self.weights.ends, self.weights.stages
         self.state = DeviceState(setup, programs)
         self.activations = setup.mesh.zeros(self._boundary(capacity.buckets[-1]))
 
@@ -57,10 +58,22 @@ class Forward:
                     jax.block_until_ready(self._step(packed, shape, spare, last_tokens, ()))
                     yield
 
+    def sleep(self, weights_too: bool) -> None:
+        self.state.free()
+        self.activations.delete()
+        if weights_too:
+            self.weights.park()
+
+    def wake_up(self) -> None:
+        """With empty pools."""
+        self.sleep(weights_too=False)  # what an attempt that ran out of memory has left
+        self.weights.restore()
+        self.state.allocate()
+        self.activations = self._setup.mesh.zeros(self._boundary(self._capacity.buckets[-1]))
+
     def close(self) -> None:
-        self.state.close()
-        for array in (*self.ends.leaves, *self.stages.leaves, self.activations):
-            array.delete()
+        self.sleep(weights_too=False)
+        self.weights.close()
 
     def bounds(self, bucket: int) -> BatchBounds:
         capacity = self._capacity

@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxbatch.models.weights import FP8, Tensor, Weights
+from jaxbatch.runtime.arrays import ArrayWeights
 from jaxbatch.runtime.mesh import Mesh, Place
 from jaxbatch.runtime.shards import as_held, block_shape, part_of, same_in_replicas
 from jaxbatch.runtime.stage import Stacked
@@ -44,19 +46,53 @@ class Loader:
 
     def load(self, described: Any) -> Any:
         """One leaf at a time, so that the host never holds them all."""
+        return jax.tree.map(lambda leaf: self._from_host(leaf, self._held_type(leaf)), described)
 
-        def load_leaf(leaf: Leaf) -> jax.Array:
-            read = partial(self._read, leaf)
-            if not same_in_replicas(_tensors(leaf)[0].dimensions):
-                return self.mesh.put(read).block_until_ready()
-            once = cache(read)
-            return self.mesh.put(lambda p: once(p._replace(replica=0))).block_until_ready()
+    def reload(self, leaves: list[Leaf], types: list[np.dtype]) -> list[jax.Array]:
+        """In the `types` that the programs take, unless narrow ones would round the weights."""
+        weights, wide = (
+            self.weights,
+            [jnp.dtype(_fixed_type(leaf) or self.dtype) for leaf in leaves],
+        )
+        if isinstance(weights, ArrayWeights):
+            weights.home, load, exact = self.mesh.device, self._from_device, weights.fit_bfloat16
+        else:
+            load = self._from_host
+            exact = all(t in (w, self._held_type(x)) for x, t, w in zip(leaves, types, wide))
+        return list(map(load, leaves, types if exact else wide))
 
-        return jax.tree.map(load_leaf, described)
+    def _from_host(self, leaf: Leaf, dtype: np.dtype) -> jax.Array:
+        read = partial(self._read, leaf, dtype)
+        if not same_in_replicas(tensors_of(leaf)[0].dimensions):
+            return self.mesh.put(read).block_until_ready()
+        once = cache(read)
+        return self.mesh.put(lambda p: once(p._replace(replica=0))).block_until_ready()
 
-    def _read(self, leaf: Leaf, place: Place) -> np.ndarray:
+    def _from_device(self, leaf: Leaf, dtype: np.dtype) -> jax.Array:
+        """Every process reads every tensor, in one order, since that may be collective."""
+        local, sizes = self.mesh.local, self.mesh.sizes
+        pieces: dict[Place, list[jax.Array]] = {place: [] for place in local}
+        for stage, tensors in enumerate(leaf.by_stage if isinstance(leaf, Stacked) else [[leaf]]):
+            for tensor in tensors:
+                whole = self.weights.read(tensor, tensor.whole)
+                for place, device in local.items():
+                    if leaf is tensor or place.stage == stage:
+                        piece = _cut(whole, tensor.dimensions, place, sizes, dtype)
+                        pieces[place].append(jax.device_put(piece, device, may_alias=False))
+                jax.block_until_ready((whole, pieces))  # or all would be in memory at once
+
+        def block(own: list[jax.Array], device: Any) -> jax.Array:
+            if not isinstance(leaf, Stacked):
+                return own[0]
+            with jax.default_device(device):
+                zeros = jnp.zeros(leaf_shape(leaf, sizes)[1:], dtype, device=device)
+            return jnp.stack(own + [zeros] * (leaf.depth - len(own)))
+
+        return self.mesh.join(list(map(block, pieces.values(), local.values()))).block_until_ready()
+
+    def _read(self, leaf: Leaf, dtype: np.dtype, place: Place) -> np.ndarray:
         sizes = self.mesh.sizes
-        block = np.zeros(leaf_shape(leaf, sizes), self._held_type(leaf))
+        block = np.zeros(leaf_shape(leaf, sizes), dtype)
         stacked = isinstance(leaf, Stacked)
         tensors = leaf.by_stage[place.stage] if isinstance(leaf, Stacked) else [leaf]
         for target, tensor in zip(block if stacked else [block], tensors):
@@ -70,18 +106,29 @@ class Loader:
         """A CPU keeps bfloat16 weights narrow and widens them at each use, to read less."""
         if fixed := _fixed_type(leaf):
             return jnp.dtype(fixed)
-        narrow = all(self.weights.dtype(tensor) == jnp.bfloat16 for tensor in _tensors(leaf))
+        narrow = all(self.weights.dtype(tensor) == jnp.bfloat16 for tensor in tensors_of(leaf))
         on_cpu = self.mesh.device.platform == "cpu"
         return np.dtype(jnp.bfloat16 if narrow and on_cpu else self.dtype)
 
 
-def _tensors(leaf: Leaf) -> list[Tensor]:
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _cut(whole: Any, dimensions: Any, place: Place, sizes: Place, dtype: np.dtype) -> jax.Array:
+    """A device's block of one tensor."""
+    block = jnp.zeros(block_shape(dimensions, sizes), dtype)
+    if not (part := part_of(dimensions, place, sizes)):
+        return block
+    array: Any = as_held(whole[part], dimensions, place, sizes)
+    array = lax.bitcast_convert_type(array, dtype) if dtype == jnp.uint8 else array.astype(dtype)
+    return block.at[tuple(map(slice, array.shape))].set(array)
+
+
+def tensors_of(leaf: Leaf) -> list[Tensor]:
     return leaf.tensors if isinstance(leaf, Stacked) else [leaf]
 
 
 def _fixed_type(leaf: Leaf) -> str | None:
     """FP8 is held as bytes. To slice a stack of FP8, XLA on a CPU would widen all of it first."""
-    held = next((tensor.held for tensor in _tensors(leaf) if tensor.held), None)
+    held = next((tensor.held for tensor in tensors_of(leaf) if tensor.held), None)
     return "uint8" if held == FP8 else held
 
 

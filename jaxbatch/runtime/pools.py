@@ -43,7 +43,7 @@ class PagedState:
         self._most_in_transit = most_in_transit
         self._mesh: Mesh = programs.mesh
         self._run, self._num_pages, self._layout = programs.run, num_pages, layout
-        self.pools: Pools = jax.tree.map(self._mesh.zeros, shapes)
+        self._shapes = shapes
         self.offloaded_bytes = self.fetched_bytes = 0  # of all processes
         self._page_shapes = [
             jax.ShapeDtypeStruct((len(x) // num_pages, *x.shape[1:]), x.dtype)
@@ -51,6 +51,10 @@ class PagedState:
         ]
         block_bytes = sum(x.size * x.dtype.itemsize for x in self._page_shapes)
         self._lane_bytes = block_bytes * self._mesh.sizes.shard
+        self.allocate()
+
+    def allocate(self) -> None:
+        self.pools: Pools = jax.tree.map(self._mesh.zeros, self._shapes)
         self._host: dict[Place, dict[int, list[jax.Array]]] = {p: {} for p in self._mesh.local}
         self._in_transit: deque[Any] = deque()
         self._filler: Page = {}  # on the devices, for those that take no page in
@@ -85,7 +89,7 @@ class PagedState:
         for run in (self._within, self._out, self._in) if with_host else (self._within,):
             run({})
 
-    def close(self) -> None:
+    def free(self) -> None:
         for array in jax.tree.leaves(self.pools):
             array.delete()
         self._host, self._in_transit, self._filler = {}, deque(), {}

@@ -32,7 +32,12 @@ class Flat:
     """A pytree flattened once. Flattening modules at every launch would cost milliseconds."""
 
     def __init__(self, leaves: Any, structure: Any) -> None:
-        self.leaves, self.structure = leaves, structure
+        self.structure = structure
+        self.hold(leaves)
+
+    def hold(self, leaves: Any) -> None:
+        self.leaves = leaves
+        self.types = " ".join(leaf.dtype.name for leaf in leaves)  # other types, other programs
 
     @classmethod
     def of(cls, tree: Any) -> "Flat":
@@ -57,7 +62,7 @@ class Programs:
         **static: Any,
     ) -> Any:
         """The shapes of `args` must follow from `owner`, `static` and the bare arrays' shapes."""
-        key = (function, owner, *static.values(), *(getattr(arg, "shape", None) for arg in args))
+        key = (function, owner, *static.values(), *map(_signature, args))
         arrays = [arg.leaves if isinstance(arg, Flat) else arg for arg in args]
         if key not in self.compiled:
             jitted = on_blocks(bind(function, args, static), self.mesh.sharding, donate)
@@ -65,6 +70,10 @@ class Programs:
                 lowered = jitted.lower(*arrays)
             self.compiled[key] = lowered.compile(self._options)
         return self.compiled[key](*arrays)
+
+
+def _signature(arg: Any) -> Any:
+    return arg.types if isinstance(arg, Flat) else getattr(arg, "shape", None)
 
 
 @contextmanager

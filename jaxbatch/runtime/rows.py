@@ -93,6 +93,15 @@ def pack_rows(
     return packed
 
 
+def pack_masks(chunks: tuple[Chunk, ...], size: int, vocab_size: int) -> np.ndarray:
+    """The chunks' `allowed`, row for row with `pack_rows`. Other rows have no bit set."""
+    masks = np.zeros((size, -(-vocab_size // 8)), np.uint8)
+    for chunk, end in zip(chunks, accumulate(chunk.num_rows for chunk in chunks)):
+        if chunk.allowed is not None:
+            masks[end - chunk.num_rows : end] = chunk.allowed
+    return masks
+
+
 def scored_rows(chunks: tuple[Chunk, ...]) -> list[tuple[int, int]]:
     """For each position that is scored: its index in the micro-batch, and the token after it."""
     starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)

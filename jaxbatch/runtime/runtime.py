@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxbatch.config import EngineConfig
+from jaxbatch.models.weights import Weights
 from jaxbatch.plan import Plan, Plans
 from jaxbatch.runtime.forward import Forward
 from jaxbatch.runtime.launch import Launch, Passage
@@ -38,6 +40,7 @@ class Runtime:
         overlaps = config.enable_prefill_overlap and mesh.sizes.shard > 1
         overlap_from = config.prefill_overlap_tokens if overlaps else None
         self._pipeline: deque[Passage] = deque(maxlen=capacity.num_stages)  # by stage
+        self._asleep = False
         self.clear()
 
         self.forward = Forward(setup, self.programs, overlap_from)
@@ -101,11 +104,36 @@ class Runtime:
             drawn = self._sampler.warmup(self.forward.activations)
             yield from self._prediction.warmup(drawn) if self._prediction else (None for _ in drawn)
 
+    def sleep(self, weights_too: bool) -> None:
+        """Free the pools. The weights wait in host memory."""
+        self._asleep = True
+        if self._sampler:
+            self._sampler.free()
+        self.forward.sleep(weights_too)
+
+    def wake_up(self) -> None:
+        if self._asleep:
+            self.forward.wake_up()
+            if self._sampler:
+                self._sampler.allocate()
+            self._asleep = False
+
+    @contextmanager
+    def replacing(self, weights: Weights) -> Iterator[Callable[[], None]]:
+        """See `HeldWeights.replacing`. The pools make room, and are empty afterwards."""
+        asleep = self._asleep
+        self.sleep(weights_too=False)
+        try:
+            with self.forward.weights.replacing(weights) as commit:
+                yield commit
+        finally:
+            if not asleep:
+                self.wake_up()
+
     def close(self) -> None:
         """Free the devices' memory now, whoever still refers to this object."""
+        self.sleep(weights_too=False)
         self.forward.close()
-        for array in jax.tree.leaves(self._sampler and (self._last_tokens, self._sampler.tables)):
-            array.delete()
 
     def stats(self) -> dict[str, int]:
         return self._counters | {

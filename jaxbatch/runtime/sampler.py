@@ -15,7 +15,7 @@ from jaxbatch.runtime.draws import DeviceScores, Links
 from jaxbatch.runtime.packing import bucket_for, bucket_sizes
 from jaxbatch.runtime.penalties import SeatTables, adjust, seat_rows, set_seat
 from jaxbatch.runtime.programs import Flat, Programs
-from jaxbatch.runtime.rows import pack_rows, scored_rows
+from jaxbatch.runtime.rows import pack_masks, pack_rows, scored_rows
 from jaxbatch.runtime.shards import block_shape
 from jaxbatch.trees import follow
 
@@ -80,9 +80,16 @@ class Sampler:
         self._num_seats, self._vocab_size = num_seats, vocab_size
         self._top_sizes = (1, min(max_logprobs, vocab_size))
         self._processed_logprobs = processed_logprobs
-        (part,) = block_shape((Axis("vocabulary", vocab_size),), self._mesh.sizes)
-        self.last_tokens = self._mesh.zeros(np.zeros(num_seats, np.int32))
-        self.tables = jax.tree.map(self._mesh.zeros, SeatTables.empty(num_seats, part))
+        self.allocate()
+
+    def allocate(self) -> None:
+        (part,) = block_shape((Axis("vocabulary", self._vocab_size),), self._mesh.sizes)
+        self.last_tokens = self._mesh.zeros(np.zeros(self._num_seats, np.int32))
+        self.tables = jax.tree.map(self._mesh.zeros, SeatTables.empty(self._num_seats, part))
+
+    def free(self) -> None:
+        for array in (self.last_tokens, *self.tables):
+            array.delete()
 
     def sample(self, activations: jax.Array, plans: Plans) -> Sampled:
         """Queue the work for the plans whose output is in the last stage's `activations`."""
@@ -94,9 +101,11 @@ class Sampler:
                     if chunk.history is not None and chunk.request.adjusts_logits:
                         self._set_seat({replica: chunk.seat}, seat_rows(chunk, self._vocab_size))
             most = max(sum(chunk.num_rows for chunk in chunks) for chunks in sampling)
-            rows = self._pack(plans, bucket_for(most, self._buckets))
-            links = Links.for_chunks(list(chain(*sampling)))
-            drawn, scores = self._sample(activations, rows, links)
+            rows = self._pack(plans, size := bucket_for(most, self._buckets))
+            links = Links.for_chunks(everyone := list(chain(*sampling)))
+            constrained = any(chunk.allowed is not None for chunk in everyone)
+            masks = self._masks(plans, size) if constrained else None
+            drawn, scores = self._sample(activations, rows, masks, links)
             (tokens := readable(drawn[0])).copy_to_host_async()
         return Sampled(plans, drawn, tokens, scores, self._score_prompts(activations, plans))
 
@@ -109,11 +118,16 @@ class Sampler:
             for everything, num_top in zip((False, True), self._top_sizes):
                 links = Links(everything, everything, everything, everything, num_top)
                 rows = self._pack((Plan(),), size)
-                yield jax.block_until_ready(self._sample(activations, rows, links))[0]
+                masks = self._masks((Plan(),), size) if everything else None
+                yield jax.block_until_ready(self._sample(activations, rows, masks, links))[0]
 
     def _pack(self, plans: Plans, size: int) -> Any:
         rows = [pack_rows(plan.chunks, size, self._capacity, self._vocab_size) for plan in plans]
         return self._mesh.spread(np.stack(rows)[:, None])
+
+    def _masks(self, plans: Plans, size: int) -> Any:
+        masks = [pack_masks(plan.chunks, size, self._vocab_size) for plan in plans]
+        return self._mesh.spread(np.stack(masks)[:, None])
 
     def _top_size(self, num_top: int) -> int:
         return bucket_for(min(num_top, self._vocab_size), self._top_sizes)
@@ -126,7 +140,7 @@ class Sampler:
         self.tables = self._run(set_seat, self.tables, seat, rows, donate=(0,))
 
     def _sample(
-        self, activations: jax.Array, rows: Any, links: Links
+        self, activations: jax.Array, rows: Any, masks: Any, links: Links
     ) -> tuple[Drawn, DeviceScores | None]:
         logits, rows = self._run(draws.head, self._ends, activations, rows)
         raw = logits
@@ -134,6 +148,8 @@ class Sampler:
             logits, self.tables = self._run(
                 adjust, logits, rows, self.tables, self.last_tokens, donate=(2,)
             )
+        if masks is not None:
+            logits = self._run(draws.constrain, logits, masks, vocab_size=self._vocab_size)
         logits = draws.narrow(self._programs, logits, rows, links)
         tokens, self.last_tokens = self._run(
             draws.draw, logits, rows, self.last_tokens, random=links.random

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax
-
 from jaxbatch.plan import PageMove
 from jaxbatch.runtime.pools import Lane, PagedState
 from jaxbatch.runtime.programs import Programs
@@ -26,9 +24,11 @@ class DeviceState:
             programs, shapes, capacity.num_slots, setup.slot_layout, _SLOTS_IN_TRANSIT
         )
         self.tables = None
+        self._parts: list[PagedState | PageTables] = [self.pages, self.slots]
         if capacity.has_slots:
             columns = min(-(-capacity.max_model_len // capacity.page_size), capacity.num_pages)
             self.tables = PageTables(programs, capacity.num_seats, columns)
+            self._parts.append(self.tables)
 
     @property
     def pools(self) -> Pools:
@@ -56,8 +56,10 @@ class DeviceState:
         if self.tables:
             self.tables.write({})
 
-    def close(self) -> None:
-        self.pages.close()
-        self.slots.close()
-        for array in jax.tree.leaves(self.tables and self.tables.array):
-            array.delete()
+    def allocate(self) -> None:
+        for part in self._parts:
+            part.allocate()
+
+    def free(self) -> None:
+        for part in self._parts:
+            part.free()

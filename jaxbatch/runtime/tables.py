@@ -18,8 +18,15 @@ _ENTRIES_AT_ONCE = 512
 class PageTables:
     def __init__(self, programs: Programs, num_seats: int, num_columns: int) -> None:
         self._run, self._mesh, self._num_seats = programs.run, programs.mesh, num_seats
-        self.array = self._mesh.zeros(jax.ShapeDtypeStruct((num_seats, num_columns), np.int32))
+        self._shape = jax.ShapeDtypeStruct((num_seats, num_columns), np.int32)
+        self.allocate()
+
+    def allocate(self) -> None:
+        self.array = self._mesh.zeros(self._shape)
         self._rows: dict[tuple[Lane, int], tuple[int, ...]] = {}  # how each seat's row begins
+
+    def free(self) -> None:
+        self.array.delete()
 
     def update(self, plans: dict[Lane, Plan]) -> None:
         """Queue the entries that the chunks need and the devices lack. Most steps have none."""

@@ -36,8 +36,8 @@ class Handoffs:
     def offer(self, group: Group) -> bool:
         """Take a group that has its pages, unless it has begun here or has little left to do."""
         leader, length = group.sequences[0], len(group.request.prompt)
-        if group.request.searches_beams:  # its first step needs more than one token
-            return False
+        if group.request.searches_beams or group.request.params.structured_outputs:
+            return False  # its first token is not one that another host can sample
         begun = group.num_scored or leader.chunks_in_flight or leader.num_computed_before
         least = self._page_size if leader.num_computed else 1
         if begun or leader.num_computed % self._page_size or leader.length > length:

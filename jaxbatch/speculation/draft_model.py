@@ -51,6 +51,15 @@ class DraftModel(Drafter):
         for copy in self._copies:
             yield from copy.warmup()
 
+    def sleep(self, weights_too: bool) -> None:
+        for copy in self._copies:
+            copy.forward.sleep(weights_too)
+            copy.pages.clear()
+
+    def wake_up(self) -> None:
+        for copy in self._copies:
+            copy.forward.wake_up()
+
     def close(self) -> None:
         for copy in self._copies:
             copy.forward.close()

@@ -40,6 +40,9 @@ class DraftPages:
         for page in prefix.pages[first:end]:
             self._held.pop(page, None)
 
+    def clear(self) -> None:
+        self._held.clear()
+
     def _content(self, prefix: Prefix, index: int) -> tuple[bytes, list[int]]:
         before = prefix.digest(index - 1, self._size) if index else b""
         return before, prefix.tokens[index * self._size : (index + 1) * self._size]

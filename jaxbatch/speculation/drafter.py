@@ -49,5 +49,11 @@ class Drafter(ABC):
     def warmup(self) -> Iterator[None]:
         return iter(())
 
-    def close(self) -> None:  # noqa: B027 (most have nothing to free)
+    def sleep(self, weights_too: bool) -> None:  # noqa: B027 (most hold nothing on a device)
+        pass
+
+    def wake_up(self) -> None:  # noqa: B027
+        pass
+
+    def close(self) -> None:  # noqa: B027
         pass

@@ -5,14 +5,16 @@ import os
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxbatch import LLM, BeamSearchParams, EngineError, InputError, SamplingParams
 from jaxbatch.models.weights import Checkpoint
 from jaxbatch.runtime.runtime import Runtime
 from tests.helpers import chosen, greedy, ids, run, tokens_of
-from tests.tiny_models import random_prompt
+from tests.tiny_models import random_prompt, read_checkpoint
 from tests.traffic import PARAMS, PROMPTS
 
 
@@ -103,6 +105,29 @@ def linked(options):
         own = llm.submit(ids(PROMPTS[jax.process_index()]), greedy(3)).result()
         together = run(llm, PROMPTS[:2], greedy(3))
         return {"own": tokens_of([own]), "together": tokens_of(together), "stats": llm.stats()}
+
+
+def updated(options):
+    """With a trainer's arrays, which span the processes."""
+    tensors, report = read_checkpoint(Path(options.pop("trained")))[1], {}
+    with LLM(**options) as llm:
+        me, grid = jax.process_index(), jax.make_mesh((jax.device_count(),), ("fsdp",))
+
+        def spread(x):
+            sharding = NamedSharding(grid, PartitionSpec(*[None] * (x.ndim - 1), "fsdp"))
+            return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+        own = {"model.norm.weight": tensors["model.norm.weight"] + me}
+        report["different"] = error_of(lambda: llm.update_weights(tensors | own))
+        report["one refuses"] = error_of(lambda: llm.update_weights({} if me else tensors))
+        handle = llm.submit(ids(PROMPTS[1]), greedy(8))
+        llm.update_weights(jax.tree.map(spread, tensors))
+        report["old"] = tokens_of([handle.result(0)])
+        awake = sum(array.nbytes for array in jax.live_arrays())
+        llm.sleep(level=2)
+        report["kept"] = sum(array.nbytes for array in jax.live_arrays()) / awake
+        llm.wake_up()
+        return report | {"new": tokens_of(run(llm, PROMPTS[1:2], greedy(8)))}
 
 
 def failing_start(options):

@@ -6,13 +6,13 @@ import time
 import numpy as np
 import pytest
 
-from jaxbatch import BeamSearchParams
+from jaxbatch import LLM, BeamSearchParams
 from jaxbatch.config import EngineConfig
 from jaxbatch.models.convert import convert_model
 from scripts.spawn import environments
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import chosen, greedy, ids, mesh, run, tokens_of
-from tests.tiny_models import random_prompt
+from tests.tiny_models import random_prompt, write_trained
 from tests.traffic import PROMPTS
 
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 1}  # few programs
@@ -124,6 +124,22 @@ def test_the_same_script_runs_over_links(job, make_deep, workers, link):
         report = process.report()
         assert (report["own"], report["together"]) == ([expected[index]], expected)
         assert report["stats"]["link_raw_bytes"] > 0
+
+
+@pytest.mark.parametrize("options", [mesh(2), {"workers": "auto"}], ids=["mesh", "links"])
+def test_processes_update_their_weights_and_sleep_together(job, deep_folder, tmp_path, options):
+    trained = write_trained(deep_folder, tmp_path / "trained")
+    processes = job("updated", SMALL | options | {"trained": str(trained)}, environments(2, 1))
+    old, new = (
+        tokens_of(run(LLM(folder, **TINY_OPTIONS), PROMPTS[1:2], greedy(8)))
+        for folder in (deep_folder, trained)
+    )
+    assert old != new
+    for report in (process.report() for process in processes):
+        assert "checksum" in report["different"]
+        assert "the mapping lacks" in report["one refuses"]
+        assert (report["old"], report["new"]) == (old, new)
+        assert report["kept"] < 0.05
 
 
 def test_slurms_environment_is_enough(job):

@@ -44,6 +44,21 @@ class Follower:
             self._refuse_calls()
         return call.result()
 
+    def agree(self, state: str) -> None:
+        self.open_together(state, lambda first: [])
+
+    def exclusively(self, action: Callable[[], None]) -> None:
+        action()
+
+    def hold(self) -> None:
+        """Process 0 has the requests and the pages, so this and the next two are its work."""
+
+    def release(self) -> None:
+        pass
+
+    def forget_pages(self) -> None:
+        pass
+
     def submit(self, channels: list[Channel]) -> None:
         with self._changed:
             self._check_open()
@@ -90,6 +105,8 @@ class Follower:
             self._leader.post("failed", f"process {self._cluster.index} reports {error!r}")
             self._end(error)
 
+    fail = abandon
+
     def _check_open(self) -> None:
         if self._refusal:
             raise EngineError(self._refusal)
@@ -123,15 +140,14 @@ class Follower:
                 self._channels[request_id].abort()
             case ["end", request_id, stats, reason]:
                 self._stats = stats
-                self._channels.pop(request_id).close(reason and EngineError(reason))
+                self._channels.pop(request_id).close(reason and _error(*reason))
             case ["agreed", first]:
                 open_channels, call = self._calls.popleft()
                 channels = open_channels(first)
                 self._channels |= {channel.transcript.request.id: channel for channel in channels}
                 call.set_result(channels)
             case ["refused", by_input, reason] if self._calls:
-                error = InputError if by_input else EngineError
-                self._calls.popleft()[1].set_exception(error(reason))
+                self._calls.popleft()[1].set_exception(_error(by_input, reason))
             case ["warmed", stats]:
                 self._stats, self._warmups = stats, self._warmups + 1
                 self._changed.notify_all()
@@ -142,7 +158,7 @@ class Follower:
 
     def _refuse_calls(self) -> None:
         while self._calls and (self._leader_closing or self._ended):
-            closed = "process 0 has closed its engine, but every process must call generate"
+            closed = "process 0 has closed its engine, but every process must make this call"
             self._calls.popleft()[1].set_exception(EngineError(self._refusal or closed))
 
     def _link_failed(self, failure: BaseException) -> None:
@@ -159,3 +175,7 @@ class Follower:
             self._ended = True
             self._refuse_calls()
             self._changed.notify_all()
+
+
+def _error(by_input: bool, reason: str) -> Exception:
+    return (InputError if by_input else EngineError)(reason)

@@ -33,7 +33,8 @@ class Relay(Channel):
 
     def close(self, failure: BaseException | None = None) -> None:
         if failure is None:
-            self._post("end", self._loop.stats(), self.failure and str(self.failure))
+            reason = self.failure and (isinstance(self.failure, InputError), str(self.failure))
+            self._post("end", self._loop.stats(), reason)
         super().close(failure)
 
     def _post(self, kind: str, *values: Any) -> None:
@@ -56,6 +57,29 @@ class Leader(StepLoop):
             threading.Thread(target=self._listen, args=(peer,), daemon=True).start()
 
     def open_together(self, fingerprint: str, open_channels: OpenChannels) -> list[Channel]:
+        self._meet(
+            fingerprint,
+            lambda index, _: (
+                f"the prompts or sampling parameters of process {index} differ from those of "
+                "process 0: give generate the same on every process, or use submit"
+            ),
+        )
+        channels = open_channels(None)
+        self._tell("agreed", channels[0].transcript.request.id if channels else 0)
+        return [Relay(channel.transcript, self._cluster.peers, self) for channel in channels]
+
+    def agree(self, state: str) -> None:
+        self._meet(
+            state,
+            lambda index, other: (
+                f"process 0 is at {state}, but process {index} at {other}: "
+                "make the same calls on every process"
+            ),
+        )
+        self._tell("agreed", 0)
+
+    def _meet(self, fingerprint: str, explain: Callable[[int, str | None], str]) -> None:
+        """Waits for the others' calls, and refuses them unless they are the same."""
         self._check_open()
         theirs = {peer.index: calls.get() for peer, calls in self._calls.items()}
         for peer, calls in self._calls.items():
@@ -64,17 +88,10 @@ class Leader(StepLoop):
         self._check_open()
         if gone := [index for index, other in theirs.items() if other is None]:
             self._tell("refused", False, reason := f"process {gone[0]} has closed its engine")
-            raise EngineError(f"{reason}, but every process must call generate")
+            raise EngineError(f"{reason}, but every process must make this call")
         if odd := [index for index, other in theirs.items() if other != fingerprint]:
-            reason = (
-                f"the prompts or sampling parameters of process {odd[0]} differ from those of "
-                "process 0: give generate the same on every process, or use submit"
-            )
-            self._tell("refused", True, reason)
+            self._tell("refused", True, reason := explain(odd[0], theirs[odd[0]]))
             raise InputError(reason)
-        channels = open_channels(None)
-        self._tell("agreed", channels[0].transcript.request.id if channels else 0)
-        return [Relay(channel.transcript, self._cluster.peers, self) for channel in channels]
 
     def warmup(self) -> None:
         try:

@@ -7,20 +7,23 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from jaxbatch.config import EngineConfig
+from jaxbatch.engine.links import updates
 from jaxbatch.engine.links.balance import Depth, split_layers
 from jaxbatch.engine.links.chain_session import ChainSession
 from jaxbatch.engine.links.rejoining import Rejoining
-from jaxbatch.engine.links.remote import Dialer, Remote, configure
+from jaxbatch.engine.links.remote import Dialer, Remote, Roster, configure
 from jaxbatch.engine.links.station import Report
 from jaxbatch.engine.wire import read_result
 from jaxbatch.errors import EngineError
 from jaxbatch.plan import Capacity, Chunk, ChunkResult, Plans
 from jaxbatch.runtime.memory import Footprint
+from jaxbatch.runtime.new_weights import NewWeights
 from jaxbatch.runtime.packing import bucket_for
 from jaxbatch.runtime.runtime import Runtime
 from jaxbatch.runtime.setup import Setup
@@ -53,7 +56,7 @@ class ChainSetup:
         for name in ("max_num_seqs", "max_num_batched_tokens"):
             shared["required"][name] = shared["offered"].pop(name)
         terms = [shared | {"layers": (r.start, r.stop)} for r in ranges(setup.model)[1:]]
-        pages = [configure(remote, own, None) for remote, own in zip(remotes, terms)]
+        pages = [configure(remote, own) for remote, own in zip(remotes, terms)]
         setup = setup.with_num_pages(min(setup.capacity.num_pages, *pages))
         return cls(setup, replace(setup.capacity, num_stages=1, samples_elsewhere=True), terms)
 
@@ -70,23 +73,23 @@ class Round:
 
 class Chain:
     def __init__(
-        self, config: EngineConfig, settled: ChainSetup, dialer: Dialer, remotes: list[Remote]
+        self,
+        config: EngineConfig,
+        settled: ChainSetup,
+        runtime: Runtime,
+        dialer: Dialer,
+        remotes: list[Remote],
     ) -> None:
-        self._runtime = runtime = Runtime(settled.setup, config)
+        self._runtime = runtime
         self._dialer, self._fixed_depth = dialer, config.num_micro_batches
         self._depth = Depth(runtime.capacity.num_stages + sum(r.num_stages for r in remotes))
         self._compilations = [0] * len(remotes)
         self._between_workers = Counter[str]()  # bytes, in this session
         self._earlier = Counter[str]()
         self._loss: BaseException | None = None  # that the loop has yet to hear of
-
-        def rejoin(remotes: list[Remote]) -> ChainSession:
-            for remote, terms in zip(remotes, settled.terms):
-                configure(remote, terms, settled.capacity.num_pages)
-            return ChainSession(runtime, remotes)
-
-        dial = partial(dialer.dial, [remote.address for remote in remotes])
-        self._hosts = Rejoining(ChainSession(runtime, remotes), dial, rejoin, config.worker_timeout)
+        terms = {remote.address: own for remote, own in zip(remotes, settled.terms)}
+        roster = Roster(dialer, terms, settled.capacity.num_pages, config.worker_timeout)
+        self._hosts = Rejoining(roster, partial(ChainSession, runtime), remotes)
 
     @property
     def depth(self) -> int:
@@ -130,6 +133,13 @@ class Chain:
         except LinkError as error:
             raise EngineError(f"cannot warm up: {error}") from error
 
+    @contextmanager
+    def replacing(self, new: NewWeights) -> Iterator[Callable[[], None]]:
+        """The workers' weights."""
+        self._end_counts()
+        with updates.replacing(self._hosts, new) as commit:
+            yield commit
+
     def stats(self) -> dict[str, int]:
         stats = Counter(self._runtime.stats())
         for more in (self._dialer.stats(), self._earlier, self._between_workers):
@@ -144,7 +154,10 @@ class Chain:
     def _notice_loss(self) -> None:
         if failure := self._hosts.take_loss():
             self._loss = self._loss or failure
-            self._earlier, self._between_workers = self._earlier + self._between_workers, Counter()
+            self._end_counts()
+
+    def _end_counts(self) -> None:
+        self._earlier, self._between_workers = self._earlier + self._between_workers, Counter()
 
     def _observe(self, reports: list[Report]) -> None:
         self._depth.observe(reports)

@@ -117,7 +117,7 @@ def serve_prefills(
             fail(failure)
 
     try:
-        link.send(Message("started", {}))
+        link.send(Message("started", exporter.stats()))
         while True:
             kind, fields, _ = link.receive()
             if kind == "prefill":

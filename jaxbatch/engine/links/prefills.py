@@ -11,8 +11,9 @@ from itertools import count
 from typing import Any
 
 from jaxbatch.config import EngineConfig
+from jaxbatch.engine.links import updates
 from jaxbatch.engine.links.rejoining import MOST_LOSSES, Rejoining, Unreachable
-from jaxbatch.engine.links.remote import Dialer, Remote, configure
+from jaxbatch.engine.links.remote import Dialer, Remote, Roster, configure
 from jaxbatch.engine.wire import read_result, write_request
 from jaxbatch.errors import EngineError
 from jaxbatch.runtime.setup import Setup
@@ -24,11 +25,10 @@ class PrefillSession:
     def __init__(self, remote: Remote, news: Callable[[], None]) -> None:
         self.failure: BaseException | None = None
         self.open: dict[int, Handoff] = {}  # by ticket: a request can be sent more than once
-        self.compilations = 0
         self._remote, self._news, self._tickets = remote, news, count()
         self._warmups: deque[Future[None]] = deque()
         remote.send("start")
-        remote.expect("started")
+        self.compilations: int = remote.expect("started")["compilations"]
         self._thread = threading.Thread(target=self._listen, daemon=True)
         self._thread.start()
 
@@ -92,19 +92,22 @@ class Prefills:
         self.news = threading.Event()
         self._config, self._dialer, self._remotes = config, dialer, remotes
         self._terms = dialer.terms(setup) | {"moves_pages": True, "layers": None}
-        self._num_pages = min(configure(remote, self._terms, None) for remote in remotes)
+        self._num_pages = min(configure(remote, self._terms) for remote in remotes)
         self.handoffs = Handoffs(config.page_size, self._num_pages)
         self._hosts: list[Rejoining[PrefillSession]] = []
 
     def start(self) -> None:
-        def rejoin(remotes: list[Remote]) -> PrefillSession:
-            configure(remotes[0], self._terms, self._num_pages)
+        def start(remotes: list[Remote]) -> PrefillSession:
             return PrefillSession(remotes[0], self.news.set)
 
         for remote in self._remotes:
-            session = PrefillSession(remote, self.news.set)
-            dial = partial(self._dialer.dial, [remote.address])
-            self._hosts.append(Rejoining(session, dial, rejoin, self._config.worker_timeout))
+            terms, timeout = {remote.address: self._terms}, self._config.worker_timeout
+            roster = Roster(self._dialer, terms, self._num_pages, timeout)
+            self._hosts.append(Rejoining(roster, start, [remote]))
+
+    def replacers(self) -> list[Any]:
+        """For each worker, a `custody.Replace`."""
+        return [partial(updates.replacing, host) for host in self._hosts]
 
     def exchange(self) -> dict[int, Unreachable]:
         """Tell the workers what has changed. Returns the requests that no worker is left for."""

@@ -3,10 +3,11 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
-from jaxbatch.engine.links.remote import Remote
+from jaxbatch.engine.links.remote import Remote, Roster
 from jaxbatch.errors import EngineError
 
 MOST_LOSSES = 4  # in a row with no token between them: the work itself may be the cause
@@ -30,15 +31,11 @@ class Session(Protocol):
 
 class Rejoining[S: Session]:
     def __init__(
-        self,
-        session: S,
-        dial: Callable[[float], list[Remote]],
-        start: Callable[[list[Remote]], S],
-        timeout: float,
+        self, roster: Roster, start: Callable[[list[Remote]], S], remotes: list[Remote]
     ) -> None:
-        self.session: S | None = session
-        self.rejoins = 0
-        self._dial, self._start, self._timeout = dial, start, timeout
+        self.session: S | None = start(remotes)
+        self.roster, self.rejoins = roster, 0
+        self._start, self._timeout = start, roster.timeout
         self._problem: BaseException | None = None
         self._loading: list[Remote] = []  # back, and not yet ready: that is not timed
         self._losses, self._waited, self._asked = 0, 0.0, 0.0
@@ -53,9 +50,21 @@ class Rejoining[S: Session]:
         self.session.close()
         self.session, self._problem = None, failure
         self._losses, self._waited = self._losses + 1, 0.0
-        self._thread = threading.Thread(target=self._reopen, name="jaxbatch-rejoin", daemon=True)
-        self._thread.start()
+        self._reopen_later()
         return failure
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Ends the session, so that the block has the workers to itself, and then opens another."""
+        self.close(patience=None)
+        self.session = None
+        self._closed.clear()
+        try:
+            yield
+        finally:
+            self._losses, self._waited = 0, 0.0
+            if not self._open():
+                self._reopen_later()
 
     def made_progress(self) -> None:
         self._losses = 0
@@ -79,30 +88,38 @@ class Rejoining[S: Session]:
             )
         return None
 
-    def close(self) -> None:
+    def close(self, patience: float | None = 2 * _DIAL_SECONDS) -> None:
         self._closed.set()
         for remote in self._loading:
             remote.link.close(0)
         if self._thread:
-            self._thread.join(2 * _DIAL_SECONDS)
+            self._thread.join(patience)
         if self.session:
             self.session.close()
 
-    def _reopen(self) -> None:
-        while not self._closed.is_set():
-            try:
-                self._loading, back = self._dial(_DIAL_SECONDS), time.monotonic()
-                if self._closed.is_set():
-                    raise EngineError("the engine is closed")
-                self.session = self._start(self._loading)
-                self.rejoins += 1
-                return
-            except Exception as problem:  # a wrong model or secret can be put right too
-                self._problem = problem
-                if self._loading:  # it was not back after all
-                    self._waited += time.monotonic() - back
-                for remote in self._loading:
-                    remote.link.close(0)
-            finally:
-                self._loading = []
-            self._closed.wait(_PAUSE_SECONDS)
+    def _reopen_later(self) -> None:
+        def reopen() -> None:
+            while not self._closed.is_set() and not self._open(rejoining=True):
+                self._closed.wait(_PAUSE_SECONDS)
+
+        self._thread = threading.Thread(target=reopen, name="jaxbatch-rejoin", daemon=True)
+        self._thread.start()
+
+    def _open(self, rejoining: bool = False) -> bool:
+        try:
+            self._loading, back = self.roster.dial(_DIAL_SECONDS), time.monotonic()
+            if self._closed.is_set():
+                raise EngineError("the engine is closed")
+            self.roster.configure(self._loading)
+            self.session = self._start(self._loading)
+            self.rejoins += rejoining
+            return True
+        except Exception as problem:  # a wrong model or secret can be put right too
+            self._problem = problem
+            if self._loading:  # it was not back after all
+                self._waited += time.monotonic() - back
+            for remote in self._loading:
+                remote.link.close(0)
+            return False
+        finally:
+            self._loading = []

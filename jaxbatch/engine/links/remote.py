@@ -4,7 +4,7 @@
     hello {engine}                ->
                                   <-   hello {stages, shards}
     configure {layers, options}   ->
-                                  <-   accepted {num_pages}, and loads
+                                  <-   accepted {num_pages, weights}, and loads
     start {...}                   ->
                                   <-   started
 
@@ -16,6 +16,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from jaxbatch.config import EngineConfig
@@ -113,10 +114,35 @@ def _bytes_of(links: list[Link]) -> Counter[str]:
     )
 
 
-def configure(remote: Remote, terms: dict[str, Any], num_pages: int | None) -> int:
-    """Returns the worker's pages. `num_pages`: what a worker that rejoins must have again."""
-    offered = terms["offered"] | ({"num_pages": num_pages} if num_pages else {})
-    remote.send("configure", **terms | {"offered": offered})
-    if (own := remote.expect("accepted")["num_pages"]) < (num_pages or 0):
-        raise InputError(f"worker {remote.address} came back with {own} of {num_pages} pages")
-    return own
+def configure(remote: Remote, terms: dict[str, Any]) -> int:
+    """For the first time. Returns the worker's pages."""
+    remote.send("configure", **terms, weights=None)
+    return remote.expect("accepted")["num_pages"]
+
+
+@dataclass
+class Roster:
+    """Workers that serve together, and what they must have in every later session."""
+
+    dialer: Dialer
+    terms: dict[str, dict[str, Any]]  # by address
+    num_pages: int
+    timeout: float
+    version: str | None = None  # names the weights of the last update
+
+    def dial(self, timeout: float) -> list[Remote]:
+        return self.dialer.dial(self.terms, timeout)
+
+    def configure(self, remotes: list[Remote], next_version: str | None = None) -> None:
+        """With a `next_version`, whatever weights they hold are about to be replaced."""
+        for remote in remotes:
+            terms = self.terms[remote.address]
+            terms = terms | {"offered": terms["offered"] | {"num_pages": self.num_pages}}
+            remote.send("configure", **terms, weights=next_version or self.version)
+            held, name = remote.expect("accepted"), f"worker {remote.address}"
+            if (pages := held["num_pages"]) < self.num_pages:
+                raise InputError(f"{name} came back with {pages} of {self.num_pages} pages")
+            if held["weights"] != self.version and not next_version:
+                raise InputError(
+                    f"{name} came back without the updated weights: call update_weights again"
+                )

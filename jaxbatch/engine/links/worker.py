@@ -14,6 +14,7 @@ from jaxbatch.engine.agreement import refuse_differences
 from jaxbatch.engine.links.layers_role import LayersRole
 from jaxbatch.engine.links.prefill_role import serve_prefills
 from jaxbatch.engine.links.remote import VERSION
+from jaxbatch.engine.links.updates import receive_weights
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.runtime.runtime import Runtime
 from jaxbatch.runtime.setup import Setup, open_model
@@ -45,9 +46,10 @@ class Worker:
         except LinkError as error:
             raise InputError(f"{error}: choose another address") from error
         self.port = self._listener.port
-        self._busy = threading.Lock()  # held through a session; guards the four below
+        self._busy = threading.Lock()  # held through a session; guards the five below
         self._runtime: Runtime | None = None
         self._loaded_for: Any = None
+        self._version: str | None = None  # of the weights, unless they are its checkpoint's
         self._engine: tuple[str, Link] | None = None
         self._role: LayersRole | None = None
         self._broken: BaseException | None = None
@@ -60,6 +62,14 @@ class Worker:
                 threading.Thread(target=self._greet, args=(link,), daemon=True).start()
         if self._broken:
             raise EngineError(f"a device has failed: {self._broken}")
+
+    def sleep(self, weights_too: bool) -> None:
+        if runtime := self._runtime:
+            runtime.sleep(weights_too)
+
+    def wake_up(self) -> None:
+        if runtime := self._runtime:
+            runtime.wake_up()
 
     def close(self) -> None:
         self._listener.close()
@@ -99,7 +109,9 @@ class Worker:
         config = self._config_for(terms)
         link.compression = config.compression
         runtime = self._load(config, terms, link)
-        start = link.receive().fields
+        kind, start, _ = link.receive()
+        if kind == "update":
+            return self._update(runtime, link, terms["weights"])
         logger.info("serving %s for %s", _role_name(terms["layers"]), link.peer)
 
         def fail(error: BaseException) -> None:
@@ -117,6 +129,13 @@ class Worker:
             self._role = LayersRole(runtime, link, start, fail)
             self._role.serve(self._secret)
 
+    def _update(self, runtime: Runtime, link: Link, version: str) -> None:
+        def committed() -> None:
+            self._version = version
+
+        logger.info("taking new weights from %s", link.peer)
+        receive_weights(runtime, link, committed)
+
     def _config_for(self, terms: dict[str, Any]) -> EngineConfig:
         own = self._config.model_dump(exclude_defaults=True, exclude=_ENGINE_OPTIONS)
         required = terms["required"]
@@ -128,12 +147,19 @@ class Worker:
         return EngineConfig(**local | terms["offered"] | own | required)
 
     def _load(self, config: EngineConfig, terms: dict[str, Any], link: Link) -> Runtime:
-        wanted = terms | {"offered": terms["offered"] | {"num_pages": None, "compression": None}}
+        offered = terms["offered"] | {"num_pages": None, "compression": None}
+        wanted = terms | {"offered": offered, "weights": None}
+        if self._version and not terms["weights"]:  # this engine wants the checkpoint's
+            self._unload()
         runtime, (loaded_for, asked_pages) = self._runtime, self._loaded_for or (None, None)
         # A larger pool will do, unless this engine wants as much as fits.
         enough = runtime and runtime.capacity.num_pages >= (config.num_pages or math.inf)
         if runtime and wanted == loaded_for and (enough or config.num_pages == asked_pages):
-            link.send(Message("accepted", {"num_pages": runtime.capacity.num_pages}))
+            link.send(
+                Message(
+                    "accepted", {"num_pages": runtime.capacity.num_pages, "weights": self._version}
+                )
+            )
             return runtime
         self._unload()
         # The config first: the layers that are asked for may not exist in another model.
@@ -142,7 +168,7 @@ class Worker:
         refuse_differences(theirs, shape, "the engine", "the worker")
         setup = Setup.of(config, terms["layers"] and (lambda _: range(*terms["layers"])))
         refuse_differences(terms["fingerprint"], setup.fingerprint(), "the engine", "the worker")
-        link.send(Message("accepted", {"num_pages": setup.capacity.num_pages}))
+        link.send(Message("accepted", {"num_pages": setup.capacity.num_pages, "weights": None}))
         self._runtime = Runtime(replace(setup, moves_pages=terms["moves_pages"]), config)
         self._loaded_for = wanted, config.num_pages
         return self._runtime
@@ -150,7 +176,7 @@ class Worker:
     def _unload(self) -> None:
         if self._runtime:
             self._runtime.close()
-        self._runtime = self._loaded_for = None
+        self._runtime = self._loaded_for = self._version = None
 
 
 def _role_name(layers: list[int] | None) -> str:

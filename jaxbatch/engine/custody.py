@@ -1,0 +1,127 @@
+"""Changes what the devices hold, between requests: new weights, sleep and waking."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
+from typing import Any, Protocol
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.engine.cluster.follower import Follower
+from jaxbatch.engine.loop import StepLoop
+from jaxbatch.errors import EngineError, InputError
+from jaxbatch.runtime.new_weights import NewWeights
+from jaxbatch.transport.link import LinkError
+
+Replace = Callable[[NewWeights], AbstractContextManager[Callable[[], None]]]
+"""Makes new weights ready beside the old, and yields the call that switches to them."""
+
+
+class Sleeper(Protocol):
+    """Holds memory on this process's devices. Either call may be repeated."""
+
+    def sleep(self, weights_too: bool) -> None: ...
+
+    def wake_up(self) -> None: ...
+
+
+class Custody:
+    """In a cluster every process makes the same calls, and they agree after each phase."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        source: Any,
+        loop: StepLoop | Follower,
+        sleepers: Sequence[Sleeper],
+        replacers: Sequence[Replace],
+    ) -> None:
+        self._config, self._source, self._loop = config, source, loop
+        self._sleepers, self._replacers = sleepers, replacers
+        self._asleep = False
+        self._lock = threading.Lock()
+
+    def check_awake(self) -> None:
+        if self._asleep:
+            raise InputError("the engine is asleep: call wake_up first")
+
+    def update_weights(self, given: Any) -> None:
+        opening = partial(NewWeights.of, given, self._source, self._config)
+        with self._lock:
+            new = self._together("update_weights", opening, NewWeights.outline)
+            try:
+                self._loop.hold()
+                self._loop.exclusively(partial(self._replace, new))
+            except LinkError as error:
+                raise EngineError(f"the weights are unchanged: {error}") from error
+            finally:
+                if not self._asleep:
+                    self._loop.release()
+
+    def sleep(self, level: Any) -> None:
+        def check() -> None:
+            if isinstance(level, bool) or level not in (1, 2):
+                raise InputError(
+                    f"level={level!r} must be 1, for the KV, or 2, for the weights too"
+                )
+
+        def free() -> None:
+            self._loop.agree("all requests have ended")
+            self._loop.forget_pages()
+            self._asleep = True
+            for sleeper in self._sleepers:
+                sleeper.sleep(weights_too=level == 2)
+
+        with self._lock:
+            self._together(f"sleep(level={level!r})", check)
+            try:
+                self._loop.hold()
+                self._loop.exclusively(free)
+            finally:
+                if not self._asleep:
+                    self._loop.release()
+
+    def wake_up(self) -> None:
+        def allocate() -> None:
+            for sleeper in self._sleepers:
+                sleeper.wake_up()
+
+        def wake() -> None:
+            self._together("waking", allocate)
+            self._asleep = False
+            self._loop.release()
+
+        with self._lock:
+            self._loop.agree("wake_up")
+            if self._asleep:
+                self._loop.exclusively(wake)
+
+    def _replace(self, new: NewWeights) -> None:
+        linked = bool(self._config.workers or self._config.prefill_workers)
+        self._loop.agree("all requests have ended")
+        self._together("reading weights", partial(new.inspect, linked), "checksum {}".format)
+        self._loop.forget_pages()
+        with ExitStack() as stack:
+            commits = self._together(
+                "loading weights", lambda: [stack.enter_context(r(new)) for r in self._replacers]
+            )
+            try:
+                for commit in commits:
+                    commit()
+            except Exception as failure:  # some weights are new and some old
+                self._loop.fail(failure)
+                raise
+        self._loop.agree("the weights are replaced")
+
+    def _together[T](
+        self, phase: str, action: Callable[[], T], outcome: Callable[[T], str] | None = None
+    ) -> T:
+        """Raises on every process if the action fails on any, or if their outcomes differ."""
+        try:
+            result = action()
+        except Exception as error:
+            with suppress(InputError, EngineError):
+                self._loop.agree(f"{phase}, which failed: {error}")
+            raise
+        self._loop.agree(f"{phase}, with {outcome(result)}" if outcome else phase)
+        return result

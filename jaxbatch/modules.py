@@ -1,0 +1,42 @@
+"""Models without the engine: a module for a trainer, and families from outside the package."""
+
+import os
+from typing import TYPE_CHECKING, Any, Literal
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxbatch.models.causal_lm import CausalLM
+
+
+def load_model(
+    model: str | os.PathLike[str],
+    *,
+    dtype: Literal["float32", "bfloat16"] = "float32",
+    revision: str | None = None,
+    hf_overrides: dict[str, Any] | None = None,
+) -> "CausalLM":
+    """The Flax NNX module that the engine runs, on the default device.
+
+    Calling it on tokens [..., length] gives float32 logits [..., length, vocabulary], with no
+    cache, differentiably. `LLM.update_weights` takes it back.
+    """
+    if dtype not in ("float32", "bfloat16"):
+        raise InputError(f"dtype={dtype!r} must be 'float32' or 'bfloat16'")
+    options: dict[str, Any] = {"model": model, "revision": revision, "hf_overrides": hf_overrides}
+    config = EngineConfig(**options)
+    import jax.numpy as jnp
+
+    from jaxbatch.models.loading import ModelSource
+
+    source = ModelSource.open(config.model, config.revision, config.hf_overrides)
+    return source.load(jnp.dtype(dtype))
+
+
+def register_model[F: type["CausalLM"]](family: F) -> F:
+    """Have this process load checkpoints of `family.model_type` with it. Usable as a decorator."""
+    from jaxbatch.models.families import register
+
+    register(family)
+    return family
