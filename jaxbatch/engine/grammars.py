@@ -58,20 +58,43 @@ class Grammars:
 
     def _load_vocabulary(self) -> Any:
         """It takes about a second, so not before it is needed."""
-        from llguidance import LLTokenizer
+        from llguidance import LLTokenizer, TokenizerWrapper
 
         with self._lock:
             if self._vocabulary is None:
                 if not self.eos:
                     raise _refusal("the model has no EOS token with which to end the output")
-                size = max(self._vocab_size, len(self._tokenizer.inner))
+                tokenizer, eos = self._tokenizer, sorted(self.eos)
+                size = max(self._vocab_size, len(tokenizer.inner))
                 try:
-                    self._vocabulary = LLTokenizer(
-                        self._tokenizer.as_json(), size, sorted(self.eos)
-                    )
+                    read = LLTokenizer(tokenizer.as_json(), size, eos)
                 except ValueError as error:
                     raise _refusal(f"llguidance cannot read the tokenizer: {error}") from None
+                self._vocabulary = LLTokenizer(
+                    TokenizerWrapper(_Spellings(read, tokenizer)), size, eos
+                )
             return self._vocabulary
+
+
+class _Spellings:
+    """llguidance alone takes an added token such as <think> for a special one. And where a grammar
+    spells a special token, it demands that token and then refuses it."""
+
+    bos_token_id = None
+
+    def __init__(self, read: Any, tokenizer: Tokenizer) -> None:
+        self._read, self._special = read, tokenizer.special_ids
+        self.eos_token_id, self.special_token_ids = read.eos_token, sorted(self._special)
+        self.tokens = [read.decode_bytes([token]) for token in range(len(tokenizer.inner))]
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = []
+        for token in self._read.tokenize_bytes(text):
+            special = token in self._special
+            tokens += (
+                self._read.greedy_tokenize(self.tokens[token].decode()) if special else [token]
+            )
+        return tokens
 
 
 class StructuredTranscript(Transcript):

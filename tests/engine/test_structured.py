@@ -101,10 +101,8 @@ def test_the_allowed_tokens_keep_their_proportions(make, spelt):
     np.testing.assert_allclose(found, weights / weights.sum(), rtol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "options", [mesh(2, 2), mesh(data=2) | {"num_pages": 35}], ids=["stages", "preempted replicas"]
-)
-def test_trees_of_drafts_on_a_mesh_change_nothing(make, alone, options):
+@pytest.mark.parametrize("options", [mesh(2, 2, 2), {"num_pages": 35}], ids=["mesh", "preempted"])
+def test_trees_of_drafts_change_nothing(make, alone, options):
     llm = make(**options, **fixed(tree=[2, 1, 1]))
     Oracle(alone, PARAMS).install(llm)
     assert_same(run(llm, PROMPTS, PARAMS), alone)
@@ -124,6 +122,25 @@ def test_a_real_tokenizer_spells_any_character(smol):
     params = SamplingParams(max_tokens=20, n=3, structured_outputs={"choice": ["naïve 🙂", "東京"]})
     (result,) = smol.generate("Say it:", params, use_tqdm=False)
     assert {output.text for output in result.outputs} <= {"naïve 🙂", "東京"}
+
+
+def test_a_structure_may_spell_added_and_special_tokens(tmp_path):
+    from tokenizers import Tokenizer
+
+    folder = tiny_models.write_tokenizer(tiny_models.write_model(tmp_path, "llama", vocab_size=220))
+    (tokenizer := Tokenizer.from_file(file := str(folder / "tokenizer.json"))).add_tokens(
+        ["<think>"]
+    )
+    tokenizer.save(file)
+    llm = LLM(folder, **TINY_OPTIONS | {"skip_tokenizer_init": False})
+    for structure, text in [
+        ({"choice": ["<think>a</s>b"]}, "<think>a</s>b"),
+        ({"regex": "(?s).*"}, None),
+    ]:
+        params = SamplingParams(structured_outputs=structure, logit_bias={0: 100, 215: 100})
+        (output,) = run(llm, [[3]], params)[0].outputs
+        assert not {0, 215} & set(output.token_ids)  # a special token, and padding
+        assert text in (None, output.text)
 
 
 @pytest.mark.parametrize(
