@@ -101,7 +101,11 @@ def test_the_allowed_tokens_keep_their_proportions(make, spelt):
     np.testing.assert_allclose(found, weights / weights.sum(), rtol=1e-5)
 
 
-@pytest.mark.parametrize("options", [mesh(2, 2, 2), {"num_pages": 35}], ids=["mesh", "preempted"])
+@pytest.mark.parametrize(
+    "options",
+    [mesh(2, 2, 2), {"num_pages": 35, "max_num_batched_tokens": 32, "max_num_seqs": 12}],
+    ids=["mesh", "preempted"],
+)
 def test_trees_of_drafts_change_nothing(make, alone, options):
     llm = make(**options, **fixed(tree=[2, 1, 1]))
     Oracle(alone, PARAMS).install(llm)
