@@ -12,10 +12,10 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxbatch.config import EngineConfig, read_config_file
+from jaxbatch.config import EngineConfig
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.frontends import bench as workloads
-from jaxbatch.frontends.flags import given, with_flags
+from jaxbatch.frontends.flags import ConfigFile, engine_options, given, with_flags
 from jaxbatch.llm import LLM
 from jaxbatch.sampling_params import SamplingParams
 
@@ -26,9 +26,6 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut long flags short
     pretty_exceptions_enable=False,
 )
-ConfigFile = Annotated[
-    Path | None, typer.Option(help="A YAML file of engine options. Flags override it.")
-]
 _CONVERT_OPTIONS = {
     "dtype",
     "hf_overrides",
@@ -61,7 +58,7 @@ def generate(
     """Answer prompts."""
     # --seed is the engine's, so that equal prompts still get different samples.
     params = SamplingParams(max_tokens=max_tokens, **given(SamplingParams, flags | {"seed": None}))
-    options = _engine_options(config, flags)
+    options = engine_options(config, flags)
     prompts = prompts or _read_prompts()
     with LLM(**options) as llm:
         progress = sys.stderr.isatty()
@@ -87,7 +84,7 @@ def bench(
     **flags: Any,
 ) -> None:
     """Measure output tokens a second, after warm-up. Prints one line of JSON."""
-    with LLM(**workloads.ENGINE_OPTIONS | _engine_options(config, flags)) as llm:
+    with LLM(**workloads.ENGINE_OPTIONS | engine_options(config, flags)) as llm:
         requests = workloads.make_workload(workload, llm._engine.checker.vocab_size)
         llm.warmup()
         seconds = [workloads.time_workload(llm, requests) for _ in range(repeats)]
@@ -114,7 +111,7 @@ def convert(
     --load-format, --seed and --skip-tokenizer-init have an effect.
     """
     ignored = EngineConfig.model_fields.keys() - _CONVERT_OPTIONS
-    options = {k: v for k, v in _engine_options(config, flags).items() if k not in ignored}
+    options = {k: v for k, v in engine_options(config, flags).items() if k not in ignored}
     checked = EngineConfig(**options)
     os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would claim the accelerators
     from jaxbatch.engine.text import Tokenizer
@@ -134,7 +131,7 @@ def worker(
 
     The engine gives the role and the sizes. The mesh, devices and memory are this worker's own.
     """
-    checked = EngineConfig(**_engine_options(config, flags))
+    checked = EngineConfig(**engine_options(config, flags))
     from jaxbatch.engine.links.worker import Worker
 
     logging.basicConfig(format="%(asctime)s %(message)s")
@@ -142,13 +139,6 @@ def worker(
     with closing(Worker(checked, listen, checked.secret)) as own:
         print(f"listening on {listen.rpartition(':')[0]}:{own.port}", flush=True)
         own.serve()
-
-
-def _engine_options(config: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
-    options = (read_config_file(config) if config else {}) | given(EngineConfig, flags)
-    if "model" not in options:
-        raise InputError("no model is named: give --model, or --config with a file that has one")
-    return options
 
 
 def _read_prompts() -> list[str]:

@@ -4,15 +4,20 @@ import inspect
 import json
 import types
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
 from pydantic import SecretStr
 
+from jaxbatch.config import EngineConfig, read_config_file
 from jaxbatch.errors import InputError
 from jaxbatch.validation import Options
 
 Command = Callable[..., None]
+ConfigFile = Annotated[
+    Path | None, typer.Option(help="A YAML file of engine options. Flags override it.")
+]
 
 
 def with_flags(options: type[Options], skip: Collection[str] = ()) -> Any:
@@ -54,6 +59,13 @@ def given(options: type[Options], flags: dict[str, Any]) -> dict[str, Any]:
         except ValueError as error:
             raise InputError(f"--{name.replace('_', '-')} must be JSON: {error}") from None
     return values
+
+
+def engine_options(config: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
+    options = (read_config_file(config) if config else {}) | given(EngineConfig, flags)
+    if "model" not in options:
+        raise InputError("no model is named: give --model, or --config with a file that has one")
+    return options
 
 
 def _flag_type(annotation: Any) -> Any:
