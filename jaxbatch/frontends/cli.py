@@ -15,7 +15,9 @@ import typer
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.frontends import bench as workloads
+from jaxbatch.frontends.batch.command import batch
 from jaxbatch.frontends.flags import ConfigFile, engine_options, given, with_flags
+from jaxbatch.frontends.server.command import serve
 from jaxbatch.llm import LLM
 from jaxbatch.sampling_params import SamplingParams
 
@@ -73,6 +75,10 @@ def generate(
             continue
         for output in result.outputs:
             print(f"> {prompt}\n{output.text}\n" if prompts[1:] or params.n > 1 else output.text)
+
+
+app.command()(batch)
+app.command()(serve)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Splits a reply into reasoning, content and tool calls. How it is cut into deltas is immaterial."""
+"""Splits a reply into reasoning, content and tool calls, alike for any cut into deltas."""
 
 from dataclasses import dataclass, field
 from typing import Literal

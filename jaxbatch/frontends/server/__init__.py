@@ -1,0 +1,1 @@
+"""`jaxbatch serve`. The command line imports only what works without the extra `server`."""
