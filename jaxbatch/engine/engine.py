@@ -32,6 +32,7 @@ class Engine:
             except LinkError as error:
                 raise EngineError(str(error)) from error
             on_failure.pop_all()
+        self.source, self.fingerprint = settled.source, settled.fingerprint
         self._seed = config.seed
         self._num_submitted = 0
         self._lock = threading.Lock()

@@ -50,6 +50,7 @@ class Settled(NamedTuple):
     source: Any  # the model's folder and config
     capacity: Capacity
     load: Callable[[TranscriptOf], StepLoop | Follower]
+    fingerprint: Callable[[], dict[str, Any]] = dict  # of the files; only process 0 has one
 
 
 def settle(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) -> Settled:
@@ -101,7 +102,7 @@ def settle(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack)
         parts = scheduler, executor, prefills, trace, speculator
         return Leader(cluster, transcript_of, *parts) if cluster else StepLoop(*parts)
 
-    return Settled(setup.source, capacity, load)
+    return Settled(setup.source, capacity, load, setup.fingerprint)
 
 
 def _mirror(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Settled:
