@@ -1,0 +1,103 @@
+"""`jaxbatch batch`."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.errors import EngineError
+from jaxbatch.frontends.batch.calls import Calls
+from jaxbatch.frontends.batch.identity import identify_job, identify_model
+from jaxbatch.frontends.batch.input import Input
+from jaxbatch.frontends.batch.job import Job
+from jaxbatch.frontends.batch.output import OutputError, open_output
+from jaxbatch.frontends.flags import ConfigFile, engine_options, given, with_flags
+from jaxbatch.frontends.openai.translation import ReasoningParser, ToolCallParser, Translator
+from jaxbatch.llm import LLM
+from jaxbatch.sampling_params import SamplingParams
+
+_RESUME = "run the same command again to resume"
+_SAMPLING_FLAGS = {"temperature", "top_k", "top_p"}
+
+
+@with_flags(EngineConfig)
+@with_flags(SamplingParams, skip=SamplingParams.model_fields.keys() - _SAMPLING_FLAGS)
+def batch(
+    input_file: Annotated[
+        Path, typer.Option("--input", "-i", help="OpenAI batch rows, or rows with a prompt.")
+    ],
+    output_file: Annotated[
+        Path, typer.Option("--output", "-o", help="A new file, or this job's own to resume.")
+    ],
+    config: ConfigFile = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="Most tokens in a sample. Default: 256 in plain rows.")
+    ] = None,
+    tool_call_parser: ToolCallParser = "auto",
+    reasoning_parser: ReasoningParser = "auto",
+    **flags: Any,
+) -> None:
+    """Answer a file of requests. Run it again to resume.
+
+    The sampling flags apply to rows that do not set the field.
+    """
+    defaults = given(SamplingParams, flags | {"seed": None, "max_tokens": max_tokens})
+    SamplingParams(**defaults)
+    parsers = {"tool_call_parser": tool_call_parser, "reasoning_parser": reasoning_parser}
+    chosen: dict[str, Any] = {name: value for name, value in parsers.items() if value != "auto"}
+    options = engine_options(config, flags)
+    checked = EngineConfig(**options)
+    with ExitStack() as stack:
+        with _on_process_0(checked) as leads:
+            if leads:
+                source = Input(input_file)
+                identity = identify_job(source.digest, checked, defaults | chosen)
+                output = stack.enter_context(open_output(output_file, source, identity))
+        llm = stack.enter_context(LLM(**options))
+        if not leads:
+            return  # closing the engine computes for process 0 until that closes too
+        calls = Calls(Translator(llm, checked.model, **chosen), checked.seed, defaults)
+        try:
+            output.begin(identify_model(llm, checked))
+            with _caught_signals() as signals:
+                Job(llm, calls, source, output).run(lambda: signals)
+        except (OutputError, EngineError) as error:
+            raise EngineError(f"{error}; {_RESUME}") from error
+    if output.num_rows < output.total:
+        print(f"stopped by {signals[0].name}; {_RESUME}", file=sys.stderr)
+        raise typer.Exit(128 + signals[0])
+
+
+@contextmanager
+def _on_process_0(config: EngineConfig) -> Iterator[bool]:
+    """Whether this is it. If the block fails there, it fails on all, and none loads the model."""
+    from jaxbatch.engine.cluster.processes import join_cluster  # imports JAX
+
+    if (cluster := join_cluster(config)) is None:
+        yield True
+        return
+    with closing(cluster), cluster.failing_together():
+        yield cluster.index == 0
+        cluster.gather(None)
+
+
+@contextmanager
+def _caught_signals() -> Iterator[list[signal.Signals]]:
+    """The first is only noted, so that the job stops between rows. A second ends the process."""
+    caught: list[signal.Signals] = []
+
+    def note(number: int, frame: object) -> None:
+        caught.append(signal.Signals(number))
+        signal.signal(number, signal.SIG_DFL)
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
