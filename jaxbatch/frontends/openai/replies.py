@@ -23,7 +23,7 @@ class ReplyParser:
     next to either. A call that is malformed or cut off stays text."""
 
     def __init__(self, tool_format: ToolFormat | None, reasoning: Reasoning) -> None:
-        self._format = tool_format
+        self._format, self._plain = tool_format, tool_format is None and reasoning == "never"
         self._may_think = reasoning != "never"  # only at the start; a model may repeat the tag
         self._thinking = self._marked_up = reasoning == "open"
         self._unread = ""
@@ -33,7 +33,7 @@ class ReplyParser:
         self._new = Reply()
 
     def feed(self, text: str, last: bool) -> Reply:
-        if self._format is None and not (self._may_think or self._marked_up):
+        if self._plain:
             return Reply(content=text)
         self._new = Reply()
         self._unread += text

@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from jaxbatch.errors import EngineError, InputError
@@ -34,7 +35,7 @@ def make_app(
     }
     for url in (COMPLETIONS, CHAT):
         route = _Generate(url, translator, monitor, metrics, key, max_body_bytes)
-        app.router.add_route(url, route, methods=["POST"])
+        app.routes.append(Route(url, route, methods=["POST"]))
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:

@@ -1,0 +1,174 @@
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxbatch.frontends.openai.replies import ForcedCallsParser, ReplyParser
+from jaxbatch.frontends.openai.tool_formats import Glm, Hermes, format_of
+
+seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)
+SCHEMAS = {
+    "f": {
+        "properties": {
+            "text": {"type": "string"},
+            "count": {"type": "integer"},
+            "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "code": {"$ref": "#/$defs/Code"},
+            "loop": {"$ref": "#/properties/loop"},
+        },
+        "$defs": {"Code": {"enum": ["1", "2"]}},
+    }
+}
+GLM, HERMES = Glm(SCHEMAS), Hermes(SCHEMAS)
+
+
+def glm(name, /, **arguments):
+    pairs = (f"<arg_key>{k}</arg_key>\n<arg_value>{v}</arg_value>\n" for k, v in arguments.items())
+    return f"<tool_call>{name}\n{''.join(pairs)}</tool_call>"
+
+
+def hermes(name, /, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def parse(deltas, tool_format, reasoning="possible"):
+    parser = ReplyParser(tool_format, reasoning)
+    parts = [parser.feed(text, i == len(deltas) - 1) for i, text in enumerate(deltas)]
+    return (
+        "".join(part.reasoning for part in parts),
+        "".join(part.content for part in parts),
+        [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls],
+    )
+
+
+both = pytest.mark.parametrize(("tool_format", "call"), [(GLM, glm), (HERMES, hermes)])
+
+
+@both
+def test_reasoning_content_and_calls_come_apart(tool_format, call):
+    text = f"<think>\nHm.\n</think>\n\nSure.\n{call('f', text='a b', count=2)}\n{call('g')}\n"
+    expected = ("Hm.", "Sure.", [("f", {"text": "a b", "count": 2}), ("g", {})])
+    assert parse([text], tool_format) == parse([*text, ""], tool_format) == expected
+
+
+@both
+def test_a_call_may_come_before_the_end_of_reasoning_that_the_prompt_opened(tool_format, call):
+    assert parse([f"Hm.{call('g')}</think>So."], tool_format, "open") == ("Hm.", "So.", [("g", {})])
+    assert parse([f"Hm.{call('g')}"], tool_format, "open") == ("Hm.", "", [("g", {})])
+
+
+@both
+def test_tags_within_an_argument_belong_to_it(tool_format, call):
+    value = ' say "</tool_call>", <tool_call> or </think>\\\n'
+    assert parse([call("f", text=value)], tool_format, "open") == ("", "", [("f", {"text": value})])
+
+
+@both
+def test_a_tag_that_is_only_mentioned_swallows_nothing(tool_format, call):
+    text = f"Use <tool_call> here.</think>A <think> or <tool_call> tag. {call('g')}"
+    expected = ("Use <tool_call> here.", "A <think> or <tool_call> tag.", [("g", {})])
+    assert parse([text], tool_format, "open") == expected
+
+
+@both
+def test_a_call_that_is_cut_off_anywhere_stays_text(tool_format, call):
+    text = " Well: " + call("f", text="a", count=1)
+    for end in range(len(text)):
+        assert parse([text[:end]], tool_format) == ("", text[:end], [])
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "body"),
+    [
+        (GLM, ""),
+        (GLM, "two words"),
+        (GLM, "f<arg_key>text</arg_key>"),
+        (HERMES, '{"name": "f", "arguments": {"count": }}'),
+        (HERMES, '{"name": "f", "arguments": [1]}'),
+        (HERMES, '{"name": "f", "arguments": {"count": NaN}}'),
+        (HERMES, '{"name": "f", "arguments": {"text": "\\ud800"}}'),
+        (HERMES, '{"arguments": {}}'),
+        pytest.param(HERMES, "[" * 100_000, id="deep"),
+    ],
+)
+def test_a_malformed_call_stays_text(tool_format, body):
+    text = f"a <tool_call>{body}</tool_call> b\n"
+    assert parse([text], tool_format) == ("", text, [])
+
+
+def test_calls_without_arguments_in_their_other_spellings():
+    assert parse(["<tool_call>g</tool_call>"], GLM)[2] == [("g", {})]
+    for rest in ("", ', "arguments": null', ', "arguments": "{}"'):
+        assert parse([f'<tool_call>{{"name": "g"{rest}}}</tool_call>'], HERMES)[2] == [("g", {})]
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("text", "007", "007"),
+        ("text", "12", "12"),
+        ("text", '{"a": 1}', '{"a": 1}'),
+        ("text", '"quoted"', '"quoted"'),
+        ("count", "12", 12),
+        ("count", "many", "many"),
+        ("maybe", "null", None),
+        ("maybe", "12", "12"),
+        ("code", "1", "1"),
+        ("loop", "1", 1),
+        ("unlisted", "[1, true]", [1, True]),
+    ],
+)
+def test_the_schema_gives_a_glm_value_its_type(key, text, value):
+    assert parse([glm("f", **{key: text})], GLM)[2] == [("f", {key: value})]
+
+
+def test_what_is_not_parsed_is_left_as_it_is():
+    text = f" <think>a</think> {glm('g')}\n"
+    assert parse([text], None, "never") == ("", text, [])
+    assert parse([text], None) == ("a", glm("g"), [])
+
+
+def test_text_is_passed_on_as_soon_as_it_can_be_no_tag():
+    parser = ReplyParser(GLM, "possible")
+    released = [parser.feed(text, False).content for text in ("<t", "able> a", " <tool", "s>")]
+    assert released == ["", "<table> a", "", " <tools>"]
+
+
+FRAGMENTS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", *Glm.tags),
+    *("<", "</t", "<tool_", "call>", " ", "\n", "f", "text", "é", '"', "{", "}", "\\"),
+    *('{"name": "f"}', glm("f", text="1"), glm("g"), hermes("f", text="</think>")),
+]
+texts = st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join)
+formats = st.sampled_from([GLM, HERMES, None])
+
+
+@seeded
+@given(texts, formats, st.sampled_from(["never", "possible", "open"]), st.data())
+def test_any_split_into_deltas_gives_the_same_reply(text, tool_format, reasoning, data):
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
+    whole = parse([text], tool_format, reasoning)
+    for deltas in ([text[a:b] for a, b in pairwise([0, *cuts, len(text)])], [*text, ""]):
+        assert parse(deltas, tool_format, reasoning) == whole
+
+
+@seeded
+@given(texts, formats)
+def test_a_reply_without_a_call_loses_no_character(text, tool_format):
+    _, content, calls = parse([*text, ""], tool_format, "never")
+    assert calls or content == text
+
+
+def test_forced_calls_come_at_the_end_or_stay_text():
+    text, parser = '[{"name": "f", "arguments": {"text": "<tool_call>"}}]', ForcedCallsParser()
+    assert not parser.feed(text[:9], False).content
+    (call,) = parser.feed(text[9:], True).calls
+    assert (call.name, call.arguments) == ("f", '{"text": "<tool_call>"}')
+    assert ForcedCallsParser().feed(text[:-1], True).content == text[:-1]
+
+
+def test_the_chat_template_tells_the_format():
+    templates = [glm("f", a=1), hermes("f"), "<tool_call><function=f>", "{{ messages }}"]
+    assert list(map(format_of, templates)) == ["glm", "hermes", "none", "none"]
