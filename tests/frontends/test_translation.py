@@ -113,10 +113,10 @@ def test_a_users_text_cannot_write_a_special_token(reciter):
 
 
 def test_a_constraint_closes_the_reasoning_that_the_template_opens(reciter):
-    fields = {"structured_outputs": {"choice": ["<think>no</think>"]}}
+    fields = {"structured_outputs": {"choice": ["no"]}}
     llm = reciter("glm", special_tags=False)
     assert llm.get_tokenizer().decode(prompt_of(llm, **fields)).endswith("<think></think>")
-    assert chat(llm, **fields)["message"] == {"role": "assistant", "content": "<think>no</think>"}
+    assert chat(llm, **fields)["message"] == {"role": "assistant", "content": "no"}
 
 
 def test_parts_of_a_character_are_spelt_as_bytes_at_its_offset(reciter):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from starlette.types import Receive, Scope, Send
 
 from jaxbatch.engine.handle import RequestHandle
-from jaxbatch.errors import EngineError
+from jaxbatch.errors import EngineError, InputError
 from jaxbatch.frontends.openai.call import Answer, Call
 from jaxbatch.frontends.openai.translation import error_body
 from jaxbatch.frontends.server.messages import json_response, to_json
@@ -65,8 +65,8 @@ class Exchange:
             await self._follow_all()
             if self._with_usage:
                 await self._event(self._answer.envelope([]) | {"usage": self._answer.usage()})
-        except EngineError as error:
-            status = 503
+        except (EngineError, InputError) as error:  # a grammar can fail at any token
+            status = 400 if isinstance(error, InputError) else 503
             await self._event(error_body(str(error), status))
         await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
         return status
