@@ -21,13 +21,16 @@ def eventually(condition):
 
 
 class Server:
-    """While the file `hold` exists no step is made, and with the file `fail` a step raises."""
+    """While the file `hold` exists no step is made, and with the file `fail` a step raises.
+
+    While the file `slow` exists no text is tokenised, and the log says so.
+    """
 
     def __init__(self, folder, model, *flags, environment=None):
         from tests.processes import Process
 
         folder.mkdir(exist_ok=True)
-        self.hold, self.fail = folder / "hold", folder / "fail"
+        self.hold, self.fail, self.slow = folder / "hold", folder / "fail", folder / "slow"
         command = ["-m", "tests.frontends.servers", "serve", "--model", model, "--port", 0]
         environment = {"HINDRANCES": str(folder), "JAXBATCH_API_KEY": KEY} | (environment or {})
         self.process = Process(
@@ -89,9 +92,10 @@ class Server:
 
 if __name__ == "__main__":
     from jaxbatch.engine.loop import StepLoop
+    from jaxbatch.engine.text import Tokenizer
     from jaxbatch.frontends.cli import main
 
-    folder, step = Path(os.environ["HINDRANCES"]), StepLoop._step
+    folder, step, encode = Path(os.environ["HINDRANCES"]), StepLoop._step, Tokenizer.encode
 
     def hindered_step(loop):
         while (folder / "hold").exists():
@@ -100,5 +104,11 @@ if __name__ == "__main__":
             raise RuntimeError("the device is gone")
         return step(loop)
 
-    StepLoop._step = hindered_step
+    def hindered_encode(*arguments, **options):
+        while (folder / "slow").exists():
+            print("tokenising")
+            time.sleep(0.1)
+        return encode(*arguments, **options)
+
+    StepLoop._step, Tokenizer.encode = hindered_step, hindered_encode
     main()

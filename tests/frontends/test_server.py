@@ -196,6 +196,17 @@ def test_tool_calls_and_reasoning_arrive_whole_and_streamed_and_can_be_sent_back
         assert again.choices[0].message.tool_calls[0].id != call.id
 
 
+def test_others_are_answered_while_a_prompt_is_tokenised(server):
+    server.slow.touch()
+    try:
+        waiting = server.send("/v1/completions", {"prompt": "a", "max_tokens": 1})
+        server.process.wait_for("tokenising")
+        assert server.fetch("/v1/completions", {"prompt": [5], "max_tokens": 1})[0] == 200
+    finally:
+        server.slow.unlink()
+    assert waiting.getresponse().status == 200
+
+
 def test_the_client_raises_its_own_errors(client):
     with pytest.raises(openai.BadRequestError, match="temperature=-1"):
         client.chat.completions.create(**ASK | {"temperature": -1}, stream=True)

@@ -11,6 +11,9 @@ from contextlib import closing
 import openai
 import pytest
 
+from jaxbatch import InputError
+from jaxbatch.frontends.server.command import _reserve
+from jaxbatch.frontends.server.options import ServerOptions
 from scripts.spawn import environments
 from tests.frontends.servers import KEY, NAME, Server, eventually
 from tests.helpers import greedy, run, tokens_of
@@ -226,3 +229,8 @@ def test_mistakes_in_starting_are_reported_before_the_model_loads(server):
     assert "port=70000" in refusal("--port", 70000)
     assert "API key is empty" in refusal("--api-key", "")
     assert "extra 'server'" in refusal(prelude="import sys; sys.modules['fastapi'] = None")
+
+
+def test_a_port_is_taken_even_while_its_server_still_loads():
+    with _reserve(ServerOptions(port=0)) as loading, pytest.raises(InputError, match="in use"):
+        _reserve(ServerOptions(port=loading.getsockname()[1]))

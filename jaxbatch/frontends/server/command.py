@@ -58,11 +58,11 @@ def _reserve(options: ServerOptions) -> socket.socket:
     family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     port = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
-        # Reuse passes over an earlier run's closed connections. Left on, it would let a second
-        # server bind too, for as long as this one does not listen.
-        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        port.bind((options.host, options.port))
-        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        try:  # at first without reuse, which would let a second server bind while this one loads
+            port.bind((options.host, options.port))
+        except OSError:  # an earlier run's closed connections may still hold the port
+            port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            port.bind((options.host, options.port))
     except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
         port.close()
         raise InputError(

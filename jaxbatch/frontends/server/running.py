@@ -10,6 +10,7 @@ import sys
 
 import uvicorn
 
+from jaxbatch.errors import InputError
 from jaxbatch.frontends.openai.translation import Translator
 from jaxbatch.frontends.server.app import make_app
 from jaxbatch.frontends.server.monitor import Monitor
@@ -51,8 +52,13 @@ def run(
     # uvicorn raises the signal again when it has drained, which must not end the process.
     handlers = {n: signal.signal(n, server.handle_exit) for n in (signal.SIGINT, signal.SIGTERM)}
     port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # connections inherit it
-    port.listen(config.backlog)
     host, number = port.getsockname()[:2]
+    try:
+        port.listen(config.backlog)
+    except OSError as error:
+        raise InputError(
+            f"cannot listen on {host}:{number} ({error}): give another --port"
+        ) from None
     if key is None and not ipaddress.ip_address(host).is_loopback:
         print(f"warning: without --api-key, all who reach {host} may use it", file=sys.stderr)
     print(f"listening on http://{f'[{host}]' if ':' in host else host}:{number}", flush=True)
