@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxbatch.errors import InputError
-from jaxbatch.frontends.batch.rows import Row, read_rows
+from jaxbatch.frontends.batch.rows import Row, plain_number, read_rows
 
 CustomId = str | int | float
 
@@ -88,4 +88,6 @@ def _custom_id(row: Row, number: int) -> CustomId | None:
             json.dumps(given, ensure_ascii=False, allow_nan=False).encode()
         except ValueError:
             return None
-    return given if type(given) in (str, int, float) else None
+    if isinstance(given, float):
+        return plain_number(given)
+    return given if type(given) in (str, int) else None

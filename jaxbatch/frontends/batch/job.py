@@ -82,22 +82,22 @@ class Job:
         failure = None
         for row in ended:
             try:
-                results = [handle.result() for handle in row.handles]
-                if any(o.finish_reason == "abort" for result in results for o in result.outputs):
-                    raise EngineError("the engine is closed")
+                results = _results(row)
+                body = row.call.response(results)
             except EngineError as error:
                 failure = error
-                continue
-            self._write(row, results)
-            progress.count(results)
+            except Exception as error:  # such as a grammar that reaches its limits
+                self._output.add_error(row.entry, error)
+            else:
+                self._output.add_result(row.entry, body)
+                progress.count(results)
         if failure:
             raise failure
         return bool(ended)
 
-    def _write(self, row: OpenRow, results: list[RequestOutput]) -> None:
-        try:
-            body = row.call.response(results)
-        except Exception as error:
-            self._output.add_error(row.entry, error)
-        else:
-            self._output.add_result(row.entry, body)
+
+def _results(row: OpenRow) -> list[RequestOutput]:
+    results = [handle.result() for handle in row.handles]
+    if any(sample.finish_reason == "abort" for result in results for sample in result.outputs):
+        raise EngineError("the engine is closed")
+    return results

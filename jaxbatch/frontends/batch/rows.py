@@ -19,7 +19,7 @@ _CHUNK = 2**16
 
 # Stands for bytes that are not text, which then spoil only their row. No codec yields it.
 _UNDECODABLE = "\udcff"
-codecs.register_error("jaxbatch.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("jaxbatch.mark", lambda error: (_UNDECODABLE, error.end))
 
 # Not where a list is only the first of several lines.
 _ARRAY = re.compile(r"\s*\[(?!.*\][ \t]*\n\s*[{\[])")
@@ -59,7 +59,8 @@ def _lines(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
             while (rest := text.readline(_CHUNK)) and not rest.endswith("\n"):
                 pass
             yield number, line
-        elif line := line.removeprefix("\ufeff").rstrip():  # files joined by cat keep their marks
+        # Files that cat has joined keep their marks, and lines cut from an array their commas.
+        elif line := line.removeprefix("\ufeff").rstrip().removesuffix(","):
             yield number, line
 
 
@@ -107,8 +108,7 @@ def _parse(line: int, text: str) -> Row:
         if not isinstance(value, dict):
             raise ValueError(f"a row must be a JSON object, not {value!r:.60}")
         fields = value
-        plain = json.dumps(value, ensure_ascii=False, allow_nan=False, sort_keys=True)
-        return Row(line, plain.encode(), fields)
+        return Row(line, _content(text), fields)
     except json.JSONDecodeError as error:
         problem = (
             f"the row is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
@@ -122,6 +122,16 @@ def _parse(line: int, text: str) -> Row:
     if _UNDECODABLE in text:
         problem = "the row holds bytes that are not valid text: save the file as UTF-8"
     return Row(line, re.sub(r"\s+", "", text).encode(errors="replace"), fields, problem)
+
+
+def _content(text: str) -> bytes:
+    value = json.loads(text, parse_float=lambda digits: plain_number(float(digits)))
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, sort_keys=True).encode()
+
+
+def plain_number(number: float) -> int | float:
+    """Some tools write 1 as 1.0, and others the reverse."""
+    return int(number) if number.is_integer() else number
 
 
 def _too_deep(value: Any) -> bool:
