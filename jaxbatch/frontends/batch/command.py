@@ -60,7 +60,8 @@ def batch(
                 output = stack.enter_context(open_output(output_file, source, identity))
         llm = stack.enter_context(LLM(**options))
         if not leads:
-            return  # closing the engine computes for process 0 until that closes too
+            with _caught_signals():  # process 0 gets them too, and stops the job
+                return stack.close()  # the engine computes on until process 0 closes its own
         calls = Calls(Translator(llm, checked.model, **chosen), checked.seed, defaults)
         try:
             output.begin(identify_model(llm, checked))

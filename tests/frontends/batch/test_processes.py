@@ -119,6 +119,8 @@ def test_of_two_processes_only_the_first_touches_the_files(
     first, second = environments(2, 1)
     unseen = tmp_path / "nowhere", tmp_path / "unwritten"
     processes = [job(first, **SPREAD), start(command(model, *unseen, **SPREAD), second)]
+    wait_for_rows(processes[0], output, COUNT - 11)
+    processes[1].popen.terminate()  # only process 0 acts on a first signal
     assert [status(process) for process in processes] == [0, 0]
     assert (lines_of(output), unseen[1].exists()) == (undisturbed, False)
 
