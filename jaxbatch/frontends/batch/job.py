@@ -17,7 +17,7 @@ from jaxbatch.llm import LLM
 from jaxbatch.outputs import RequestOutput
 
 # Looking is cheaper than being woken for every token, and the waiting requests cover the delay.
-_POLL_SECONDS = 0.01
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.05
 _LEAST_WINDOW = 64
 
 
@@ -40,13 +40,16 @@ class Job:
 
     def run(self, stopped: Callable[[], object] = lambda: False) -> None:
         """Until every row is written, or `stopped` says so. Open rows are left for the next run."""
-        output = self._output
+        output, pause = self._output, _SHORTEST_PAUSE
         with closing(Progress(self._llm, output)) as progress, closing(self._entries):
             try:
                 while output.num_rows < output.total and not stopped():
                     started = self._fill()
-                    if not (self._collect(progress) or started):
-                        time.sleep(_POLL_SECONDS)
+                    if self._collect(progress) or started:
+                        pause = _SHORTEST_PAUSE
+                    else:
+                        time.sleep(pause)
+                        pause = min(2 * pause, _LONGEST_PAUSE)
                     output.sync(every=SYNC_SECONDS)
                     progress.show()
             except (EngineError, InputError):
