@@ -36,6 +36,7 @@ class Engine:
             except LinkError as error:
                 raise EngineError(str(error)) from error
             on_failure.pop_all()
+        self.source, self.fingerprint = settled.source, settled.fingerprint
         self.loop, self.custody = loaded.loop, Custody(config, settled.source, *loaded)
         self._seed = config.seed
         self._num_submitted = 0
