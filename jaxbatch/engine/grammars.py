@@ -88,7 +88,7 @@ class _Spellings:
         self.tokens = [read.decode_bytes([token]) for token in range(len(tokenizer.inner))]
 
     def __call__(self, text: bytes) -> list[int]:
-        tokens = []
+        tokens: list[int] = []
         for token in self._read.tokenize_bytes(text):
             special = token in self._special
             tokens += (

@@ -55,7 +55,7 @@ class StepLoop:
 
     def submit(self, channels: list[Channel]) -> None:
         with self._lock:
-            self._check_open()
+            self.check_open()
             arrivals = {channel.transcript.request.id: channel for channel in channels}
             if self._held is not None:
                 return self._held.update(arrivals)
@@ -98,10 +98,10 @@ class StepLoop:
 
         def run() -> None:
             with self._runtime_lock:
-                self._check_open()
+                self.check_open()
                 action()
 
-        self._check_open()
+        self.check_open()
         with ThreadPoolExecutor(1) as worker:
             try:
                 worker.submit(run).result()
@@ -127,7 +127,7 @@ class StepLoop:
 
     def agree(self, state: str) -> None:
         """In a cluster: waits for every process to call this, and raises if their states differ."""
-        self._check_open()
+        self.check_open()
 
     def in_own_thread(self) -> bool:
         return self._thread is threading.current_thread()
@@ -173,7 +173,7 @@ class StepLoop:
     def _open_channels(self) -> ChainMap[int, Channel]:
         return ChainMap(self._channels, self._arrivals, self._held or {})
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._refusal:
             raise EngineError(self._refusal)
 

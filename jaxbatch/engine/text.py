@@ -66,7 +66,6 @@ class Tokenizer:
 
         # While the template runs, a special token's spelling in a message hides behind its id.
         mark = str(10**18 + secrets.randbelow(10**18))  # digits survive a change of case
-        hidden = re.compile(rf"{mark}(\d+);")
 
         def hide(value: Any) -> Any:
             if isinstance(value, str):
@@ -76,7 +75,7 @@ class Tokenizer:
             return [hide(item) for item in value] if isinstance(value, list | tuple) else value
 
         def reveal(text: str) -> str:
-            return hidden.sub(lambda m: self.spelling(int(m[1])) or "", text)
+            return re.sub(rf"{mark}(\d+);", lambda m: self.spelling(int(m[1])) or "", text)
 
         conversation = hide([_plain_message(message) for message in messages])
         options |= {name: hide(options[name]) for name in ("tools", "documents") if name in options}

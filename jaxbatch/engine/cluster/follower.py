@@ -38,7 +38,7 @@ class Follower:
     def open_together(self, fingerprint: str, open_channels: OpenChannels) -> list[Channel]:
         call = Future[list[Channel]]()
         with self._changed:
-            self._check_open()
+            self.check_open()
             self._calls.append((open_channels, call))
             self._leader.post("call", fingerprint)
             self._refuse_calls()
@@ -61,7 +61,7 @@ class Follower:
 
     def submit(self, channels: list[Channel]) -> None:
         with self._changed:
-            self._check_open()
+            self.check_open()
             for channel in channels:
                 if (request := channel.transcript.request).id < 0:  # else process 0 has it too
                     self._channels[request.id] = channel
@@ -77,7 +77,7 @@ class Follower:
         """Waits for the one that process 0 leads."""
         with self._changed:
             self._changed.wait_for(lambda: self._warmups or self._refusal or self._leader_closing)
-            self._check_open()
+            self.check_open()
             self._warmups = max(self._warmups - 1, 0)
 
     def in_own_thread(self) -> bool:
@@ -107,7 +107,7 @@ class Follower:
 
     fail = abandon
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._refusal:
             raise EngineError(self._refusal)
 

@@ -80,12 +80,12 @@ class Leader(StepLoop):
 
     def _meet(self, fingerprint: str, explain: Callable[[int, str | None], str]) -> None:
         """Waits for the others' calls, and refuses them unless they are the same."""
-        self._check_open()
+        self.check_open()
         theirs = {peer.index: calls.get() for peer, calls in self._calls.items()}
         for peer, calls in self._calls.items():
             if theirs[peer.index] is None:
                 calls.put(None)
-        self._check_open()
+        self.check_open()
         if gone := [index for index, other in theirs.items() if other is None]:
             self._tell("refused", False, reason := f"process {gone[0]} has closed its engine")
             raise EngineError(f"{reason}, but every process must make this call")

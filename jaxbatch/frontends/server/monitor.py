@@ -55,7 +55,7 @@ class Monitor:
             self._progress, self._progress_time = progress, time.monotonic()
 
     def check_health(self) -> None:
-        self._llm._engine.loop._check_open()
+        self._llm._engine.loop.check_open()
         self.observe()
         if (seconds := time.monotonic() - self._progress_time) > self._stall_timeout:
             raise EngineError(
