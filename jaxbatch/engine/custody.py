@@ -1,8 +1,8 @@
 """Changes what the devices hold, between requests: new weights, sleep and waking."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -47,16 +47,13 @@ class Custody:
 
     def update_weights(self, given: Any) -> None:
         opening = partial(NewWeights.of, given, self._source, self._config)
-        with self._lock:
+        with self._holding():
             new = self._together("update_weights", opening, NewWeights.outline)
+            self._loop.drain()
             try:
-                self._loop.hold()
                 self._loop.exclusively(partial(self._replace, new))
             except LinkError as error:
                 raise EngineError(f"the weights are unchanged: {error}") from error
-            finally:
-                if not self._asleep:
-                    self._loop.release()
 
     def sleep(self, level: Any) -> None:
         def check() -> None:
@@ -72,14 +69,10 @@ class Custody:
             for sleeper in self._sleepers:
                 sleeper.sleep(weights_too=level == 2)
 
-        with self._lock:
+        with self._holding():
             self._together(f"sleep(level={level!r})", check)
-            try:
-                self._loop.hold()
-                self._loop.exclusively(free)
-            finally:
-                if not self._asleep:
-                    self._loop.release()
+            self._loop.drain()
+            self._loop.exclusively(free)
 
     def wake_up(self) -> None:
         def allocate() -> None:
@@ -96,22 +89,50 @@ class Custody:
             if self._asleep:
                 self._loop.exclusively(wake)
 
+    @contextmanager
+    def _holding(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                self._loop.hold()
+                yield
+            finally:
+                if not self._asleep:
+                    self._loop.release()
+
     def _replace(self, new: NewWeights) -> None:
         linked = bool(self._config.workers or self._config.prefill_workers)
         self._loop.agree("all requests have ended")
         self._together("reading weights", partial(new.inspect, linked), "checksum {}".format)
         self._loop.forget_pages()
-        with ExitStack() as stack:
+        stack = ExitStack()
+        try:
             commits = self._together(
                 "loading weights", lambda: [stack.enter_context(r(new)) for r in self._replacers]
             )
+            self._together("switching weights", partial(self._switch, commits))
+        finally:
+            # If the pools do not fit again, the engine is left asleep, and `wake_up` can try later.
             try:
-                for commit in commits:
-                    commit()
+                self._together("taking back the pools", stack.close)
+            except Exception:
+                self._asleep = True
+                raise
+
+    def _switch(self, commits: list[Callable[[], None]]) -> None:
+        lost = []
+        for commit in commits:
+            try:
+                commit()
+            except LinkError as error:
+                lost.append(str(error))
             except Exception as failure:  # some weights are new and some old
                 self._loop.fail(failure)
                 raise
-        self._loop.agree("the weights are replaced")
+        if lost:
+            raise EngineError(
+                "the weights are replaced, but not every worker has confirmed it "
+                f"({'; '.join(lost)}): call update_weights again"
+            )
 
     def _together[T](
         self, phase: str, action: Callable[[], T], outcome: Callable[[T], str] | None = None

@@ -109,7 +109,12 @@ class StepLoop:
                 hurry()
 
     def hold(self) -> None:
-        """Waits for the open requests to end. Later ones wait for `release`."""
+        """Later requests wait for `release`."""
+        with self._lock:
+            self._held = self._held or {}
+
+    def drain(self) -> None:
+        """Holds later requests, and waits for the others to end."""
         with self._lock:
             self._held, thread = self._held or {}, self._thread
         while thread and thread is self._thread:  # after a failure it may never end

@@ -58,6 +58,9 @@ class ArrayWeights(Weights):
             if isinstance(array, jax.Array) and not array.is_fully_addressable:
                 self.arrays[name] = np.asarray(_whole(array))
 
+    def drop_copies(self) -> None:
+        self._latest = None
+
     def _fetch(self, name: str) -> jax.Array:
         if self._latest is None or self._latest[0] != name:
             self._latest = name, jax.device_put(_whole(self.arrays[name]), self.home)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbatch.errors import InputError
 from jaxbatch.models.weights import FP8, Tensor, Weights
 from jaxbatch.runtime.arrays import ArrayWeights
 from jaxbatch.runtime.mesh import Mesh, Place
@@ -54,12 +55,21 @@ class Loader:
             self.weights,
             [jnp.dtype(_fixed_type(leaf) or self.dtype) for leaf in leaves],
         )
-        if isinstance(weights, ArrayWeights):
-            weights.home, load, exact = self.mesh.device, self._from_device, weights.fit_bfloat16
-        else:
-            load = self._from_host
+        if not isinstance(weights, ArrayWeights):
             exact = all(t in (w, self._held_type(x)) for x, t, w in zip(leaves, types, wide))
-        return list(map(load, leaves, types if exact else wide))
+            return list(map(self._finite_from_host, leaves, types if exact else wide))
+        weights.home = self.mesh.device
+        try:
+            return list(map(self._from_device, leaves, types if weights.fit_bfloat16 else wide))
+        finally:
+            weights.drop_copies()
+
+    def _finite_from_host(self, leaf: Leaf, dtype: np.dtype) -> jax.Array:
+        array = self._from_host(leaf, dtype)
+        if not all(map(_all_finite, self.mesh.blocks(array).values())):
+            also = ", or that tensor of another layer," * (len(tensors_of(leaf)) > 1)
+            raise InputError(f"{tensors_of(leaf)[0].name}{also} holds NaN or infinity")
+        return array
 
     def _from_host(self, leaf: Leaf, dtype: np.dtype) -> jax.Array:
         read = partial(self._read, leaf, dtype)
@@ -109,6 +119,11 @@ class Loader:
         narrow = all(self.weights.dtype(tensor) == jnp.bfloat16 for tensor in tensors_of(leaf))
         on_cpu = self.mesh.device.platform == "cpu"
         return np.dtype(jnp.bfloat16 if narrow and on_cpu else self.dtype)
+
+
+@jax.jit
+def _all_finite(block: jax.Array) -> jax.Array:
+    return jnp.isfinite(block).all()
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4))

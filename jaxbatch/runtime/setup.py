@@ -27,6 +27,7 @@ from jaxbatch.runtime.sampler import SCORE_ROWS
 from jaxbatch.runtime.seated import SlotShape
 from jaxbatch.runtime.stage import Stages
 
+WEIGHTS_HASH = "the weights' hash"  # in a fingerprint
 _MOST_SNAPSHOTS = 16  # each takes as much memory as a seat
 
 
@@ -150,7 +151,7 @@ class Setup:
     def fingerprint(self) -> dict[str, Any]:
         """What must be equal on hosts that work together, as JSON."""
         weights = corner_hash(self.model, self.loader.weights)
-        return self.source.fingerprint() | {"the weights' hash": weights, "dtype": self.dtype.name}
+        return self.source.fingerprint() | {WEIGHTS_HASH: weights, "dtype": self.dtype.name}
 
 
 def open_model(config: EngineConfig) -> ModelSource:

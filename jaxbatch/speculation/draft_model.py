@@ -54,11 +54,11 @@ class DraftModel(Drafter):
     def sleep(self, weights_too: bool) -> None:
         for copy in self._copies:
             copy.forward.sleep(weights_too)
-            copy.pages.clear()
 
     def wake_up(self) -> None:
         for copy in self._copies:
             copy.forward.wake_up()
+            copy.pages.clear()
 
     def close(self) -> None:
         for copy in self._copies:

@@ -121,7 +121,8 @@ def updated(options):
         report["different"] = error_of(lambda: llm.update_weights(tensors | own))
         report["one refuses"] = error_of(lambda: llm.update_weights({} if me else tensors))
         handle = llm.submit(ids(PROMPTS[1]), greedy(8))
-        llm.update_weights(jax.tree.map(spread, tensors))
+        with jax.set_mesh(grid):
+            llm.update_weights(jax.tree.map(spread, tensors))
         report["old"] = tokens_of([handle.result(0)])
         awake = sum(array.nbytes for array in jax.live_arrays())
         llm.sleep(level=2)

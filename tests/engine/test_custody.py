@@ -13,6 +13,7 @@ from jaxbatch import LLM, EngineError, InputError, load_model
 from jaxbatch.engine.links import updates
 from jaxbatch.engine.loop import StepLoop
 from jaxbatch.runtime import prediction, sampler, setup
+from jaxbatch.runtime.state import DeviceState
 from tests import tiny_models
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import greedy, ids, mesh, run
@@ -189,12 +190,31 @@ def test_refused_weights_change_nothing(make_deep, tiny_folder, trained, old, tm
         (tensors | {last: np.ones(64, int)}, "int64"),
         (tensors | {last: [1.0] * 64}, "to a list"),
         (tensors | {last: deleted}, "deleted"),
-        (tensors | {last: np.full(64, np.nan)}, "NaN"),
+        (diverged := tensors | {last: np.full(64, np.nan, np.float32)}, "NaN"),
     ]:
         with pytest.raises(InputError, match=reason):
             llm.update_weights(weights)
     assert_same(answers(llm), old)
     assert llm.stats()["prefix_hit_tokens"] > 0
+    with pytest.raises(InputError, match=f"{last} holds NaN"):
+        llm.update_weights(tiny_models.write_checkpoint(tmp_path / "diverged", config, diverged))
+    assert_same(answers(llm), old)
+
+
+def test_if_the_pool_does_not_fit_again_the_engine_sleeps_until_it_does(
+    make_deep, trained, new, monkeypatch
+):
+    def exhausted(state):
+        raise MemoryError
+
+    llm = make_deep()
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(DeviceState, "allocate", exhausted)
+        llm.update_weights(trained)
+    with pytest.raises(InputError, match="wake_up"):
+        answers(llm)
+    llm.wake_up()
+    assert_same(answers(llm), new)
 
 
 def test_a_tied_table_may_be_given_twice_if_it_is_the_same(make_llm, tiny_folder):
@@ -299,7 +319,7 @@ def test_a_worker_that_restarts_without_the_update_is_not_used(make_deep, worker
     with make_deep(workers=[victim.address], worker_timeout=15) as llm:
         llm.update_weights(trained)
         victim.kill()
-        workers.start(listen=victim.address)
+        workers.start(listen=victim.address, model=trained)  # as if its files were saved over
         with pytest.raises(EngineError, match="call update_weights again"):
             answers(llm)
         llm.update_weights(trained)

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from jaxbatch.engine.cluster.mirror import Mirror
@@ -48,10 +48,15 @@ class Follower:
         self.open_together(state, lambda first: [])
 
     def exclusively(self, action: Callable[[], None]) -> None:
-        action()
+        """In a thread, as on process 0: out of reach of Ctrl-C, and of the caller's JAX mesh."""
+        with ThreadPoolExecutor(1) as worker:
+            worker.submit(action).result()
 
     def hold(self) -> None:
-        """Process 0 has the requests and the pages, so this and the next two are its work."""
+        """Process 0 has the requests and the pages, so this and the next three are its work."""
+
+    def drain(self) -> None:
+        pass
 
     def release(self) -> None:
         pass

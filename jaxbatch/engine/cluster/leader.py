@@ -78,6 +78,9 @@ class Leader(StepLoop):
         )
         self._tell("agreed", 0)
 
+    def hold(self) -> None:
+        """Not before `drain`: another process may wait for a request before it makes the call."""
+
     def _meet(self, fingerprint: str, explain: Callable[[int, str | None], str]) -> None:
         """Waits for the others' calls, and refuses them unless they are the same."""
         self.check_open()

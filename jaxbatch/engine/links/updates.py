@@ -15,7 +15,7 @@ If the link ends before `commit`, the worker keeps the old weights.
 
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 import jax
 import numpy as np
@@ -49,10 +49,15 @@ def replacing(hosts: Rejoining, new: NewWeights) -> Iterator[Callable[[], None]]
 
         def commit() -> None:
             roster.version = version  # a worker that is lost now cannot rejoin without it
+            lost = []
             for remote in remotes:
-                with suppress(LinkError, EngineError):
+                try:
                     remote.send("commit")
                     remote.expect("committed")
+                except (LinkError, EngineError) as error:
+                    lost.append(str(error))
+            if lost:
+                raise LinkError("; ".join(lost))
 
         yield commit
 

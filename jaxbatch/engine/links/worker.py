@@ -17,7 +17,7 @@ from jaxbatch.engine.links.remote import VERSION
 from jaxbatch.engine.links.updates import receive_weights
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.runtime.runtime import Runtime
-from jaxbatch.runtime.setup import Setup, open_model
+from jaxbatch.runtime.setup import WEIGHTS_HASH, Setup, open_model
 from jaxbatch.transport.frames import Message
 from jaxbatch.transport.link import Link, LinkError, Listener
 
@@ -167,8 +167,12 @@ class Worker:
         theirs = {name: terms["fingerprint"].get(name) for name in shape}
         refuse_differences(theirs, shape, "the engine", "the worker")
         setup = Setup.of(config, terms["layers"] and (lambda _: range(*terms["layers"])))
-        refuse_differences(terms["fingerprint"], setup.fingerprint(), "the engine", "the worker")
-        link.send(Message("accepted", {"num_pages": setup.capacity.num_pages, "weights": None}))
+        own = setup.fingerprint()
+        if terms["weights"]:  # they will be replaced, and a trainer may have saved over the files
+            own[WEIGHTS_HASH], self._version = terms["fingerprint"][WEIGHTS_HASH], "unchecked"
+        refuse_differences(terms["fingerprint"], own, "the engine", "the worker")
+        held = {"num_pages": setup.capacity.num_pages, "weights": self._version}
+        link.send(Message("accepted", held))
         self._runtime = Runtime(replace(setup, moves_pages=terms["moves_pages"]), config)
         self._loaded_for = wanted, config.num_pages
         return self._runtime
