@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxbatch import LLM, EngineError, InputError, load_model
 from jaxbatch.engine.links import updates
+from jaxbatch.engine.links.remote import Remote
 from jaxbatch.engine.loop import StepLoop
 from jaxbatch.runtime import prediction, sampler, setup
 from jaxbatch.runtime.state import DeviceState
@@ -310,6 +311,22 @@ def test_an_update_reaches_every_worker_or_none(
             llm.update_weights(trained)
         workers.start(listen=victim.address)
         assert_same(answers(llm), old)
+        llm.update_weights(trained)
+        assert_same(answers(llm), new)
+
+
+def test_a_worker_that_misses_the_switch_is_reported(make_deep, pair, trained, new, monkeypatch):
+    send = Remote.send
+
+    def cut_and_send(remote, kind, **fields):
+        if kind == "commit" and remote.address == pair[1]:
+            remote.link.close(0)
+        send(remote, kind, **fields)
+
+    with make_deep(workers=pair) as llm:
+        with monkeypatch.context() as patch, pytest.raises(EngineError, match="not every worker"):
+            patch.setattr(Remote, "send", cut_and_send)
+            llm.update_weights(trained)
         llm.update_weights(trained)
         assert_same(answers(llm), new)
 

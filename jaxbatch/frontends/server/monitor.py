@@ -71,7 +71,7 @@ class Monitor:
         """Whether all requests have ended by then. It blocks."""
         deadline = time.monotonic() + seconds
         for handle in self._handles:
-            with suppress(TimeoutError, EngineError):
+            with suppress(TimeoutError, EngineError, InputError):
                 handle.result(max(deadline - time.monotonic(), 0))
         return not self.num_open
 
