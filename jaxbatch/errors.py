@@ -7,3 +7,8 @@ class InputError(ValueError):
 
 class EngineError(RuntimeError):
     """The engine is closed, or a step failed and it can serve no more requests."""
+
+
+def reported(by_input: bool, reason: str) -> Exception:
+    """An error that another process has sent."""
+    return (InputError if by_input else EngineError)(reason)

@@ -51,10 +51,8 @@ class Loader:
 
     def reload(self, leaves: list[Leaf], types: list[np.dtype]) -> list[jax.Array]:
         """In the `types` that the programs take, unless narrow ones would round the weights."""
-        weights, wide = (
-            self.weights,
-            [jnp.dtype(_fixed_type(leaf) or self.dtype) for leaf in leaves],
-        )
+        weights = self.weights
+        wide = [jnp.dtype(_fixed_type(leaf) or self.dtype) for leaf in leaves]
         if not isinstance(weights, ArrayWeights):
             exact = all(t in (w, self._held_type(x)) for x, t, w in zip(leaves, types, wide))
             return list(map(self._finite_from_host, leaves, types if exact else wide))

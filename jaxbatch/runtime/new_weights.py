@@ -1,7 +1,7 @@
 """Opens what a caller gives to `update_weights`, and checks it against the engine's model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +67,7 @@ class NewWeights:
             self.weights.move_to_host()
         return checksum
 
-    def on_host(self, names: list[str]) -> Any:
+    def on_host(self, names: list[str]) -> Iterator[tuple[str, np.ndarray]]:
         """Yields these tensors whole, with their names, in the model's layout."""
         tensors = {tensor.name: tensor for tensor in jax.tree.leaves(self.model)}
         for name in names:

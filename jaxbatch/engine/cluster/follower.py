@@ -11,7 +11,7 @@ from jaxbatch.engine.cluster.processes import Cluster
 from jaxbatch.engine.handle import Channel, OpenChannels
 from jaxbatch.engine.shutdown import close_at_exit
 from jaxbatch.engine.wire import read_result, write_request
-from jaxbatch.errors import EngineError, InputError
+from jaxbatch.errors import EngineError, reported
 
 
 class Follower:
@@ -145,14 +145,14 @@ class Follower:
                 self._channels[request_id].abort()
             case ["end", request_id, stats, reason]:
                 self._stats = stats
-                self._channels.pop(request_id).close(reason and _error(*reason))
+                self._channels.pop(request_id).close(reason and reported(*reason))
             case ["agreed", first]:
                 open_channels, call = self._calls.popleft()
                 channels = open_channels(first)
                 self._channels |= {channel.transcript.request.id: channel for channel in channels}
                 call.set_result(channels)
             case ["refused", by_input, reason] if self._calls:
-                self._calls.popleft()[1].set_exception(_error(by_input, reason))
+                self._calls.popleft()[1].set_exception(reported(by_input, reason))
             case ["warmed", stats]:
                 self._stats, self._warmups = stats, self._warmups + 1
                 self._changed.notify_all()
@@ -180,7 +180,3 @@ class Follower:
             self._ended = True
             self._refuse_calls()
             self._changed.notify_all()
-
-
-def _error(by_input: bool, reason: str) -> Exception:
-    return (InputError if by_input else EngineError)(reason)

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -133,12 +133,10 @@ class Chain:
         except LinkError as error:
             raise EngineError(f"cannot warm up: {error}") from error
 
-    @contextmanager
-    def replacing(self, new: NewWeights) -> Iterator[Callable[[], None]]:
+    def replacing(self, new: NewWeights) -> AbstractContextManager[Callable[[], None]]:
         """The workers' weights."""
         self._end_counts()
-        with updates.replacing(self._hosts, new) as commit:
-            yield commit
+        return updates.replacing(self._hosts, new)
 
     def stats(self) -> dict[str, int]:
         stats = Counter(self._runtime.stats())

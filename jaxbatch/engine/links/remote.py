@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.errors import EngineError, InputError
+from jaxbatch.errors import EngineError, InputError, reported
 from jaxbatch.runtime.setup import Setup
 from jaxbatch.transport.frames import Message
 from jaxbatch.transport.link import Link, RefusedError, connect
@@ -41,8 +41,8 @@ class Remote:
 
     def receive(self) -> Message:
         if (message := self.link.receive()).kind == "error":
-            error = InputError if message.fields["by_input"] else EngineError
-            raise error(f"worker {self.address}: {message.fields['reason']}")
+            reason = f"worker {self.address}: {message.fields['reason']}"
+            raise reported(message.fields["by_input"], reason)
         return message
 
     def expect(self, kind: str) -> dict[str, Any]:

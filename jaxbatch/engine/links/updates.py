@@ -4,7 +4,7 @@
     hello, configure, as ever
     update                        ->
                                   <-   wanted {names}
-    tensor {name, shape}, ...     ->
+    tensor {name}, in pieces      ->
     load                          ->
                                   <-   loaded, beside the old weights
     commit                        ->
