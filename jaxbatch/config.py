@@ -139,10 +139,10 @@ class EngineConfig(Options):
     """Report the model's own distribution, or the one that was really sampled from."""
     max_logprobs: Integer = Field(default=20, ge=1)
     """The largest logprobs or prompt_logprobs that a request may ask for."""
-    attention_backend: Literal["auto", "xla", "hopper"] = "auto"
-    """auto: the Hopper kernel where it applies and passes a start-up check, else XLA."""
+    attention_backend: Literal["auto", "xla", "portable", "hopper"] = "auto"
+    """auto: the GPU kernel's best form where it applies and passes a start-up check, else XLA."""
     unroll_layers: bool | None = None
-    """Compile each layer apart instead of one loop. Default: only with the Hopper kernel."""
+    """Compile each layer apart instead of one loop. Default: on a GPU."""
     compilation_cache: bool = True
     """Turn on JAX's persistent compilation cache."""
     num_host_pages: Integer = Field(default=0, ge=0)

@@ -4,11 +4,10 @@ A micro-batch is a flat run of new tokens, sequence after sequence, then padding
 values are already in the pages. A token's *offset* is its index among its sequence's cached tokens.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 MAX_TREE_TOKENS = 32
@@ -34,32 +33,55 @@ class BatchBounds(NamedTuple):
     seated: bool = False  # their sequences have slots, and the page table is on the device
 
 
-class PagedAttention(Protocol):
-    """An implementation that cannot loop to a data-dependent bound is compiled for a few sizes of
-    `work`. The others have the one size 0."""
+class AttentionSpec(NamedTuple):
+    """What is static about a layer's attention."""
 
+    heads: int
+    kv_heads: int
+    dim: int
+    window: int | None = None  # a token sees this many tokens, itself included
+    scale: float | None = None  # of the scores; None: 1 / sqrt(dim)
+    soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a KV head."""
+        return self.heads // self.kv_heads
+
+    def of_shard(self, num_shards: int) -> "AttentionSpec":
+        kv_heads = max(self.kv_heads // num_shards, 1)
+        return self._replace(heads=self.heads // num_shards, kv_heads=kv_heads)
+
+    def logits(self, scores: jax.Array, factor: float = 1.0) -> jax.Array:
+        """What the softmax takes, times `factor`, from the products of queries and keys."""
+        scale = self.dim**-0.5 if self.scale is None else self.scale
+        if self.soft_cap is None:
+            return scores * (scale * factor)
+        return jnp.tanh(scores * (scale / self.soft_cap)) * (self.soft_cap * factor)
+
+
+class LayerCache(NamedTuple):
+    """One layer's KV cache. Its type is the pools' own, which need not be the queries'."""
+
+    keys: jax.Array  # [pages, kv_heads, page_size, dim] of all layers
+    values: jax.Array  # [pages, kv_heads, page_size, dim]
+    first_page: jax.Array | int  # added to the page table: where this layer's pages begin
+
+
+class PagedAttention(Protocol):
     @property
     def name(self) -> str: ...
 
-    def work_sizes(self, bounds: BatchBounds) -> tuple[int, ...]:
-        """Every value that `work_size` can return."""
-        return (0,)
-
-    def work_size(
-        self, bounds: BatchBounds, query_lens: np.ndarray, context_lens: np.ndarray
-    ) -> int:
-        """The smallest size that covers this batch."""
-        return 0
+    def plan(self, batch: RaggedBatch, num_tokens: int, page_size: int, spec: AttentionSpec) -> Any:
+        """The work list. It is made once a step, and serves every layer that has this spec."""
 
     def __call__(
         self,
         queries: jax.Array,  # [tokens, heads, dim]
-        keys: jax.Array,  # [pages, kv_heads, page_size, dim]
-        values: jax.Array,  # [pages, kv_heads, page_size, dim]
-        batch: RaggedBatch,
-        first_page: jax.Array | int,  # added to the page table: where this layer's pages begin
-        window: int | None,  # a token sees this many tokens, itself included
-        work: int,
+        cache: LayerCache,
+        work: Any,  # from `plan`
+        spec: AttentionSpec,
+        sinks: jax.Array | None = None,  # [heads] a logit that joins each softmax, with no value
     ) -> jax.Array:  # [tokens, heads, dim], zero in padding rows
         ...
 
@@ -86,7 +108,7 @@ class Visibility(NamedTuple):
 
     first: jax.Array  # [tokens]
     last: jax.Array  # [tokens] its own offset
-    tree_mask: jax.Array | None  # [tokens]
+    tree_mask: jax.Array | None = None  # [tokens]
 
 
 def visibility(batch: RaggedBatch, num_tokens: int, window: int | None) -> Visibility:

@@ -4,7 +4,7 @@ The work is a packed list of items: one tile of queries against one block of its
 takes a fixed number of items a pass, so time follows the real lengths and memory is constant.
 """
 
-from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,9 +15,11 @@ from jax import lax
 
 from jaxbatch.kernels.attention import (
     MASKED,
-    BatchBounds,
+    AttentionSpec,
+    LayerCache,
     PagedAttention,
     RaggedBatch,
+    Tiles,
     Visibility,
     cut_tiles,
     is_visible,
@@ -39,82 +41,81 @@ class Tiling(NamedTuple):
         return cls(tile_tokens, block_pages, max(1, pass_keys // (block_pages * page_size)))
 
 
+class Loop(NamedTuple):
+    """The work of some of a batch's sequences."""
+
+    tiles: Tiles
+    tiling: Tiling
+    products: PageProducts
+
+
+class WorkList(NamedTuple):
+    page_table: jax.Array  # [sequences, pages]
+    seen: Visibility
+    loops: list[Loop]
+
+
+# Which sequences [sequences] a loop takes, and how.
+Share = tuple[jax.Array, Tiling, PageProducts]
+
+
 @dataclass(frozen=True)
 class XlaAttention(PagedAttention):
     """For CPUs: decodes, short and long chunks are tiled apart. Each loop ends with its work."""
 
     name = "xla"
 
+    def plan(
+        self, batch: RaggedBatch, num_tokens: int, page_size: int, spec: AttentionSpec
+    ) -> WorkList:
+        seen, loops = visibility(batch, num_tokens, spec.window), []
+        for included, tiling, products in self._shares(batch, num_tokens, page_size, spec.group):
+            block_keys = tiling.block_pages * page_size
+            tiles = cut_tiles(batch, seen, included, tiling.tile_tokens, block_keys)
+            loops.append(Loop(tiles, tiling, products))
+        return WorkList(batch.page_table, seen, loops)
+
     def __call__(
         self,
         queries: jax.Array,
-        keys: jax.Array,
-        values: jax.Array,
-        batch: RaggedBatch,
-        first_page: jax.Array | int,
-        window: int | None,
-        work: int,
+        cache: LayerCache,
+        work: WorkList,
+        spec: AttentionSpec,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
-        num_tokens, page_size = len(queries), keys.shape[2]
-        seen = visibility(batch, num_tokens, window)
-        operands = (queries, keys, values, batch, first_page, seen)
-        decode = Tiling.of(1, 64, min(64 * max(num_tokens, 2), 1024), page_size)
-        products = IN_PLACE if queries.shape[1] <= IN_PLACE_ROWS * keys.shape[1] else GATHERED
         out = jnp.zeros_like(queries)
-        out = _attend(*operands, batch.query_lens == 1, decode, products, out, None)
+        for loop in work.loops:
+            out = _attend(queries, cache, work, loop, spec, sinks, out)
+        return out
+
+    def _shares(
+        self, batch: RaggedBatch, num_tokens: int, page_size: int, group: int
+    ) -> Iterator[Share]:
+        decode = Tiling.of(1, 64, min(64 * max(num_tokens, 2), 1024), page_size)
+        yield batch.query_lens == 1, decode, IN_PLACE if group <= IN_PLACE_ROWS else GATHERED
         if num_tokens == 1:
-            return out
+            return
         chunks = batch.query_lens > 1
         if num_tokens >= 256:  # large tiles are faster, where there is enough to fill them
             long = (batch.query_lens >= 128) & (batch.context_lens >= 512)
-            out = _attend(*operands, long, Tiling.of(128, 256, 512, page_size), GATHERED, out, None)
+            yield long, Tiling.of(128, 256, 512, page_size), GATHERED
             chunks &= ~long
         prefill = Tiling.of(min(num_tokens, 32), 64, min(max(2 * num_tokens, 256), 1024), page_size)
-        return _attend(*operands, chunks, prefill, GATHERED, out, None)
+        yield chunks, prefill, GATHERED
 
 
 @dataclass(frozen=True)
-class StaticXlaAttention(PagedAttention):
-    """For GPUs, where a data-dependent loop waits on the host: `work` is the number of passes."""
+class GpuXlaAttention(XlaAttention):
+    """For what the GPU kernel cannot serve. Each pass waits for the host, so there is one loop,
+    of large passes."""
 
-    name = "xla"
-
-    def work_sizes(self, bounds: BatchBounds) -> tuple[int, ...]:
-        tiling = self._tiling(bounds.tokens, bounds.sequences, bounds.page_size)
-        tiles = bounds.sequences + (bounds.tokens - bounds.sequences) // tiling.tile_tokens
-        blocks = -(-bounds.max_context // (tiling.block_pages * bounds.page_size))
-        most = -(-tiles * blocks // tiling.pass_items)
-        return (*(4**power for power in range(most.bit_length()) if 4**power < most), most)
-
-    def work_size(
-        self, bounds: BatchBounds, query_lens: np.ndarray, context_lens: np.ndarray
-    ) -> int:
-        tiling = self._tiling(bounds.tokens, bounds.sequences, bounds.page_size)
-        tiles = -(-query_lens // tiling.tile_tokens)
-        blocks = -(-context_lens // (tiling.block_pages * bounds.page_size))
-        sizes = self.work_sizes(bounds)
-        return sizes[bisect_left(sizes, -(-int(tiles @ blocks) // tiling.pass_items))]
-
-    def __call__(
-        self,
-        queries: jax.Array,
-        keys: jax.Array,
-        values: jax.Array,
-        batch: RaggedBatch,
-        first_page: jax.Array | int,
-        window: int | None,
-        work: int,
-    ) -> jax.Array:
-        tiling = self._tiling(len(queries), len(batch.query_lens), keys.shape[2])
-        seen = visibility(batch, len(queries), window)
-        operands = (queries, keys, values, batch, first_page, seen)
-        out = jnp.zeros_like(queries)
-        return _attend(*operands, batch.query_lens > 0, tiling, GATHERED, out, work)
-
-    @staticmethod
-    def _tiling(tokens: int, sequences: int, page_size: int) -> Tiling:
-        tile_tokens = 1 if tokens <= sequences else 16  # only the first can be all decodes
-        return Tiling.of(tile_tokens, 256, min(1024 * tokens, 32768), page_size)
+    def _shares(
+        self, batch: RaggedBatch, num_tokens: int, page_size: int, group: int
+    ) -> Iterator[Share]:
+        may_all_decode = num_tokens <= len(batch.query_lens)
+        pass_keys = min(1024 * num_tokens, 32768)
+        tiling = Tiling.of(1 if may_all_decode else 16, 256, pass_keys, page_size)
+        yield batch.query_lens > 0, tiling, GATHERED
 
 
 class _Softmax(NamedTuple):
@@ -127,23 +128,19 @@ class _Softmax(NamedTuple):
 
 def _attend(
     queries: jax.Array,  # [tokens, heads, dim]
-    keys: jax.Array,  # [pages, kv_heads, page_size, dim]
-    values: jax.Array,  # [pages, kv_heads, page_size, dim]
-    batch: RaggedBatch,
-    first_page: jax.Array | int,
-    seen: Visibility,
-    included: jax.Array,  # [sequences] whose rows of `out` to fill
-    tiling: Tiling,
-    products: PageProducts,
-    out: jax.Array,  # [tokens, heads, dim]
-    num_passes: int | None,  # None: as many as the batch needs
+    cache: LayerCache,
+    work: WorkList,
+    loop: Loop,
+    spec: AttentionSpec,
+    sinks: jax.Array | None,  # [heads]
+    out: jax.Array,  # [tokens, heads, dim] the loop fills its own sequences' rows
 ) -> jax.Array:
+    (keys, values, first_page), (tiles, tiling, products), seen = cache, loop, work.seen
     num_tokens, heads, dim = queries.shape
     _, kv_heads, page_size, _ = keys.shape
     tile_tokens, block_pages, pass_items = tiling
     group, block_keys = heads // kv_heads, block_pages * page_size
     rows = tile_tokens * group
-    tiles = cut_tiles(batch, seen, included, tile_tokens, block_keys)
     in_tile = jnp.arange(tile_tokens, dtype=jnp.int32)
 
     def one_pass(
@@ -155,12 +152,12 @@ def _attend(
         block = jnp.where(used, tiles.first_block[tile] + rank, 0)
         tokens = jnp.minimum(tiles.first_token[tile][:, None] + in_tile, num_tokens - 1)
         columns = block[:, None] * block_pages + jnp.arange(block_pages, dtype=jnp.int32)
-        pages = batch.page_table.at[tiles.sequence[tile][:, None], columns].get(mode="clip")
+        pages = work.page_table.at[tiles.sequence[tile][:, None], columns].get(mode="clip")
         pages += first_page
 
         q = queries[tokens].reshape(pass_items, tile_tokens, kv_heads, group, dim)
         q = q.swapaxes(1, 2).reshape(pass_items, kv_heads, rows, dim)
-        scores = products.scores(q, keys, pages) * dim**-0.5
+        scores = spec.logits(products.scores(q, keys, pages))
         row_tokens = jnp.repeat(tokens, group, axis=1)[:, None, :, None]
         offsets = block[:, None] * block_keys + jnp.arange(block_keys, dtype=jnp.int32)
         offsets = jnp.where(used[:, None], offsets, -1)  # an unused item sees nothing
@@ -181,7 +178,10 @@ def _attend(
         carried = jnp.where(continues[..., None], decay[..., None] * earlier.weighted, 0)
         weighted = _sum_among(same_tile, mixed) + carried
 
-        result = (weighted / total[..., None]).astype(out.dtype)
+        divisor = total
+        if sinks is not None:
+            divisor += jnp.exp(jnp.tile(sinks.reshape(kv_heads, group), tile_tokens) - peak)
+        result = (weighted / divisor[..., None]).astype(out.dtype)
         result = result.reshape(pass_items, kv_heads, tile_tokens, group, dim).swapaxes(1, 2)
         complete = used & (rank == tiles.num_blocks[tile] - 1)
         written = complete[:, None] & (in_tile < tiles.num_tokens[tile][:, None])
@@ -193,8 +193,7 @@ def _attend(
     zeros = jnp.zeros((kv_heads, rows, dim), jnp.float32)
     nothing = _Softmax(zeros[..., 0] + MASKED, zeros[..., 0], zeros)
     needed = (tiles.num_blocks.sum(dtype=jnp.int32) + pass_items - 1) // pass_items
-    bound = needed if num_passes is None else np.int32(num_passes)
-    return lax.fori_loop(np.int32(0), bound, one_pass, (out, nothing))[0]
+    return lax.fori_loop(np.int32(0), needed, one_pass, (out, nothing))[0]
 
 
 def _max_among(among: jax.Array, x: jax.Array) -> jax.Array:

@@ -5,8 +5,7 @@ row, and never the logits.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -78,18 +77,36 @@ def temper(
     return jnp.where(logits >= jnp.log(min_p)[:, None], logits, -jnp.inf)
 
 
-def keep_top_k(logits: jax.Array, k: jax.Array, shards: Shards = WHOLE) -> jax.Array:
+class CutSearch(Protocol):
+    def __call__(
+        self,
+        ranks: jax.Array,  # [rows, vocabulary] not negative
+        weighted: bool,  # a token weighs its rank, of which the best is 1; or else each weighs 1
+        wanted: jax.Array,  # [rows] a share of the row's weight; or else a number of tokens
+        shards: Shards,
+    ) -> jax.Array:  # [rows]
+        """The highest rank from which on tokens have the `wanted` weight, and at least the best's.
+
+        It is found exactly, digit by digit, which is much cheaper than a sort of the vocabulary.
+        """
+
+
+def keep_top_k(
+    logits: jax.Array, k: jax.Array, shards: Shards = WHOLE, search: CutSearch | None = None
+) -> jax.Array:
     """Of tempered logits [rows, vocabulary], keep k [rows] and their ties. k = 0 keeps all."""
     depths = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
     ranks = _as_float(_INFINITY_BITS - depths)  # in the logits' order, and not negative
-    cut = _highest_cut(ranks, lambda ranks: 1.0, k.astype(jnp.float32), shards)
+    cut = (search or _search_in_xla)(ranks, False, k.astype(jnp.float32), shards)
     return jnp.where((ranks >= cut[:, None]) | (k == 0)[:, None], logits, -jnp.inf)
 
 
-def keep_top_p(logits: jax.Array, p: jax.Array, shards: Shards = WHOLE) -> jax.Array:
+def keep_top_p(
+    logits: jax.Array, p: jax.Array, shards: Shards = WHOLE, search: CutSearch | None = None
+) -> jax.Array:
     """Of tempered logits [rows, vocabulary], keep the nucleus of mass p [rows], and its ties."""
     weights = jnp.exp(logits)
-    cut = _highest_cut(weights, lambda own: own, p * shards.sum(weights.sum(-1)), shards)
+    cut = (search or _search_in_xla)(weights, True, p, shards)
     return jnp.where((weights >= cut[:, None]) | (p >= 1)[:, None], logits, -jnp.inf)
 
 
@@ -98,19 +115,14 @@ def _as_float(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _highest_cut(
-    ranks: jax.Array,  # [rows, vocabulary] not negative
-    weigh: Callable[[jax.Array], jax.Array | float],  # tokens, from their ranks; the best weighs 1
-    wanted: jax.Array,  # [rows]
-    shards: Shards,
-) -> jax.Array:  # [rows]
-    """The highest rank from which on tokens have the `wanted` weight, and at least the best's.
-
-    It is found exactly, digit by digit, which is much cheaper than a sort of the vocabulary.
-    """
+def _search_in_xla(
+    ranks: jax.Array, weighted: bool, wanted: jax.Array, shards: Shards
+) -> jax.Array:
+    if weighted:
+        wanted *= shards.sum(ranks.sum(-1))
 
     def from_on(cut: jax.Array, ranks: jax.Array) -> jax.Array:
-        return jnp.where(ranks >= _as_float(cut)[:, None], weigh(ranks), 0)
+        return jnp.where(ranks >= _as_float(cut)[:, None], ranks if weighted else 1.0, 0)
 
     def enough(weights: jax.Array) -> jax.Array:
         return shards.sum(weights) >= jnp.maximum(wanted, 1)

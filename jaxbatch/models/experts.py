@@ -70,6 +70,7 @@ class RoutedExperts(nnx.Module):
         self.up_proj = ExpertLinear(count, width, inner)
         self.down_proj = ExpertLinear(count, inner, width)
 
+    @jax.named_scope("experts")
     def __call__(
         self,
         x: jax.Array,  # [tokens, width]
@@ -97,6 +98,7 @@ class Router(nnx.Module):
         self.weight = weight(width, count, transposed=True, held="float32")
         self.active, self.normalise = active, normalise
 
+    @jax.named_scope("router")
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """From x [tokens, width] to the chosen experts and their shares, both [tokens, active]."""
         scores, ranks = self.score(project(x.astype(jnp.float32), self.weight[...]))

@@ -6,13 +6,14 @@ A device may hold only a part of each `Axis`, so layers take such sizes from the
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jaxbatch.errors import InputError
+from jaxbatch.kernels.attention import AttentionSpec
 from jaxbatch.kernels.matmul import project, project_by_output, swiglu, widen
 from jaxbatch.models.axes import Axis, Dimension, full_shape
 from jaxbatch.models.rope import Rotation
@@ -80,12 +81,20 @@ class Linear(nnx.Module):
         return (product if self.bias is None else product + self.bias[...]).astype(dtype)
 
 
-def together(x: jax.Array, *linears: Linear) -> list[jax.Array]:
-    """Each `linear(x)`, which a CPU can do in one loop."""
-    if not all(linear.by_output for linear in linears):
-        return [linear(x) for linear in linears]
-    products = project_by_output(x, [linear.weight[...] for linear in linears])
-    return [linear.finish(y, x.dtype) for linear, y in zip(linears, products)]
+class SharedInput(nnx.Module):
+    """A block whose first projections all take its input, so that one kernel can do them all."""
+
+    sharing_input: ClassVar[tuple[str, ...]]
+    merged: Any  # on a GPU, in their place; see `runtime/gpu_layout.py`
+
+    def _project_input(self, x: jax.Array) -> list[jax.Array]:
+        if hasattr(self, "merged"):
+            return self.merged.each(x)
+        linears = [getattr(self, name) for name in self.sharing_input]
+        if not all(linear.by_output for linear in linears):
+            return [linear(x) for linear in linears]
+        products = project_by_output(x, [linear.weight[...] for linear in linears])
+        return [linear.finish(y, x.dtype) for linear, y in zip(linears, products)]
 
 
 class Table(nnx.Module):
@@ -100,13 +109,16 @@ class RMSNorm(nnx.Module):
         self.weight = weight(width)
         self.epsilon = epsilon
 
+    @jax.named_scope("norm")
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
         wide *= jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.epsilon)
         return (wide * self.weight[...]).astype(x.dtype)
 
 
-class GatedMLP(nnx.Module):
+class GatedMLP(SharedInput):
+    sharing_input = ("gate_proj", "up_proj")
+
     def __init__(
         self, width: int, inner: int, bias: bool = False, limit: float | None = None
     ) -> None:
@@ -116,7 +128,7 @@ class GatedMLP(nnx.Module):
         self.down_proj = Linear(axis, width, bias)
 
     def hidden(self, x: jax.Array) -> jax.Array:
-        gate, up = together(x, self.gate_proj, self.up_proj)
+        gate, up = self._project_input(x)
         return swiglu(gate, up, self.limit).astype(x.dtype)
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
@@ -153,8 +165,10 @@ class SelfAttention(nnx.Module):
         raise NotImplementedError
 
 
-class Attention(SelfAttention):
+class Attention(SelfAttention, SharedInput):
     """Grouped-query attention with rotary positions."""
+
+    sharing_input = ("q_proj", "k_proj", "v_proj")
 
     def __init__(
         self,
@@ -168,6 +182,7 @@ class Attention(SelfAttention):
         heads = Axis("heads", config.num_attention_heads, dim)
         kv_heads = Axis("kv_heads", config.num_key_value_heads, dim)
         self.kv_heads, self.dim, self.window = kv_heads.count, dim, window
+        self.heads = heads.count
         self.q_proj = Linear(width, heads, qkv_bias)
         self.k_proj = Linear(width, kv_heads, qkv_bias)
         self.v_proj = Linear(width, kv_heads, qkv_bias)
@@ -175,13 +190,15 @@ class Attention(SelfAttention):
         self.q_norm = RMSNorm(dim, config.rms_norm_eps) if qk_norm else None
         self.k_norm = RMSNorm(dim, config.rms_norm_eps) if qk_norm else None
 
+    def attention_spec(self) -> AttentionSpec:
+        return AttentionSpec(self.heads, self.kv_heads, self.dim, self.window)
+
     def paged_state(self) -> dict[str, Paged]:
         return dict.fromkeys(("keys", "values"), Paged(Axis("kv_heads", self.kv_heads), self.dim))
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         queries, keys, values = (
-            y.reshape(*x.shape[:-1], -1, self.dim)
-            for y in together(x, self.q_proj, self.k_proj, self.v_proj)
+            y.reshape(*x.shape[:-1], -1, self.dim) for y in self._project_input(x)
         )
         if self.q_norm is not None and self.k_norm is not None:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
@@ -208,5 +225,7 @@ class DecoderLayer(nnx.Module):
         return self.self_attn.slot_state()
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        x += self.self_attn(self.input_layernorm(x), context)
-        return x + self.mlp(self.post_attention_layernorm(x), context)
+        with jax.named_scope("self_attn"):
+            x += self.self_attn(self.input_layernorm(x), context)
+        with jax.named_scope("mlp"):
+            return x + self.mlp(self.post_attention_layernorm(x), context)

@@ -16,6 +16,7 @@ class Rotation(NamedTuple):
     cos: jax.Array  # [..., tokens, 1, dim / 2]
     sin: jax.Array  # [..., tokens, 1, dim / 2]
 
+    @jax.named_scope("rope")
     def apply(self, x: jax.Array) -> jax.Array:  # [..., tokens, heads, dim]
         a, b = jnp.split(x, 2, axis=-1)
         rotated = [a * self.cos - b * self.sin, b * self.cos + a * self.sin]

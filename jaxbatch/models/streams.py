@@ -32,8 +32,10 @@ class StreamLayer(DecoderLayer):
         self.hc_attn, self.hc_ffn = HyperConnection(config), HyperConnection(config)
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        x = self.hc_attn(lambda y: self.self_attn(self.input_layernorm(y), context), x)
-        return self.hc_ffn(lambda y: self.mlp(self.post_attention_layernorm(y), context), x)
+        with jax.named_scope("self_attn"):
+            x = self.hc_attn(lambda y: self.self_attn(self.input_layernorm(y), context), x)
+        with jax.named_scope("mlp"):
+            return self.hc_ffn(lambda y: self.mlp(self.post_attention_layernorm(y), context), x)
 
 
 class StreamEnds(Ends):

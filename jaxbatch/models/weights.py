@@ -257,9 +257,11 @@ class DummyWeights(SplitWeights):
         if tensor.name.endswith(SCALES):
             return np.full(tensor.shape, 0.02, self._noise.dtype)[part]
         noise = self._fp8_noise if tensor.held == FP8 else self._noise
-        # The noise repeats through the tensor, row after row. Only the part's rows are made.
-        width, period = tensor.shape[-1], len(noise)
-        rows = np.arange(math.prod(tensor.shape[:-1])).reshape(tensor.shape[:-1])[part[:-1]]
+        # The noise repeats through the tensor as it is stored. Only the part's rows are made.
+        shape, part = tensor.stored_shape, part[::-1] if tensor.transposed else part
+        width, period = shape[-1], len(noise)
+        rows = np.arange(math.prod(shape[:-1])).reshape(shape[:-1])[part[:-1]]
         starts = (rows * width - zlib.crc32(tensor.name.encode())) % period
         windows = sliding_window_view(np.resize(noise, period + width), width)
-        return np.require(windows[starts, part[-1]], requirements="W")
+        array = np.require(windows[starts, part[-1]], requirements="W")
+        return array.T if tensor.transposed else array

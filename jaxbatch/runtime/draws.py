@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbatch.kernels import sampling
+from jaxbatch.kernels.sampling import CutSearch
 from jaxbatch.models.causal_lm import Ends
 from jaxbatch.plan import Chunk
 from jaxbatch.runtime import vocabulary
@@ -44,14 +45,16 @@ class Links(NamedTuple):
         )
 
 
-def narrow(programs: Programs, logits: jax.Array, rows: jax.Array, links: Links) -> jax.Array:
+def narrow(
+    programs: Programs, logits: jax.Array, rows: jax.Array, links: Links, search: CutSearch | None
+) -> jax.Array:
     """Queue the temperature and the cuts."""
     if links.random:
         logits = programs.run(_temper, logits, rows)
     if links.top_k:
-        logits = programs.run(_top_k, logits, rows, donate=(0,))
+        logits = programs.run(_top_k, logits, rows, donate=(0,), search=search)
     if links.top_p:
-        logits = programs.run(_top_p, logits, rows, donate=(0,))
+        logits = programs.run(_top_p, logits, rows, donate=(0,), search=search)
     return logits
 
 
@@ -77,12 +80,12 @@ def _temper(logits: jax.Array, packed: jax.Array) -> jax.Array:
     return sampling.temper(logits, temperature, rows.min_p, vocabulary.shards())
 
 
-def _top_k(logits: jax.Array, packed: jax.Array) -> jax.Array:
-    return sampling.keep_top_k(logits, Rows.view(packed).top_k, vocabulary.shards())
+def _top_k(logits: jax.Array, packed: jax.Array, *, search: CutSearch | None) -> jax.Array:
+    return sampling.keep_top_k(logits, Rows.view(packed).top_k, vocabulary.shards(), search)
 
 
-def _top_p(logits: jax.Array, packed: jax.Array) -> jax.Array:
-    return sampling.keep_top_p(logits, Rows.view(packed).top_p, vocabulary.shards())
+def _top_p(logits: jax.Array, packed: jax.Array, *, search: CutSearch | None) -> jax.Array:
+    return sampling.keep_top_p(logits, Rows.view(packed).top_p, vocabulary.shards(), search)
 
 
 def with_noise(logits: jax.Array, rows: Rows) -> jax.Array:

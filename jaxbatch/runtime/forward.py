@@ -9,7 +9,7 @@ import numpy as np
 from jaxbatch.kernels.attention import BatchBounds
 from jaxbatch.plan import Plan, Plans
 from jaxbatch.runtime.held import HeldWeights
-from jaxbatch.runtime.packing import MicroBatch, bucket_for, pack
+from jaxbatch.runtime.packing import bucket_for, pack, step_parts
 from jaxbatch.runtime.programs import Programs
 from jaxbatch.runtime.setup import Setup
 from jaxbatch.runtime.state import DeviceState
@@ -30,9 +30,10 @@ class Forward:
         """`overlap_from`: the smallest bucket of prefill that runs as two halves."""
         self._setup, self._programs, self._overlap_from = setup, programs, overlap_from
         self._capacity = capacity = setup.capacity
+        # The pools come first. They need the largest pieces of memory, and weights fit anywhere.
+        self.state = DeviceState(setup, programs)
         self.weights = HeldWeights(setup)
         self.ends, self.stages = self.weights.ends, self.weights.stages
-        self.state = DeviceState(setup, programs)
         self.activations = setup.mesh.zeros(self._boundary(capacity.buckets[-1]))
 
     def run(
@@ -49,7 +50,7 @@ class Forward:
             lanes = {(r, s): plan for s, held in enumerate(stages) for r, plan in enumerate(held)}
             self.state.tables.update(lanes)
         packed = pack(stages, bounds := self.bounds(bucket))
-        shape = self.shape(packed, bounds, self._splits(bucket)[-1] if all_prefill else 1)
+        shape = StepShape(bounds, step_parts(bucket, self._overlap_from)[-1] if all_prefill else 1)
         done = self.queue(self._setup.mesh.spread(packed), shape, last_tokens, received)
         return Queued(packed, shape, done)
 
@@ -64,24 +65,15 @@ class Forward:
         self.activations, done = self._step(batch, shape, self.activations, last_tokens, received)
         return done
 
-    def shape(self, packed: np.ndarray, bounds: BatchBounds, num_parts: int = 1) -> StepShape:
-        work = max(
-            self._setup.attention.work_size(_part_of(bounds, num_parts), *part[:2])
-            for lane in packed.reshape(-1, packed.shape[-1])
-            for part in MicroBatch.view(lane, bounds).split(num_parts)
-        )
-        return StepShape(bounds, work, num_parts)
-
     def warmup(self, last_tokens: jax.Array | None) -> Iterator[None]:
         for bounds in map(self.bounds, self._capacity.buckets):
             batch = self._setup.mesh.spread(pack([(Plan(),)], bounds))
-            for num_parts in self._splits(bounds.tokens):
-                for work in self._setup.attention.work_sizes(_part_of(bounds, num_parts)):
-                    # Not the real activations: a micro-batch may be waiting in them.
-                    spare = self._setup.mesh.zeros(self._boundary(self._capacity.buckets[-1]))
-                    shape = StepShape(bounds, work, num_parts)
-                    jax.block_until_ready(self._step(batch, shape, spare, last_tokens, ()))
-                    yield
+            for num_parts in step_parts(bounds.tokens, self._overlap_from):
+                # Not the real activations: a micro-batch may be waiting in them.
+                spare = self._setup.mesh.zeros(self._boundary(self._capacity.buckets[-1]))
+                shape = StepShape(bounds, num_parts)
+                jax.block_until_ready(self._step(batch, shape, spare, last_tokens, ()))
+                yield
 
     def sleep(self, weights_too: bool) -> None:
         self.state.free()
@@ -92,8 +84,8 @@ class Forward:
     def wake_up(self) -> None:
         """With empty pools."""
         self.sleep(weights_too=False)  # what an attempt that ran out of memory has left
-        self.weights.restore()
         self.state.allocate()
+        self.weights.restore()
         self.activations = self._setup.mesh.zeros(self._boundary(self._capacity.buckets[-1]))
 
     def close(self) -> None:
@@ -109,10 +101,6 @@ class Forward:
 
     def _boundary(self, *leading: int) -> Any:
         return jax.ShapeDtypeStruct((*leading, *self._setup.boundary), self._setup.dtype)
-
-    def _splits(self, bucket: int) -> tuple[int, ...]:
-        halves = self._overlap_from is not None and bucket >= self._overlap_from and bucket % 2 == 0
-        return (1, 2) if halves else (1,)
 
     def _step(
         self,
@@ -146,7 +134,3 @@ class Forward:
             slots=self._setup.slot_shape,
         )
         return activations, done
-
-
-def _part_of(bounds: BatchBounds, num_parts: int) -> BatchBounds:
-    return bounds._replace(tokens=bounds.tokens // num_parts)

@@ -12,20 +12,23 @@ import numpy as np
 from jax import lax
 
 from jaxbatch.errors import InputError
-from jaxbatch.models.weights import FP8, Tensor, Weights
+from jaxbatch.models.weights import FP8, Weights
 from jaxbatch.runtime.arrays import ArrayWeights
+from jaxbatch.runtime.gpu_layout import Merged
 from jaxbatch.runtime.mesh import Mesh, Place
 from jaxbatch.runtime.shards import as_held, block_shape, part_of, same_in_replicas
-from jaxbatch.runtime.stage import Stacked
+from jaxbatch.runtime.stage import Leaf, Stacked, tensors_of
 
-Leaf = Tensor | Stacked
 _XLA_ALIGNMENT = 64
 
 
 def leaf_shape(leaf: Leaf, sizes: Place) -> tuple[int, ...]:
     """Of a device's block."""
     if isinstance(leaf, Stacked):
-        return (leaf.depth, *leaf_shape(leaf.tensors[0], sizes))
+        return (leaf.depth, *leaf_shape(next(own[0] for own in leaf.by_stage if own), sizes))
+    if isinstance(leaf, Merged):
+        shapes = [leaf_shape(part, sizes) for part in leaf.parts]
+        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
     shape = block_shape(leaf.dimensions, sizes)
     return shape[::-1] if leaf.by_output else shape
 
@@ -45,8 +48,9 @@ class Loader:
     mesh: Mesh
     dtype: jnp.dtype
 
-    def device_bytes(self, described: Any) -> int:
-        return size_of(_blocks(described, self.mesh.sizes, self._held_type))
+    def blocks(self, described: Any) -> Any:
+        """The shapes and types of a device's blocks."""
+        return _blocks(described, self.mesh.sizes, self._held_type)
 
     def load(self, described: Any) -> Any:
         """One leaf at a time, so that the host never holds them all."""
@@ -68,8 +72,9 @@ class Loader:
     def _finite_from_host(self, leaf: Leaf, dtype: np.dtype) -> jax.Array:
         array = self._from_host(leaf, dtype)
         if not all(map(_all_finite, self.mesh.blocks(array).values())):
-            also = ", or that tensor of another layer," * (len(tensors_of(leaf)) > 1)
-            raise InputError(f"{tensors_of(leaf)[0].name}{also} holds NaN or infinity")
+            first, *others = tensors_of(leaf)
+            also = ", or a tensor that is held with it," * bool(others)
+            raise InputError(f"{first.name}{also} holds NaN or infinity")
         return array
 
     def _from_host(self, leaf: Leaf, dtype: np.dtype) -> jax.Array:
@@ -83,31 +88,34 @@ class Loader:
         """Every process reads every tensor, in one order, since that may be collective."""
         local, sizes = self.mesh.local, self.mesh.sizes
         pieces: dict[Place, list[jax.Array]] = {place: [] for place in local}
-        for stage, tensors in enumerate(leaf.by_stage if isinstance(leaf, Stacked) else [[leaf]]):
-            for tensor in tensors:
+        for stage, layers in enumerate(leaf.by_stage if isinstance(leaf, Stacked) else [[leaf]]):
+            for tensor in (tensor for layer in layers for tensor in tensors_of(layer)):
                 whole = self.weights.read(tensor, tensor.whole)
                 for place, device in local.items():
-                    if leaf is tensor or place.stage == stage:
+                    if not isinstance(leaf, Stacked) or place.stage == stage:
                         piece = _cut(whole, tensor.dimensions, place, sizes, dtype)
                         piece = piece.T if tensor.by_output else piece
                         pieces[place].append(jax.device_put(piece, device, may_alias=False))
                 jax.block_until_ready((whole, pieces))  # or all would be in memory at once
 
         def block(own: list[jax.Array], device: Any) -> jax.Array:
-            if not isinstance(leaf, Stacked):
-                return own[0]
-            with jax.default_device(device):
-                zeros = jnp.zeros(leaf_shape(leaf, sizes)[1:], dtype, device=device)
-            return jnp.stack(own + [zeros] * (leaf.depth - len(own)))
+            shape = leaf_shape(leaf, sizes)
+            if not own:
+                with jax.default_device(device):
+                    return jnp.zeros(shape, dtype, device=device)
+            return _joined(own, shape)
 
         return self.mesh.join(list(map(block, pieces.values(), local.values()))).block_until_ready()
 
     def _read(self, leaf: Leaf, dtype: np.dtype, place: Place) -> np.ndarray:
         sizes = self.mesh.sizes
         block = _aligned_zeros(leaf_shape(leaf, sizes), dtype)
-        stacked = isinstance(leaf, Stacked)
-        tensors = leaf.by_stage[place.stage] if isinstance(leaf, Stacked) else [leaf]
-        for target, tensor in zip(block if stacked else [block], tensors):
+        layers = leaf.by_stage[place.stage] if isinstance(leaf, Stacked) else [leaf]
+        unfilled = block.ravel()  # a view; the tensors lie in it one after another
+        for tensor in (tensor for layer in layers for tensor in tensors_of(layer)):
+            shape = leaf_shape(tensor, sizes)
+            flat, unfilled = np.split(unfilled, [math.prod(shape)])
+            target = flat.reshape(shape)
             if part := part_of(tensor.dimensions, place, sizes):
                 array = as_held(self.weights.read(tensor, part), tensor.dimensions, place, sizes)
                 held = target.view(array.dtype) if tensor.held == FP8 else target
@@ -148,8 +156,11 @@ def _cut(whole: Any, dimensions: Any, place: Place, sizes: Place, dtype: np.dtyp
     return block.at[tuple(map(slice, array.shape))].set(array)
 
 
-def tensors_of(leaf: Leaf) -> list[Tensor]:
-    return leaf.tensors if isinstance(leaf, Stacked) else [leaf]
+@partial(jax.jit, static_argnums=1)
+def _joined(pieces: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    """One after another, and then zeros."""
+    flat = jnp.concatenate([piece.ravel() for piece in pieces])
+    return jnp.pad(flat, (0, math.prod(shape) - len(flat))).reshape(shape)
 
 
 def _fixed_type(leaf: Leaf) -> str | None:

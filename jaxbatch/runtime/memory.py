@@ -1,12 +1,9 @@
 """Sizes the pool from free memory, and refuses what cannot fit."""
 
 import math
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
+from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.experts import RAGGED_ROWS
 from jaxbatch.kernels.slots import Grain
@@ -14,6 +11,7 @@ from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.models.experts import SparseMLP, sparse_mlps
 from jaxbatch.models.state import Slotted
 from jaxbatch.plan import Capacity
+from jaxbatch.runtime.free_memory import FreeMemory, free_host_bytes
 from jaxbatch.runtime.loader import size_of
 from jaxbatch.runtime.mesh import Mesh, Place
 from jaxbatch.runtime.shards import block_shape
@@ -21,6 +19,9 @@ from jaxbatch.runtime.stage import Stages
 
 # On a CPU the pool shares memory with everything else, so the default does not take it all.
 _CPU_POOL_BYTES = 1 << 30
+# If a program's arrays pass 80% of the card, XLA logs an error, and leaves its scheduler no memory
+# to overlap work in. The default pool stays below that, unless it would lose half its pages.
+_XLA_SHARE = 0.79
 
 
 class Footprint(NamedTuple):
@@ -68,65 +69,54 @@ def slot_bytes(stages: Stages, capacity: Capacity, grain: Grain, dtype: Any, siz
     return held + tables + 4 * (in_use + 2 * grain.gathered)
 
 
-def free_bytes(device: Any) -> int:
-    if (stats := device.memory_stats()) and "bytes_limit" in stats:
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return _free_host_bytes()
-
-
-def _free_host_bytes() -> int:
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's limit, if there is one
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return free
-
-
-def pages_that_fit(
-    devices: list[Any], utilization: float, footprint: Footprint, wanted: int
-) -> int:
-    """How many pages fit beside the weights on each device. Raises if fewer than `wanted` do."""
-    device = min(devices, key=free_bytes)
-    free = free_bytes(device) // (len(devices) if device.platform == "cpu" else 1)
-    room = int(free * utilization) - footprint.weight_bytes - footprint.working_bytes
+def pages_that_fit(free: FreeMemory, utilization: float, footprint: Footprint, wanted: int) -> int:
+    """How many pages fit beside the weights on a device. Raises if fewer than `wanted` do."""
+    room = int(free.total * utilization) - footprint.weight_bytes - footprint.working_bytes
+    room = min(room, free.in_one_piece)
     if room < wanted * footprint.page_bytes:
         remedy = (
             "lower num_pages"
             if room >= footprint.page_bytes
             else "use a smaller model or more devices"
         )
+        pieces = f" ({_size(free.in_one_piece)} in one piece)" * (free.in_one_piece < free.total)
         raise InputError(
-            f"the model does not fit in the memory of {device}: it needs "
+            f"the model does not fit in the memory of {free.where}: it needs "
             f"{_size(footprint.weight_bytes)} for weights, {_size(footprint.working_bytes)} to "
             f"work in and {_size(wanted * footprint.page_bytes)} for num_pages={wanted}, but may "
-            f"use gpu_memory_utilization={utilization} of the {_size(free)} that are free; "
-            f"{remedy}, lower max_num_seqs or max_num_batched_tokens, or use dtype='bfloat16'"
+            f"use gpu_memory_utilization={utilization} of the {_size(free.total)} that are "
+            f"free{pieces}; {remedy}, lower max_num_seqs or max_num_batched_tokens, or use "
+            "dtype='bfloat16'"
         )
     return room // footprint.page_bytes
 
 
 def check_host_pages(num_host_pages: int, page_bytes: int) -> None:
-    if num_host_pages and num_host_pages * page_bytes > (free := _free_host_bytes()):
+    if num_host_pages and num_host_pages * page_bytes > (free := free_host_bytes()):
         raise InputError(
             f"num_host_pages={num_host_pages} needs {_size(num_host_pages * page_bytes)} of host "
             f"memory, but {_size(free)} are free: lower it to {free // page_bytes} at most"
         )
 
 
-def default_num_pages(
-    device: Any,
-    fitting: int,
-    page_bytes: int,
-    sequence_pages: int,
-    num_seats: int,
-    length_given: bool,
+def choose_num_pages(
+    config: EngineConfig, capacity: Capacity, footprint: Footprint, free: FreeMemory
 ) -> int:
+    """Raises if the model does not fit."""
+    fitting = pages_that_fit(free, config.gpu_memory_utilization, footprint, config.num_pages or 1)
+    if config.num_pages:
+        return config.num_pages
+    sequence_pages = -(-capacity.max_model_len // capacity.page_size)
+    limits = [sequence_pages * capacity.num_seats]
+    if free.card is None:
+        least = sequence_pages if config.max_model_len else 1
+        limits.append(max(_CPU_POOL_BYTES // footprint.page_bytes, least))
+    else:
+        within = (int(free.card * _XLA_SHARE) - footprint.weight_bytes) // footprint.page_bytes
+        fitting = min(fitting, within) if 2 * within > fitting else fitting
     # Free memory wavers from run to run. Rounding keeps the programs' shapes, and so their cache.
     step = 1 << max(fitting.bit_length() - 5, 0)
-    limits = [fitting // step * step, sequence_pages * num_seats]
-    if device.platform == "cpu":
-        limits.append(max(_CPU_POOL_BYTES // page_bytes, sequence_pages if length_given else 1))
-    return min(limits)
+    return min(fitting // step * step, *limits)
 
 
 def _size(count: int) -> str:

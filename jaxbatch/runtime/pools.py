@@ -96,8 +96,9 @@ class PagedState:
 
     def _call(self, program: Any, *args: Any, donate: tuple[int, ...] = ()) -> Any:
         """Pages and slots can be equally many, so the owner is what tells their programs apart."""
+        owner = type(self._layout).__name__
         return self._run(
-            program, self.pools, *args, donate=donate, owner=id(self), num_pages=self._num_pages
+            program, self.pools, *args, donate=donate, owner=owner, num_pages=self._num_pages
         )
 
     def _pairs(self, moves: dict[Lane, PageMove]) -> Any:

@@ -39,7 +39,7 @@ class Prediction:
     def __init__(self, setup: Setup, programs: Programs, forward: Forward) -> None:
         self._setup, self._run, self._forward = setup, programs.run, forward
         self._mesh, self._capacity = setup.mesh, setup.capacity
-        self._sizes = bucket_sizes(setup.capacity.num_seats)
+        self._sizes = bucket_sizes(setup.capacity.num_seats, setup.capacity.buckets[0])
 
     def run(self, plans: Plans, drawn: Drawn | None) -> Guesses:
         """Queue the work for the plans that have just left the last stage."""
@@ -98,7 +98,7 @@ class Prediction:
         layout = Layout(
             self._setup.attention,
             self._capacity.num_pages,
-            StepShape(forward.bounds(size), 0),
+            StepShape(forward.bounds(size)),
             self._setup.slot_shape,
         )
         batch = self._mesh.spread(pack([plans], layout.shape.bounds))
@@ -209,7 +209,7 @@ def _predict(
     hidden: jax.Array,  # [tokens, width]
     writes: jax.Array | bool,
 ) -> tuple[jax.Array, Pools]:
-    (run,) = paged_runs(ends, batch, tables, *layout)
+    (run,) = paged_runs(ends, stages, batch, tables, *layout)
     embedded = vocabulary.embed(ends, tokens)
 
     def run_layer(layer: Any, index: Any, real: Any, x: jax.Array, pool: Any) -> Any:

@@ -28,13 +28,23 @@ _CPU_OPTIONS: dict[str, Any] = {
 _BUSY_CPU_OPTIONS: dict[str, Any] = {  # with a device for each core, no loop is worth sharing out
     "xla_disable_hlo_passes": ",".join([*_CPU_PASSES_OFF, "cpu-parallel-task-assigner"]),
 }
-_GPU_OPTIONS: dict[str, Any] = {
+_GPU_PASSES_OFF = (
+    # It counts the pool twice, and to save that memory makes attention's work list in each layer.
+    "rematerialization",
+    "dynamic-slice-annotator",  # it turns the step's last kernel into a copy outside the CUDA graph
+)
+GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_dot_merger_threshold_mb": 0,  # it would copy a layer's weights into one at every step
+    # Triton's products split their sums and write them out in float32. cuBLAS takes one kernel.
+    "xla_gpu_enable_triton_gemm": False,
+    # It hands a kernel a slice in place, wherever that starts. Mosaic needs aligned operands.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+    "xla_disable_hlo_passes": ",".join(_GPU_PASSES_OFF),
 }
 _GPU_MESH_OPTIONS: dict[str, Any] = {
     # Tuning would wait for every process, even one that took the program from its disk cache.
     "xla_gpu_shard_autotuning": False,
-    "xla_disable_hlo_passes": "all-reduce-combiner",
+    "xla_disable_hlo_passes": ",".join([*_GPU_PASSES_OFF, "all-reduce-combiner"]),
     "xla_gpu_enable_latency_hiding_scheduler": True,
 }
 _LOWERING = threading.RLock()
@@ -62,31 +72,37 @@ class Programs:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.compiled: dict[Any, jax.stages.Compiled] = {}
-        self._options = _options_for(mesh)
+        self.options = _options_for(mesh)
 
     def run(
         self,
         function: Callable[..., Any],
         *args: Any,
         donate: tuple[int, ...] = (),
-        owner: int | None = None,
+        owner: str | None = None,
         **static: Any,
     ) -> Any:
         """The shapes of `args` must follow from `owner`, `static` and the bare arrays' shapes."""
         key = (function, owner, *static.values(), *map(_signature, args))
         arrays = [arg.leaves if isinstance(arg, Flat) else arg for arg in args]
-        if key not in self.compiled:
+
+        def lower() -> jax.stages.Lowered:
             jitted = on_blocks(bind(function, args, static), self.mesh.sharding, donate)
             with without_tracebacks():
-                lowered = jitted.lower(*arrays)
-            self.compiled[key] = lowered.compile(self._options)
+                return jitted.lower(*arrays)
+
+        return self._launch(key, lower, arrays)
+
+    def _launch(self, key: Any, lower: Callable[[], Any], arrays: list[Any]) -> Any:
+        if key not in self.compiled:
+            self.compiled[key] = lower().compile(self.options)
         return self.compiled[key](*arrays)
 
 
 def _options_for(mesh: Mesh) -> dict[str, Any]:
     count = mesh.sharding.num_devices
     if mesh.device.platform != "cpu":
-        return _GPU_OPTIONS | (_GPU_MESH_OPTIONS if count > 1 else {})
+        return GPU_OPTIONS | (_GPU_MESH_OPTIONS if count > 1 else {})
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     busy = mesh.sharding.is_fully_addressable and count >= max(cores or 1, 2)
     return _CPU_OPTIONS | (_BUSY_CPU_OPTIONS if busy else {})

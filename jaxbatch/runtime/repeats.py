@@ -19,6 +19,7 @@ from jaxbatch.runtime.programs import Programs
 from jaxbatch.runtime.rows import next_rows, select_rows
 from jaxbatch.runtime.sampled import Sampled
 from jaxbatch.runtime.sampler import Sampler
+from jaxbatch.runtime.step import StepShape
 
 
 class Repeats:
@@ -36,18 +37,14 @@ class Repeats:
         orders = [np.argsort(-own, kind="stable")[: np.count_nonzero(own)] for own in counts]
         bounds, size = self._sizes(max(map(len, orders)))
         packed, rows, left = self._blank(bounds, size)
-        furthest = np.zeros(packed.shape, np.int32)  # lengths whose attention covers every step's
         for replica, (plan, order) in enumerate(zip(plans, orders)):
             old = MicroBatch.view(first.packed[replica, 0], first.shape.bounds)
-            _select(old, plan, order, new := MicroBatch.view(packed[replica, 0], bounds))
+            _select(old, plan, order, MicroBatch.view(packed[replica, 0], bounds))
             rows[replica, 0] = select_rows(sampled.rows[replica], order, size, self._capacity)
             left[replica, 0, : len(order)] = counts[replica][order]
-            last = MicroBatch.view(furthest[replica, 0], bounds)
-            last.query_lens[:] = new.query_lens
-            last.context_lens[:] = new.context_lens + left[replica, 0, : bounds.sequences]
 
         forward, sampler = self._forward, self._sampler
-        shape, state = forward.shape(furthest, bounds), map(self._spread, (packed, rows, left))
+        shape, state = StepShape(bounds), map(self._spread, (packed, rows, left))
         for going in (left[:, 0, :, None] > np.arange(left.max())).sum(1).T.tolist():
             batch, own, _ = state = self._advance(state, bounds)
             forward.queue(batch, shape, sampler.last_tokens)

@@ -18,10 +18,11 @@ from jaxbatch.runtime.mesh import Place
 from jaxbatch.runtime.pools import Lane, Page, PagedState
 from jaxbatch.runtime.prediction import Prediction
 from jaxbatch.runtime.programs import Programs, enable_disk_cache
+from jaxbatch.runtime.rehearsal import compile_ahead
 from jaxbatch.runtime.repeats import Repeats
 from jaxbatch.runtime.sampled import Sampled
 from jaxbatch.runtime.sampler import Sampler
-from jaxbatch.runtime.setup import Setup
+from jaxbatch.runtime.setup import Setup, overlap_from
 
 
 class Runtime:
@@ -30,21 +31,21 @@ class Runtime:
     depth = 2
     """How many steps to keep in flight: one running, and the next already queued behind it."""
 
-    def __init__(self, setup: Setup, config: EngineConfig) -> None:
+    def __init__(
+        self, setup: Setup, config: EngineConfig, programs: Programs | None = None
+    ) -> None:
         if config.compilation_cache:
             enable_disk_cache()
-        self.setup, self.capacity = setup, setup.capacity
+        self.setup, self.capacity, self._config = setup, setup.capacity, config
         capacity, mesh = setup.capacity, setup.mesh
         self.micro_batches = capacity.num_stages
-        self.programs = Programs(mesh)
+        self.programs = programs or Programs(mesh)
         self._counters = dict.fromkeys(("scheduled_tokens", "padded_tokens", "overlapped_steps"), 0)
-        overlaps = config.enable_prefill_overlap and mesh.sizes.shard > 1
-        overlap_from = config.prefill_overlap_tokens if overlaps else None
         self._pipeline: deque[Passage] = deque(maxlen=capacity.num_stages)  # by stage
         self._asleep = False
         self.clear()
 
-        self.forward = Forward(setup, self.programs, overlap_from)
+        self.forward = Forward(setup, self.programs, overlap_from(config))
         self._state = self.forward.state
         self._sampler = self._repeats = None
         if setup.samples:
@@ -55,6 +56,7 @@ class Runtime:
                 setup.source.config.vocab_size,
                 config.max_logprobs,
                 config.logprobs_mode == "processed_logprobs",
+                setup.cut_search,
             )
             self._repeats = Repeats(self.programs, self.forward, self._sampler, capacity)
         predicts = setup.described[1].extra is not None
@@ -98,6 +100,12 @@ class Runtime:
 
     def warmup(self) -> Iterator[None]:
         """Compile and run every program on padding, which changes no state. Yields between them."""
+        yield from compile_ahead(
+            self.setup, self.programs, lambda own: Runtime(own.setup, self._config, own)._run_all()
+        )
+        yield from self._run_all()
+
+    def _run_all(self) -> Iterator[None]:
         self._state.warmup(self.setup.moves_pages, with_rows=self.capacity.branching)
         yield from self.forward.warmup(self._last_tokens)
         if self._sampler:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbatch.kernels.sampling import CutSearch
 from jaxbatch.models.axes import Axis
 from jaxbatch.plan import Capacity, Plan, Plans
 from jaxbatch.runtime import draws
@@ -30,13 +31,14 @@ class Sampler:
         vocab_size: int,
         max_logprobs: int,
         processed_logprobs: bool,
+        cut_search: CutSearch | None = None,
     ) -> None:
         self._run, self._mesh, self._ends = programs.run, programs.mesh, ends
         self._programs, self._capacity, num_seats = programs, capacity, capacity.num_seats
-        self._buckets = bucket_sizes(capacity.max_rows)
+        self._buckets = bucket_sizes(capacity.max_rows, capacity.buckets[0])
         self._num_seats, self._vocab_size = num_seats, vocab_size
         self._top_sizes = (1, min(max_logprobs, vocab_size))
-        self._processed_logprobs = processed_logprobs
+        self._processed_logprobs, self._cut_search = processed_logprobs, cut_search
         self.allocate()
 
     def allocate(self) -> None:
@@ -82,7 +84,7 @@ class Sampler:
             )
         if masks is not None:
             logits = self._run(draws.constrain, logits, masks, vocab_size=self._vocab_size)
-        logits = draws.narrow(self._programs, logits, rows, links)
+        logits = draws.narrow(self._programs, logits, rows, links, self._cut_search)
         tokens, self.last_tokens = self._run(
             draws.draw, logits, rows, self.last_tokens, random=links.random
         )

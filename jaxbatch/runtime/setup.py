@@ -1,5 +1,6 @@
 """Settles what the config leaves open, before the weights are loaded."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -11,20 +12,22 @@ from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import PagedAttention
 from jaxbatch.kernels.attention_xla import XlaAttention
-from jaxbatch.kernels.slots import CPU_GRAIN, GPU_GRAIN, Grain
+from jaxbatch.kernels.sampling import CutSearch
 from jaxbatch.models.causal_lm import CausalLM
-from jaxbatch.models.layers import head_dim
 from jaxbatch.models.loading import ModelSource
 from jaxbatch.models.weights import corner_hash
 from jaxbatch.plan import Capacity
 from jaxbatch.runtime import memory
-from jaxbatch.runtime.attention_choice import HeadShape, choose_attention
 from jaxbatch.runtime.cpu_layout import hold_by_output
 from jaxbatch.runtime.devices import candidate_devices, choose_mesh
+from jaxbatch.runtime.free_memory import free_memory
+from jaxbatch.runtime.gpu_layout import merge_projections
+from jaxbatch.runtime.kernel_choice import choose_attention, choose_cut_search
 from jaxbatch.runtime.loader import Loader, narrowest_blocks, size_of
 from jaxbatch.runtime.mesh import Mesh, Place
-from jaxbatch.runtime.packing import bucket_sizes
+from jaxbatch.runtime.packing import bucket_sizes, thinned
 from jaxbatch.runtime.page_layout import PageLayout, SlotLayout
+from jaxbatch.runtime.platforms import Platform, platform_of
 from jaxbatch.runtime.sampler import SCORE_ROWS
 from jaxbatch.runtime.seated import SlotShape
 from jaxbatch.runtime.stage import Stages
@@ -42,6 +45,7 @@ class Setup:
     mesh: Mesh
     dtype: jnp.dtype
     attention: PagedAttention
+    cut_search: CutSearch | None  # of top-k and top-p; None: in XLA
     capacity: Capacity
     loader: Loader
     moves_pages: bool  # between the pool and the host
@@ -55,26 +59,28 @@ class Setup:
         config: EngineConfig,
         choose_layers: Callable[[CausalLM], range] | None = None,
         drafter: memory.Footprint = memory.NOTHING,
+        absent: bool = False,
     ) -> "Setup":
-        """`drafter`: what each replica's drafter takes on one of this process's devices."""
+        """`drafter`: what each replica's drafter takes on one of this process's devices.
+
+        If the devices are `absent`, nothing is asked of them, and the pool has no pages yet.
+        """
         source = open_model(config)
         candidates, shape = candidate_devices(config), source.config
-        on_cpu = candidates[0].platform == "cpu"
-        auto = "float32" if on_cpu or "float32" in str(shape.dtype) else "bfloat16"
-        dtype = jnp.dtype(auto if config.dtype == "auto" else config.dtype)
+        platform = platform_of(candidates[0])
+        dtype = _dtype(config, shape, platform)
         model = source.describe(dtype, config.enable_expert_parallel)
-        if on_cpu:
+        if not platform.is_gpu:
             hold_by_output(model)
         layers = choose_layers(model) if choose_layers else range(len(model.layers))
         mesh = choose_mesh(config, candidates, model, len(layers))
-        capacity = _capacity(config, model, mesh)
+        capacity = _capacity(config, model, mesh, platform)
 
-        attention = _attention(config, shape, model, mesh, dtype)
-        unroll = bool(config.unroll_layers)
         predictor, samples = _predictor(config, model), layers.stop == len(model.layers)
         own = predictor if samples else None
-        stages = Stages.of([model.layers[i] for i in layers], mesh.sizes.stage, unroll, own)
+        stages = _stages(config, [model.layers[i] for i in layers], own, mesh.sizes, platform)
         described = model.ends.part(layers.start == 0 or own is not None, samples), stages
+        attention = _attention(config, model, stages, mesh, dtype, checked=not absent)
 
         # Some layers keep nothing in the pages.
         page_bytes = max(size_of(stages.pool_shapes(1, config.page_size, dtype, mesh.sizes)), 1)
@@ -82,31 +88,25 @@ class Setup:
 
         working = _working_bytes(shape, mesh.sizes, capacity)
         working += memory.expert_bytes(model, mesh, capacity.buckets[-1], dtype.itemsize)
-        working += memory.slot_bytes(stages, capacity, _grain(mesh), dtype, mesh.sizes)
+        working += memory.slot_bytes(stages, capacity, platform.grain, dtype, mesh.sizes)
         copies = -(-mesh.sizes.replica // len(mesh.local))
 
-        def pages_that_fit(weight_bytes: int) -> int:
+        def choose_num_pages(weight_bytes: int) -> int:
+            if absent:
+                return 0
             own = weight_bytes, working, page_bytes
             footprint = memory.Footprint(*(a + copies * b for a, b in zip(own, drafter)))
-            devices, share = list(mesh.local.values()), config.gpu_memory_utilization
-            return memory.pages_that_fit(devices, share, footprint, config.num_pages or 1)
+            free = free_memory(list(mesh.local.values()))
+            return memory.choose_num_pages(config, capacity, footprint, free)
 
-        pages_that_fit(size_of(narrowest_blocks(described, mesh.sizes)))  # before any download
+        choose_num_pages(size_of(narrowest_blocks(described, mesh.sizes)))  # before any download
         weights = source.weights(model, config.seed if config.load_format == "dummy" else None)
         _predictor(config, model)  # again, since the checkpoint may lack what the config names
         loader = Loader(weights, mesh, dtype)
-        footprint = memory.Footprint(loader.device_bytes(described), working, page_bytes)
-        fitting = pages_that_fit(footprint.weight_bytes)
-        num_pages = config.num_pages or memory.default_num_pages(
-            mesh.device,
-            fitting,
-            page_bytes,
-            -(-capacity.max_model_len // config.page_size),
-            capacity.num_seats,
-            config.max_model_len is not None,
-        )
+        footprint = memory.Footprint(size_of(loader.blocks(described)), working, page_bytes)
+        num_pages = choose_num_pages(footprint.weight_bytes)
         # Of a step: the weights at a typical rate, and the launches of each layer's kernels.
-        seconds = footprint.weight_bytes / (1e9 if on_cpu else 1.5e12) + 30e-6 * len(layers)
+        seconds = footprint.weight_bytes / platform.weight_rate + 30e-6 * len(layers)
         capacity = replace(capacity, num_pages=num_pages, step_seconds=seconds)
         moves = bool(config.num_host_pages or config.prefill_workers)
         return cls(
@@ -117,6 +117,7 @@ class Setup:
             mesh,
             dtype,
             attention,
+            choose_cut_search(config.attention_backend, mesh.device, checked=not absent),
             capacity,
             loader,
             moves,
@@ -150,8 +151,8 @@ class Setup:
 
     @property
     def slot_shape(self) -> SlotShape | None:
-        capacity = self.capacity
-        return SlotShape(capacity.num_slots, _grain(self.mesh)) if capacity.has_slots else None
+        capacity, grain = self.capacity, platform_of(self.mesh.device).grain
+        return SlotShape(capacity.num_slots, grain) if capacity.has_slots else None
 
     def with_num_pages(self, num_pages: int) -> "Setup":
         return replace(self, capacity=replace(self.capacity, num_pages=num_pages))
@@ -166,20 +167,56 @@ def open_model(config: EngineConfig) -> ModelSource:
     return ModelSource.open(config.model, config.revision, config.hf_overrides)
 
 
+def overlap_from(config: EngineConfig) -> int | None:
+    """The smallest bucket of prefill that runs as two halves, if any does."""
+    overlaps = config.enable_prefill_overlap and config.tensor_parallel_size > 1
+    return config.prefill_overlap_tokens if overlaps else None
+
+
+def _dtype(config: EngineConfig, shape: Any, platform: Platform) -> jnp.dtype:
+    if config.dtype != "auto":
+        return jnp.dtype(config.dtype)
+    if not platform.is_gpu:
+        return jnp.dtype("float32")
+    if "float32" not in str(shape.dtype):
+        return jnp.dtype("bfloat16")
+    warnings.warn(
+        "config.json names float32, so the GPU runs in float32, which takes twice the memory and "
+        'is several times slower: pass dtype="bfloat16", or dtype="float32" to keep it',
+        stacklevel=2,
+    )
+    return jnp.dtype("float32")
+
+
+def _stages(
+    config: EngineConfig, layers: list[Any], predictor: Any, sizes: Place, platform: Platform
+) -> Stages:
+    if platform.is_gpu:
+        layers = [merge_projections(layer, sizes) for layer in layers]
+        predictor = predictor and merge_projections(predictor, sizes)
+    unroll = platform.unroll_layers if config.unroll_layers is None else config.unroll_layers
+    return Stages.of(layers, sizes.stage, unroll, predictor)
+
+
 def _attention(
-    config: EngineConfig, shape: Any, model: CausalLM, mesh: Mesh, dtype: jnp.dtype
+    config: EngineConfig,
+    model: CausalLM,
+    stages: Stages,
+    mesh: Mesh,
+    dtype: jnp.dtype,
+    checked: bool,
 ) -> PagedAttention:
+    backend = config.attention_backend
     if not any("keys" in layer.paged_state() for layer in model.layers):
-        if config.attention_backend == "hopper":
+        if backend not in ("auto", "xla"):
             raise InputError(
-                "attention_backend='hopper' needs keys and values, which this model does not "
+                f"attention_backend={backend!r} needs keys and values, which this model does not "
                 "keep: use 'auto'"
             )
-        return XlaAttention()  # never called, and it adds no programs
-    shards = mesh.sizes.shard
-    kv_heads = max(shape.num_key_value_heads // shards, 1)
-    heads = HeadShape(shape.num_attention_heads // shards, kv_heads, head_dim(shape))
-    return choose_attention(config.attention_backend, mesh.device, dtype, heads, config.page_size)
+        return XlaAttention()  # never called
+    specs = [spec.of_shard(mesh.sizes.shard) for spec in stages.attention_specs]
+    backend = backend if specs else "xla"  # a layer from outside: its shapes are not known yet
+    return choose_attention(backend, mesh.device, dtype, specs, config.page_size, checked)
 
 
 def _predictor(config: EngineConfig, model: CausalLM) -> Any:
@@ -193,13 +230,9 @@ def _predictor(config: EngineConfig, model: CausalLM) -> Any:
     return model.predictor
 
 
-def _grain(mesh: Mesh) -> Grain:
-    return CPU_GRAIN if mesh.device.platform == "cpu" else GPU_GRAIN
-
-
-def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh) -> Capacity:
+def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh, platform: Platform) -> Capacity:
     """With no pages yet."""
-    limit, on_cpu = model.ends.rope.max_positions, mesh.device.platform == "cpu"
+    limit = model.ends.rope.max_positions
     if (max_model_len := config.max_model_len or limit) > limit:
         raise InputError(
             f"max_model_len={max_model_len} exceeds the model's {limit} positions: lower it"
@@ -218,14 +251,18 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh) -> Capacity:
             "speculative_config's tree branches, but this model's recurrent layers can follow "
             "only a chain: give num_speculative_tokens instead"
         )
-    num_seats = config.max_num_seqs or (64 if on_cpu else 256)
+    num_seats = config.max_num_seqs or platform.max_num_seqs
+    largest = config.max_num_batched_tokens or platform.max_num_batched_tokens
+    buckets = bucket_sizes(largest, platform.smallest_bucket)
+    if platform.most_step_programs:
+        buckets = thinned(buckets, overlap_from(config), platform.most_step_programs)
     snapshots = has_slots and config.enable_prefix_caching
     return Capacity(
         num_seats=num_seats,
         num_pages=0,
         page_size=config.page_size,
         max_model_len=max_model_len,
-        buckets=bucket_sizes(config.max_num_batched_tokens or (512 if on_cpu else 4096)),
+        buckets=buckets,
         num_stages=mesh.sizes.stage,
         num_replicas=mesh.sizes.replica,
         num_host_pages=config.num_host_pages,

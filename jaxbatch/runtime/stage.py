@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
 
+from jaxbatch.kernels.attention import AttentionSpec
 from jaxbatch.models.experts import pick_layer
-from jaxbatch.models.layers import DecoderLayer
+from jaxbatch.models.layers import Attention, DecoderLayer
 from jaxbatch.models.state import Paged, Slotted
 from jaxbatch.models.weights import Tensor
+from jaxbatch.runtime.gpu_layout import Merged
 from jaxbatch.runtime.mesh import Place
 from jaxbatch.runtime.shards import block_shape
 
@@ -28,12 +31,17 @@ RunLayer = Callable[[DecoderLayer, Any, Any, Any, Pool], tuple[Any, Pool]]
 class Stacked:
     """The same weight of up to `depth` layers of each stage, to be loaded as one array."""
 
-    by_stage: tuple[tuple[Tensor, ...], ...]
+    by_stage: tuple[tuple[Tensor | Merged, ...], ...]
     depth: int
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [tensor for own in self.by_stage for tensor in own]
+
+Leaf = Tensor | Merged | Stacked
+
+
+def tensors_of(leaf: Leaf) -> list[Tensor]:
+    if isinstance(leaf, Stacked):
+        return [tensor for own in leaf.by_stage for layer in own for tensor in tensors_of(layer)]
+    return list(leaf.parts) if isinstance(leaf, Merged) else [leaf]
 
 
 class Store(NamedTuple):
@@ -70,6 +78,7 @@ class Stages:
     kinds: tuple[Kind, ...] = static()
     orders: tuple[tuple[Entry, ...], ...] = static()  # by stage
     unrolled: bool = static()
+    attention_specs: tuple[AttentionSpec, ...] = static()  # the distinct ones, before sharding
     # A layer of the last stage that only `run_extra` runs.
     extra: Entry | None = field(default=None, metadata={"static": True})
 
@@ -85,7 +94,8 @@ class Stages:
         def place(layer: Any, stage: int) -> Entry:
             leaves, structure = jax.tree.flatten(layer)
             state = tuple(layer.paged_state().items()), tuple(layer.slot_state().items())
-            shapes = (state, *((leaf.dimensions, leaf.by_output) for leaf in leaves))
+            held = (tuple((t.dimensions, t.by_output) for t in tensors_of(x)) for x in leaves)
+            shapes = (state, *held)
             own = members.setdefault(shapes, [[] for _ in range(num_stages)])[stage]
             kind = kinds.setdefault(Kind(structure, list(members).index(shapes)), len(kinds))
             own.append(leaves)
@@ -102,7 +112,10 @@ class Stages:
             size = 1 if unrolled else depth
             stacks = [[own[i : i + size] for own in by_stage] for i in range(0, depth, size)]
             weights.append([_stack(stack, len(dimensions), size) for stack in stacks])
-        return cls(weights, tuple(stores), tuple(kinds), tuple(map(tuple, orders)), unrolled, last)
+        modules = (m for layer in (*layers, extra) if layer for _, m in nnx.iter_modules(layer))
+        specs = dict.fromkeys(m.attention_spec() for m in modules if isinstance(m, Attention))
+        dealt = tuple(stores), tuple(kinds), tuple(map(tuple, orders))
+        return cls(weights, *dealt, unrolled, tuple(specs), last)
 
     def held(self, stage: int) -> list[Entry]:
         """A stage's real layers, in order."""
@@ -143,12 +156,13 @@ class Stages:
         apply = partial(self._apply, jax.jit(run_layer) if self.unrolled else run_layer)
         stage = lax.axis_index("stage") if len(self.orders) > 1 else 0
         if self.unrolled:
-            for entries in zip(*self.orders):
+            for number, entries in enumerate(zip(*self.orders)):
                 choices = list(dict.fromkeys(entry[:2] for entry in entries))
                 choice = jnp.array([choices.index(entry[:2]) for entry in entries])[stage]
                 real = all(e.real for e in entries) or jnp.array([e.real for e in entries])[stage]
                 branches = [partial(apply, kind, index, real) for kind, index in choices]
-                x, pools = lax.switch(choice, branches, x, pools)
+                with jax.named_scope(f"layer_{number}"):
+                    x, pools = lax.switch(choice, branches, x, pools)
                 # Or XLA keeps each layer's float32 terms, and adds them up again in later ones.
                 x = lax.optimization_barrier(x)
             return x, pools

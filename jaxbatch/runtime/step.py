@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbatch.kernels.attention import (
+    AttentionSpec,
     BatchBounds,
+    LayerCache,
     PagedAttention,
     RaggedBatch,
     token_offsets,
@@ -29,7 +31,6 @@ class StepShape(NamedTuple):
     """What tells one program of the step from another."""
 
     bounds: BatchBounds
-    work: int  # see `PagedAttention`
     num_parts: int = 1  # 2: one half's sums over shards can overlap the other half's products
 
 
@@ -61,7 +62,7 @@ def step(
         passed = lax.ppermute(activations[: bounds.tokens], "stage", onward)
         x = jnp.where(lax.axis_index("stage") == 0, x, passed)
 
-    parts = paged_runs(ends, batch, page_tables, attention, num_pages, shape, slots)
+    parts = paged_runs(ends, stages, batch, page_tables, attention, num_pages, shape, slots)
 
     def run_layer(layer: DecoderLayer, index: Any, real: Any, xs: Any, pool: Pool) -> Any:
         pool = dict(pool)
@@ -73,8 +74,10 @@ def step(
     return pools, activations, x if last_tokens is None else x[0].ravel()[:1]
 
 
+@jax.named_scope("metadata")
 def paged_runs(
     ends: Ends,
+    stages: Stages,
     batch: MicroBatch,
     page_tables: jax.Array | None,
     attention: PagedAttention,
@@ -84,13 +87,14 @@ def paged_runs(
 ) -> list["PagedRun"]:
     """One for each part of the micro-batch."""
     size, runs = shape.bounds.tokens // shape.num_parts, []
+    specs = [spec.of_shard(lax.axis_size("tensor")) for spec in stages.attention_specs]
     for ragged in batch.split(shape.num_parts):
         seated = None
         if page_tables is not None:
             by_seat = ragged._replace(page_table=page_tables)
             seated = Seated.of(by_seat, batch.seats, batch.firm_lens, size)
             ragged = ragged._replace(page_table=page_tables[batch.seats])  # dropped if unused
-        runs.append(PagedRun(ends, attention, ragged, num_pages, shape, seated, slots))
+        runs.append(PagedRun(ends, attention, specs, ragged, num_pages, shape, seated, slots))
     return runs
 
 
@@ -101,20 +105,24 @@ class PagedRun:
         self,
         ends: Ends,
         attention: PagedAttention,
+        specs: list[AttentionSpec],
         batch: RaggedBatch,
         num_pages: int,
         shape: StepShape,
         seated: Seated | None,
         slots: SlotShape | None,
     ) -> None:
-        self._attention, self._batch, self._work = attention, batch, shape.work
+        self._attention = attention
         self._num_pages, self._seated, self._slots = num_pages, seated, slots
         num_tokens, page_size = shape.bounds.tokens // shape.num_parts, shape.bounds.page_size
-        sequence, offsets, self._real = token_offsets(batch, num_tokens)
-        self._pages = batch.page_table[sequence, offsets // page_size]
-        self._rows = offsets % page_size
+        self._plan = partial(attention.plan, batch, num_tokens, page_size)
+        self._work_lists = {spec: self._plan(spec) for spec in specs}
+        sequence, offsets, real = token_offsets(batch, num_tokens)
+        places = real, batch.page_table[sequence, offsets // page_size], offsets % page_size
         hidden = 0 if batch.tree_mask is None else lax.population_count(batch.tree_mask)
-        self._rotation = ends.rope(offsets - hidden)
+        # Or XLA derives them again in every layer's kernels.
+        once = lax.optimization_barrier((*places, ends.rope(offsets - hidden)))
+        self._real, self._pages, self._rows, self._rotation = once
 
     def context(self, pool: Pool, layer: Any, writes: Any) -> Context:
         """For one layer of a store. Its attention replaces the arrays in `pool`."""
@@ -123,15 +131,20 @@ class PagedRun:
         def attend(
             queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None
         ) -> jax.Array:
-            targets = jnp.where(self._real & writes, first_page + self._pages, len(pool["keys"]))
-            pool["keys"] = write_pages(pool["keys"], keys, targets, self._rows)
-            # A page's next owner multiplies its stale values by zero, so they must be finite.
-            # A sequence that has gone wrong still shows it, through its keys.
-            values = jnp.where(jnp.isfinite(values), values, 0)
-            pool["values"] = write_pages(pool["values"], values, targets, self._rows)
-            out = self._attention(
-                queries, pool["keys"], pool["values"], self._batch, first_page, window, self._work
-            )
+            with jax.named_scope("write_kv"):
+                pages = first_page + self._pages
+                targets = jnp.where(self._real & writes, pages, len(pool["keys"]))
+                pool["keys"] = write_pages(pool["keys"], keys, targets, self._rows)
+                # A page's next owner multiplies its stale values by zero, so they must be finite.
+                # A sequence that has gone wrong still shows it, through its keys.
+                values = jnp.where(jnp.isfinite(values), values, 0)
+                pool["values"] = write_pages(pool["values"], values, targets, self._rows)
+            with jax.named_scope("attention"):
+                spec = AttentionSpec(queries.shape[1], keys.shape[1], keys.shape[2], window)
+                # A layer from outside may attend in a way that it has not declared.
+                work = self._work_lists.get(spec) or self._plan(spec)
+                cache = LayerCache(pool["keys"], pool["values"], first_page)
+                out = self._attention(queries, cache, work, spec)
             # Unless the second half's writes wait for the first half's reads, XLA copies the pool.
             out, read = lax.optimization_barrier((out, dict(pool)))
             pool.update(read)

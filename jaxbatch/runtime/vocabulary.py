@@ -14,6 +14,7 @@ def shards() -> Shards:
     return Shards(divided(*VOCABULARY_AXES))
 
 
+@jax.named_scope("embedding")
 def embed(ends: Ends, tokens: jax.Array) -> jax.Array:
     """[tokens, width] on every device."""
     parts, size = shards(), len(ends.embed_tokens.weight[...])
@@ -37,6 +38,7 @@ def from_last_stage(x: jax.Array) -> jax.Array:
     return lax.psum(jnp.where(lax.axis_index("stage") == lax.axis_size("stage") - 1, x, 0), "stage")
 
 
+@jax.named_scope("lm_head")
 def head(ends: Ends, hidden: jax.Array) -> jax.Array:
     """From normalised [rows, width], the same on every device."""
     own, parts = ends.head(hidden), shards()

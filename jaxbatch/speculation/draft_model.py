@@ -16,6 +16,7 @@ from jaxbatch.runtime.draws import Links
 from jaxbatch.runtime.forward import Forward
 from jaxbatch.runtime.packing import bucket_for, bucket_sizes
 from jaxbatch.runtime.programs import Programs
+from jaxbatch.runtime.rehearsal import compile_ahead
 from jaxbatch.runtime.rows import Rows, pack_rows
 from jaxbatch.runtime.setup import Setup
 from jaxbatch.speculation.draft_pages import DraftPages
@@ -69,14 +70,16 @@ class Copy:
     """All sequences go down their trees together, a step for each depth. The tokens stay on the
     device until the last: a step finds them among the candidates of the step before."""
 
-    def __init__(self, setup: Setup, vocab_size: int, width: int) -> None:
-        self.programs = Programs(setup.mesh)
+    def __init__(
+        self, setup: Setup, vocab_size: int, width: int, programs: Programs | None = None
+    ) -> None:
+        self._setup, self.programs = setup, programs or Programs(setup.mesh)
         self.forward = Forward(setup, self.programs)
         self.pages = DraftPages(setup.capacity.page_size)
         self._capacity = setup.capacity
         self._vocab_size = min(vocab_size, setup.source.config.vocab_size)
         self._width = min(max(width, _LEAST_CANDIDATES), self._vocab_size)
-        self._row_buckets = bucket_sizes(setup.capacity.max_rows)
+        self._row_buckets = bucket_sizes(setup.capacity.max_rows, setup.capacity.buckets[0])
         self._no_candidates = setup.mesh.zeros(
             np.zeros(self._row_buckets[-1] * self._width, np.int32)
         )
@@ -119,6 +122,13 @@ class Copy:
         return read()
 
     def warmup(self) -> Iterator[None]:
+        sizes = self._vocab_size, self._width
+        yield from compile_ahead(
+            self._setup, self.programs, lambda own: Copy(own.setup, *sizes, own)._run_all()
+        )
+        yield from self._run_all()
+
+    def _run_all(self) -> Iterator[None]:
         yield from self.forward.warmup(self._no_candidates)
         for size in self._row_buckets:
             for random in (False, True):
@@ -161,7 +171,7 @@ class Copy:
         )
         return self.programs.run(
             best_candidates,
-            draws.narrow(self.programs, logits, rows, links),
+            draws.narrow(self.programs, logits, rows, links, self._setup.cut_search),
             rows,
             random=links.random,
             vocab_size=self._vocab_size,

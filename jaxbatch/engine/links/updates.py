@@ -24,9 +24,9 @@ from jaxbatch.engine.links.rejoining import Rejoining
 from jaxbatch.engine.links.remote import Remote
 from jaxbatch.errors import EngineError
 from jaxbatch.runtime.arrays import ModelArrays
-from jaxbatch.runtime.loader import tensors_of
 from jaxbatch.runtime.new_weights import NewWeights
 from jaxbatch.runtime.runtime import Runtime
+from jaxbatch.runtime.stage import tensors_of
 from jaxbatch.transport.frames import Message
 from jaxbatch.transport.link import Link, LinkError
 

@@ -1,0 +1,103 @@
+"""Ragged paged attention on a GPU: what its kernels can serve, and their launches."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxbatch.kernels.attention import AttentionSpec, LayerCache, PagedAttention, RaggedBatch
+from jaxbatch.kernels.gpu.attention_kernels import AttentionKernel, Operands, merge_kernel
+from jaxbatch.kernels.gpu.instructions import compiler_params
+from jaxbatch.kernels.gpu.work_list import Geometry, WorkList, make_work_list
+
+ATTENTION_KERNEL, MERGE_KERNEL = "paged_attention", "merge_splits"  # their names in profiles
+# The rows of a tile and the keys of a block, by the size of a head. Larger ones would spill
+# registers, or not fit an L40S's shared memory.
+_TILES = {64: (64, 64), 128: (64, 64), 256: (32, 32)}
+
+
+def unsupported(dtype: jnp.dtype, spec: AttentionSpec, page_size: int) -> str | None:
+    """Why the kernel cannot serve these shapes, if it cannot."""
+    if dtype != jnp.bfloat16:
+        return f"it computes in bfloat16, not {dtype}"
+    if spec.dim not in _TILES:
+        return f"it needs heads of 64, 128 or 256, not {spec.dim}"
+    if spec.group > (rows := _TILES[spec.dim][0]):
+        return f"it takes at most {rows} query heads for a KV head, not {spec.group}"
+    if page_size not in (16, 32) and page_size % 64:
+        return f"it needs a page_size of 16, 32 or a multiple of 64, not {page_size}"
+    return None
+
+
+@dataclass(frozen=True)
+class MosaicAttention(PagedAttention):
+    tma: bool  # copy with the engine that cards have from Hopper on
+    wgmma: bool  # multiply tiles of 64 rows with Hopper's own instruction
+    target_blocks: int  # split contexts until there are about this many thread blocks
+    min_split_blocks: int = 4  # key blocks; a shorter context would not repay its merge
+    interpret: Any = None  # Pallas' InterpretGPUParams, to run without a GPU
+
+    @property
+    def name(self) -> str:
+        return "hopper" if self.wgmma else "portable"
+
+    def geometry(self, spec: AttentionSpec) -> Geometry:
+        target_items = -(-self.target_blocks // spec.kv_heads)
+        return Geometry(*_TILES[spec.dim], target_items, self.min_split_blocks)
+
+    def plan(
+        self, batch: RaggedBatch, num_tokens: int, page_size: int, spec: AttentionSpec
+    ) -> WorkList:
+        return make_work_list(batch, num_tokens, page_size, spec, self.geometry(spec))
+
+    def __call__(
+        self,
+        queries: jax.Array,
+        cache: LayerCache,
+        work: WorkList,
+        spec: AttentionSpec,
+        sinks: jax.Array | None = None,
+    ) -> jax.Array:
+        num_tokens, geometry = len(queries), self.geometry(spec)
+        by_head = queries.reshape(num_tokens, spec.kv_heads, -1).swapaxes(0, 1)
+        rows = by_head.reshape(spec.kv_heads, -1, spec.dim)
+        if sinks is not None:
+            in_group = jnp.arange(geometry.tile_rows) % spec.group
+            sinks = sinks.astype(jnp.float32).reshape(spec.kv_heads, -1)[:, in_group]
+        operands = Operands(
+            work.items_for(cache.first_page),
+            work.page_table,
+            work.limits,
+            jnp.pad(rows, ((0, 0), (0, geometry.tile_rows), (0, 0))),  # a tile reads all its rows
+            cache.keys.reshape(-1, spec.dim),
+            cache.values.reshape(-1, spec.dim),
+            sinks,
+        )
+        launch = partial(plgpu.kernel, compiler_params=compiler_params(), interpret=self.interpret)
+        kernel = AttentionKernel(spec, geometry, cache.keys.shape[2], self.tma, self.wgmma)
+        grid = len(work.items), spec.kv_heads
+        out, partials, log_totals = launch(
+            kernel,
+            out_type=(
+                jax.ShapeDtypeStruct(queries.shape, queries.dtype),
+                jax.ShapeDtypeStruct((work.num_slots, *queries.shape[1:]), jnp.float32),
+                jax.ShapeDtypeStruct((*grid, geometry.tile_rows), jnp.float32),
+            ),
+            scratch_types=kernel.scratch(),
+            grid=grid,
+            grid_names=("item", "kv_head"),
+            kernel_name=ATTENTION_KERNEL,
+        )(operands)
+        if work.merges is not None:
+            in_place = jax.new_ref(out)
+            launch(
+                partial(merge_kernel, spec=spec),
+                grid=(len(work.merges), spec.heads),
+                grid_names=("merge", "head"),
+                kernel_name=MERGE_KERNEL,
+            )(work.merges, partials, log_totals, in_place)
+            out = jax.freeze(in_place)
+        return out

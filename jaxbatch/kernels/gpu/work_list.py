@@ -1,0 +1,148 @@
+"""The work list of the GPU's attention kernels, which XLA makes once a step.
+
+A *tile* is a run of one sequence's new tokens, and its *rows* are those tokens times the query
+heads of a group. An *item* is a tile against a run of its key blocks, and takes one thread block
+for each KV head. Most tiles are one item, which writes the output itself. If so few items would
+leave the card idle, a long context is *split* into several. These write partial results to *slots*,
+one for each token, and a *merge* joins a token's slots.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxbatch.kernels.attention import (
+    AttentionSpec,
+    RaggedBatch,
+    Tiles,
+    cut_tiles,
+    unpack,
+    visibility,
+)
+
+NOT_SPLIT = -1
+
+
+class Item(NamedTuple):
+    """A row of `WorkList.items`."""
+
+    num_tokens: Any  # 0 in an unused item
+    num_blocks: Any  # 0 in an item of padding tokens, which writes zeros
+    first_block: Any
+    first_token: Any
+    sequence: Any
+    tile: Any
+    split: Any  # its index among its tile's items
+    first_slot: Any  # or NOT_SPLIT
+    first_page: Any  # the layer's; see `WorkList.items_for`
+
+
+class Merge(NamedTuple):
+    """A row of `WorkList.merges`: one token of a split tile."""
+
+    num_splits: Any  # 0 in an unused merge
+    token: Any
+    in_tile: Any  # the token's index in its tile
+    first_item: Any
+    first_slot: Any  # the token's slot in that item
+    slot_stride: Any  # from one item to the next
+
+
+class Geometry(NamedTuple):
+    """How work is cut."""
+
+    tile_rows: int
+    block_keys: int
+    target_items: int  # contexts are split until there are about this many
+    min_split_blocks: int
+
+
+class WorkList(NamedTuple):
+    items: jax.Array  # [items, fields of Item]
+    page_table: jax.Array  # [sequences, pages]
+    limits: jax.Array  # [tiles, fields of Visibility, tile_rows]
+    merges: jax.Array | None  # [merges, fields of Merge]; None if no context is long enough
+    num_slots: int
+
+    def items_for(self, first_page: jax.Array | int) -> jax.Array:
+        """As an operand of its own, a layer's first page would be a constant, which XLA need not
+        align as Mosaic requires."""
+        column = jnp.arange(len(Item._fields)) == Item._fields.index("first_page")
+        return jnp.where(column, first_page, self.items)
+
+
+def make_work_list(
+    batch: RaggedBatch, num_tokens: int, page_size: int, spec: AttentionSpec, geometry: Geometry
+) -> WorkList:
+    tile_tokens = geometry.tile_rows // spec.group
+    seen = visibility(batch, num_tokens, spec.window)
+    # The padding is tiled as one more sequence, which has no keys.
+    padded = batch._replace(
+        query_lens=jnp.append(batch.query_lens, num_tokens - batch.query_lens.sum())
+    )
+    tiles = cut_tiles(padded, seen, padded.query_lens > 0, tile_tokens, geometry.block_keys)
+    is_padding = tiles.sequence == len(batch.query_lens)
+    tiles = tiles._replace(
+        sequence=jnp.where(is_padding, 0, tiles.sequence),
+        num_blocks=jnp.where(is_padding, 0, tiles.num_blocks),
+    )
+    row_tokens = tiles.first_token[:, None] + jnp.arange(geometry.tile_rows) // spec.group
+    limits = jnp.stack([a.at[row_tokens].get(mode="clip") for a in seen if a is not None], 1)
+
+    # A tile of more than `small` tokens is split into as many times fewer items. A split tile has
+    # under twice its share of the target, so this bounds the slots.
+    small = min(2 if num_tokens <= 32 else 8, tile_tokens)
+    num_slots = 2 * small * geometry.target_items
+    fair = _ceil_div(tiles.num_blocks.sum(), geometry.target_items)
+    run = jnp.maximum(fair * _ceil_div(tiles.num_tokens, small), geometry.min_split_blocks)
+    splits = jnp.maximum(_ceil_div(tiles.num_blocks, run), tiles.num_tokens > 0)
+    slots = jnp.where(splits > 1, splits * tiles.num_tokens, 0)
+    first_slots = jnp.where(splits > 1, jnp.cumsum(slots) - slots, NOT_SPLIT)
+
+    longest = batch.page_table.shape[1] * page_size
+    may_split = longest > geometry.min_split_blocks * geometry.block_keys
+    num_items = len(splits) + geometry.target_items * may_split
+    items = _items(tiles, splits, first_slots, num_items)
+    merges = _merges(tiles, splits, first_slots, min(num_tokens, num_slots // 2))
+    # The page table is a slice of a larger array, and a slice need not be aligned either.
+    page_table = jnp.maximum(batch.page_table, 0)
+    return WorkList(items, page_table, limits, merges if may_split else None, num_slots)
+
+
+def _items(tiles: Tiles, splits: jax.Array, first_slots: jax.Array, size: int) -> jax.Array:
+    """`splits` and `first_slots` are [tiles]."""
+    tile, split, used = unpack(splits, jnp.arange(size, dtype=jnp.int32))
+    own = Tiles._make(field[tile] for field in tiles)
+    count, first_slot = jnp.maximum(splits[tile], 1), first_slots[tile]
+    start, end = (own.num_blocks * edge // count for edge in (split, split + 1))
+    items = Item(
+        num_tokens=jnp.where(used, own.num_tokens, 0),
+        num_blocks=end - start,
+        first_block=own.first_block + start,
+        first_token=own.first_token,
+        sequence=own.sequence,
+        tile=tile,
+        split=split,
+        first_slot=jnp.where(count > 1, first_slot + split * own.num_tokens, NOT_SPLIT),
+        first_page=jnp.zeros_like(tile),
+    )
+    return jnp.stack(items, axis=1, dtype=jnp.int32)
+
+
+def _merges(tiles: Tiles, splits: jax.Array, first_slots: jax.Array, size: int) -> jax.Array:
+    counts = jnp.where(splits > 1, tiles.num_tokens, 0)
+    tile, in_tile, used = unpack(counts, jnp.arange(size, dtype=jnp.int32))
+    merges = Merge(
+        num_splits=jnp.where(used, splits[tile], 0),
+        token=tiles.first_token[tile] + in_tile,
+        in_tile=in_tile,
+        first_item=(jnp.cumsum(splits) - splits)[tile],
+        first_slot=first_slots[tile] + in_tile,
+        slot_stride=counts[tile],
+    )
+    return jnp.stack(merges, axis=1, dtype=jnp.int32)
+
+
+def _ceil_div(a: jax.Array, b: jax.Array | int) -> jax.Array:
+    return (a + b - 1) // b

@@ -1,0 +1,74 @@
+"""How much memory a device has free."""
+
+import ctypes
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import psutil
+
+from jaxbatch.errors import EngineError
+
+
+class FreeMemory(NamedTuple):
+    """In bytes, on one device."""
+
+    where: str
+    total: int
+    in_one_piece: int  # the KV pool is a few large arrays, which cannot span JAX's regions
+    card: int | None = None  # all of a GPU's memory, free or not
+
+
+def free_memory(devices: list[Any]) -> FreeMemory:
+    """On the fullest of this process's devices."""
+    if devices[0].platform == "cpu":
+        share = free_host_bytes() // len(devices)
+        return FreeMemory(str(devices[0]), share, share)
+    return min(map(_free_on_card, devices), key=lambda free: free.total)
+
+
+def free_host_bytes() -> int:
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
+
+
+def _free_on_card(device: Any) -> FreeMemory:
+    """What JAX has reserved and does not use, and what it can still take from the driver.
+
+    JAX's limit alone does not tell: it counts what other processes and libraries hold.
+    """
+    jax.device_put(np.int32(0), device).block_until_ready()  # JAX reserves at its first array
+    stats, (from_driver, card) = device.memory_stats() or {}, driver_memory(device)
+    in_use = stats.get("bytes_in_use", 0)
+    reserved = max(stats.get("pool_bytes", 0), in_use)
+    if limit := stats.get("bytes_limit"):  # an allocator with no pool has none
+        from_driver = min(from_driver, max(limit - reserved, 0))
+    spare = reserved - in_use
+    largest = min(stats.get("largest_free_block_bytes") or spare, spare)
+    return FreeMemory(str(device), spare + from_driver, max(largest, from_driver), card)
+
+
+def driver_memory(device: Any) -> tuple[int, int]:
+    """The free bytes and all bytes, by CUDA's driver. Unlike NVML, it numbers cards as JAX does."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+
+    def call(name: str, *arguments: Any) -> None:
+        if status := getattr(cuda, name)(*arguments):
+            raise EngineError(f"cannot read the free memory of {device}: {name} gave {status}")
+
+    card, context = ctypes.c_int(), ctypes.c_void_p()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    call("cuDeviceGet", ctypes.pointer(card), device.local_hardware_id)
+    call("cuDevicePrimaryCtxRetain", ctypes.pointer(context), card)  # the one that JAX uses
+    call("cuCtxPushCurrent_v2", context)
+    try:
+        call("cuMemGetInfo_v2", ctypes.pointer(free), ctypes.pointer(total))
+    finally:
+        call("cuCtxPopCurrent_v2", ctypes.pointer(context))
+        call("cuDevicePrimaryCtxRelease_v2", card)
+    return free.value, total.value
