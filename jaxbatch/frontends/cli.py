@@ -15,6 +15,7 @@ from jaxbatch.config import EngineConfig
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.frontends import bench as workloads
 from jaxbatch.frontends.batch.command import batch
+from jaxbatch.frontends.estimate import estimate
 from jaxbatch.frontends.flags import ConfigFile, engine_options, given, with_flags
 from jaxbatch.frontends.server.command import serve
 from jaxbatch.llm import LLM
@@ -78,6 +79,7 @@ def generate(
 
 app.command()(batch)
 app.command()(serve)
+app.command()(estimate)
 
 
 @app.command()

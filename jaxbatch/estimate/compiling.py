@@ -1,0 +1,45 @@
+"""Compiles one step's programs for a card that is absent, by having the runtime launch it."""
+
+import re
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.plan import Plan
+from jaxbatch.runtime.rehearsal import Rehearsal
+from jaxbatch.runtime.runtime import Runtime
+from jaxbatch.runtime.setup import Setup
+
+
+class CompiledProgram(NamedTuple):
+    name: str
+    hlo: str  # optimised
+    num_launches: int  # of the program, in the step
+    num_graphs: int  # CUDA graphs
+    num_outside_graphs: int  # what the host launches one by one
+    temporary_bytes: int
+
+
+def compile_step(plan: Plan, setup: Setup, config: EngineConfig) -> list[CompiledProgram]:
+    """With the pipeline full: every stage of every replica runs `plan`."""
+    with tempfile.TemporaryDirectory() as folder, Rehearsal(setup) as rehearsal:
+        rehearsal.options = rehearsal.options | {"xla_dump_to": folder}
+        runtime = Runtime(rehearsal.setup, config, rehearsal)
+        for _ in range(setup.capacity.num_stages):
+            rehearsal.launched.clear()
+            runtime.launch((plan,) * setup.capacity.num_replicas)
+        programs = [(rehearsal.programs[key], n) for key, n in rehearsal.launched.items()]
+        return [_read(p.name, p.compiled.result(), n, Path(folder)) for p, n in programs]
+
+
+def _read(name: str, compiled: Any, num_launches: int, dumps: Path) -> CompiledProgram:
+    """XLA runs a program as a list of *thunks*. Those that a CUDA graph holds are indented."""
+    listing = max(dumps.glob(f"*.jit_{name}.thunk_sequence*.txt"))  # the last, if XLA made graphs
+    kinds = re.findall(r"^\d+: k(\w+)", listing.read_text(), re.MULTILINE)
+    graphs = kinds.count("CommandBuffer")
+    outside = len(kinds) - graphs - kinds.count("AsyncDone")
+    temporaries = compiled.memory_analysis().temp_size_in_bytes
+    return CompiledProgram(
+        name.lstrip("_"), compiled.as_text(), num_launches, graphs, outside, temporaries
+    )

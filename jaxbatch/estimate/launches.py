@@ -1,0 +1,131 @@
+"""What a compiled program launches on a GPU, and what each launch reads, writes and computes."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from jaxbatch.estimate.hlo import Array, Instruction, Module
+
+MOSAIC = "mosaic_gpu_v2"
+_COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
+_NO_LAUNCH = {
+    "add-dependency",
+    "after-all",
+    "bitcast",
+    "constant",
+    "get-tuple-element",
+    "opt-barrier",
+    "parameter",
+    "tuple",
+}
+_UPDATES = {"dynamic-update-slice": 1, "scatter": 2}  # in place; which operand is the new part
+
+
+class Launch(NamedTuple):
+    kind: Literal["kernel", "collective", "loop", "branch"]  # the host decides in the last two
+    name: str  # of a collective, its operation; of one of our kernels, its own name
+    scope: str
+    read: int = 0  # bytes
+    written: int = 0  # bytes, but for the KV cache's; of a collective, those of its result
+    kv_written: int = 0
+    flops: int = 0  # of matrix products
+    is_float32: bool = False  # those products
+    repeats: int | None = 1  # in loops; None if the data decides how often
+
+
+def launches_of(module: Module, pools: set[tuple[int, ...]]) -> list[Launch]:
+    """In order. `pools` are the shapes of the KV cache's arrays."""
+    return list(_walk(module, module.entry, pools))
+
+
+def unaligned_operands(module: Module) -> list[str]:
+    """Mosaic refuses to launch on an operand that is not aligned to 256 bytes. XLA aligns whole
+    buffers so, but neither constants nor the slices that it fuses into a call."""
+    return [
+        f"{call.name}: {operand.source().name}"
+        for body in module.computations.values()
+        for call in body
+        if call.target == MOSAIC
+        for operand in call.operands
+        if operand.source().opcode in ("constant", "slice", "dynamic-slice")
+    ]
+
+
+def _walk(module: Module, body: list[Instruction], pools: set[tuple[int, ...]]) -> Iterator[Launch]:
+    for op in body:
+        opcode = op.opcode.removesuffix("-start")
+        if opcode in _NO_LAUNCH or opcode.endswith("-done") or op.target == "AllocateBuffer":
+            continue
+        if opcode == "while":
+            count = op.find(r'"known_trip_count":\{"n":"(\d+)"')
+            yield Launch("loop", op.name, op.scope)
+            for part in module.called(op, "condition|body"):
+                for launch in _walk(module, part, pools):
+                    known = count is not None and launch.repeats is not None
+                    repeats = int(count or 0) * (launch.repeats or 0)
+                    yield launch._replace(repeats=repeats if known else None)
+        elif opcode == "conditional":
+            yield Launch("branch", op.name, op.scope)
+            branches = module.called(op, "branch_computations|true_computation|false_computation")
+            yield from max((list(_walk(module, part, pools)) for part in branches), key=len)
+        elif opcode in ("call", "async"):
+            yield from _walk(module, next(module.called(op, "to_apply|calls")), pools)
+        elif opcode in _COLLECTIVES:
+            sent = sum(operand.nbytes for operand in op.operands)
+            result = op.arrays[-1].nbytes if opcode == "all-gather" else sent
+            yield Launch("collective", opcode, op.scope, sent, result)
+        elif opcode == "fusion":
+            yield _fusion(op, next(module.called(op, "calls")), pools)
+        else:
+            yield _single(op)
+
+
+def _single(op: Instruction) -> Launch:
+    read = sum(operand.nbytes for operand in op.operands)
+    if op.target == MOSAIC:  # its scope ends in .../name/mpmd_map
+        return Launch("kernel", op.scope.split("/")[-2], op.scope, read, op.nbytes)
+    if "gemm_backend_config" not in op.attributes:
+        return Launch("kernel", op.name, op.scope, read, op.nbytes)
+    result, left = op.arrays[0], op.operands[0].arrays[0]  # the other result is scratch space
+    flops = _flops(result, left, op.find(r'"lhs_contracting_dimensions":\[(.*?)\]'))
+    return Launch("kernel", op.name, op.scope, read, result.nbytes, 0, flops, left.dtype == "f32")
+
+
+def _fusion(op: Instruction, body: list[Instruction], pools: set[tuple[int, ...]]) -> Launch:
+    users: dict[Instruction, list[Instruction]] = {each: [] for each in body}
+    for each in body:
+        for operand in each.operands:
+            users[operand].append(each)
+
+    def bytes_read(array: Instruction) -> int:
+        return min(sum(read_by(user, array) for user in users[array]), array.nbytes)
+
+    def read_by(user: Instruction, array: Instruction) -> int:
+        if user.opcode == "bitcast" and users[user]:
+            return bytes_read(user)
+        if user.operands[0] is array and user.opcode in ("slice", "dynamic-slice", "gather"):
+            return user.nbytes
+        return 0 if user.operands[0] is array and user.opcode in _UPDATES else array.nbytes
+
+    written = kv_written = 0
+    for result in body[-1].operands if body[-1].opcode == "tuple" else body[-1:]:
+        if (update := result.source()).opcode not in _UPDATES:
+            written += result.nbytes
+        elif update.arrays[0].shape in pools or result.arrays[0].shape in pools:
+            kv_written += update.operands[_UPDATES[update.opcode]].nbytes
+        else:
+            written += update.operands[_UPDATES[update.opcode]].nbytes
+    read = sum(bytes_read(each) for each in body if each.opcode == "parameter")
+    dots = [(each, each.operands[0].arrays[0]) for each in body if each.opcode == "dot"]
+    flops = sum(
+        _flops(dot.arrays[0], left, dot.find(r"lhs_contracting_dims=\{(.*?)\}"))
+        for dot, left in dots
+    )
+    is_float32 = any(left.dtype == "f32" for _, left in dots)
+    return Launch("kernel", op.name, op.scope, read, written, kv_written, flops, is_float32)
+
+
+def _flops(result: Array, left: Array, contracted: str | None) -> int:
+    axes = map(int, re.findall(r"\d+", contracted or ""))
+    return 2 * result.size * math.prod(left.shape[axis] for axis in axes)

@@ -1,0 +1,164 @@
+"""Puts an estimate together: what the compiled step does, its floors, its time, and the memory."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.errors import InputError
+from jaxbatch.estimate.attention_cost import with_attention_costs
+from jaxbatch.estimate.cards import CARDS, Card, absent_devices, free_when_idle
+from jaxbatch.estimate.compiling import CompiledProgram, compile_step
+from jaxbatch.estimate.hlo import Module
+from jaxbatch.estimate.launches import Launch, launches_of, unaligned_operands
+from jaxbatch.estimate.workload import Workload, floors_of, plan_of
+from jaxbatch.runtime import memory
+from jaxbatch.runtime.setup import Setup
+from jaxbatch.sampling_params import SamplingParams
+
+# What the estimated time assumes. None of it is fitted to a card.
+BANDWIDTH_SHARE, ARITHMETIC_SHARE = 0.8, 0.7  # of the data sheet's
+KERNEL_SECONDS, COLLECTIVE_SECONDS = 1.3e-6, 10e-6  # each, beside its work
+
+
+def estimate(
+    config: EngineConfig,
+    params: SamplingParams,
+    card_name: str,
+    workload: Workload,
+    dump: Path | None = None,
+) -> dict[str, Any]:
+    """The report, as JSON. Figures are for one card. Call it for one kind of card in a process."""
+    _refuse_other_models_and_hosts(config)
+    card = CARDS[card_name]
+    own = {"load_format": "dummy", "compilation_cache": False}
+    config = config.model_copy(update=own | {"devices": absent_devices(card, config.num_devices)})
+    jax.config.update("jax_enable_compilation_cache", False)  # a hit would dump nothing
+    setup = Setup.of(config, absent=True)
+    room = _memory(setup, config, card, workload)
+    sequence_pages = -(-workload.context // config.page_size)
+    setup = setup.with_num_pages(max(room["num_pages"], sequence_pages))
+
+    plan = plan_of(workload, setup, config, params)
+    programs = compile_step(plan, setup, config)
+    if dump:
+        for program in programs:
+            (dump / f"{program.name}.hlo").write_text(program.hlo)
+    pools = setup.described[1].pool_shapes(
+        setup.capacity.num_pages, config.page_size, setup.dtype, setup.mesh.sizes
+    )
+    modules = [Module(program.hlo) for program in programs]
+    launches = [launches_of(m, {pool.shape for pool in jax.tree.leaves(pools)}) for m in modules]
+    launches[0] = with_attention_costs(launches[0], plan, setup)  # the forward pass
+    rows = {p.name: _program(p, own, card, setup) for p, own in zip(programs, launches)}
+
+    total = {key: sum(row[key] for row in rows.values()) for key in rows["step"]}
+    floors = floors_of(plan, setup)
+    peak = card.float32_flops if setup.dtype == "float32" else card.bfloat16_flops
+    least = max((floors.bytes_read + floors.bytes_written) / card.bandwidth, floors.flops / peak)
+    total["seconds"] = max(total["seconds"], least)
+    return {
+        "model": config.model,
+        "card": card_name,
+        "num_cards": config.num_devices,
+        "jax": jax.__version__,
+        "dtype": setup.dtype.name,
+        "attention": setup.attention.name,
+        **workload._asdict(),
+        "step_sequences": len(plan.chunks),
+        "step_tokens": plan.num_tokens,
+        "total": total,
+        "floor": floors._asdict() | {"cuda_graphs": 1, "loops": 0, "seconds": least},
+        "estimated_tokens_per_second": plan.num_tokens
+        * config.data_parallel_size
+        / total["seconds"],
+        "has_uncounted_loops": any(each.repeats is None for own in launches for each in own),
+        "programs": rows,
+        "layer": _mean_layer(launches[0]),
+        "unaligned_operands": [found for m in modules for found in unaligned_operands(m)],
+        "memory": room | {"temporary_bytes": max(p.temporary_bytes for p in programs)},
+    }
+
+
+def _refuse_other_models_and_hosts(config: EngineConfig) -> None:
+    if config.workers or config.prefill_workers:
+        raise InputError("estimate covers one mesh: leave out workers and prefill_workers")
+    if config.speculative_config and config.speculative_config.model:
+        raise InputError(
+            "estimate covers one model: leave out speculative_config, and estimate the draft "
+            "model apart"
+        )
+
+
+def _memory(setup: Setup, config: EngineConfig, card: Card, workload: Workload) -> dict[str, Any]:
+    """As the engine would settle it on an idle card."""
+    free, footprint, refusal = free_when_idle(card), setup.footprint, None
+    try:
+        num_pages = memory.choose_num_pages(config, setup.capacity, footprint, free)
+    except InputError as error:
+        num_pages, refusal = 0, str(error)
+    sequences = -(-workload.batch // config.data_parallel_size)
+    return {
+        "fits": refusal is None,
+        "refusal": refusal,
+        "free_bytes": free.total,
+        "weight_bytes": footprint.weight_bytes,
+        "working_bytes": footprint.working_bytes,
+        "num_pages": num_pages,
+        "kv_tokens": num_pages * config.page_size,
+        "batch_fits": sequences * -(-workload.context // config.page_size) <= num_pages,
+    }
+
+
+def _program(
+    program: CompiledProgram, launches: list[Launch], card: Card, setup: Setup
+) -> dict[str, float]:
+    seconds = sum(_seconds(each, card, setup) * (each.repeats or 1) for each in launches)
+    graphs = {"cuda_graphs": program.num_graphs, "outside_graphs": program.num_outside_graphs}
+    row = _sums(launches) | graphs | {"seconds": seconds}
+    return {key: value * program.num_launches for key, value in row.items()}
+
+
+def _sums(launches: Iterable[Launch]) -> dict[str, float]:
+    """A loop whose length the data decides is counted as one pass."""
+    kinds = {
+        "kernel": "kernels",
+        "collective": "collectives",
+        "loop": "loops",
+        "branch": "branches",
+    }
+    amounts = "bytes_read", "bytes_written", "kv_bytes_written", "flops"
+    sums: dict[str, float] = dict.fromkeys([*kinds.values(), *amounts], 0)
+    for each in launches:
+        sums[kinds[each.kind]] += (times := each.repeats or 1)
+        work = each.read, each.written + each.kv_written, each.kv_written, each.flops
+        for key, amount in zip(amounts, work):
+            sums[key] += amount * times
+    return sums
+
+
+def _seconds(launch: Launch, card: Card, setup: Setup) -> float:
+    if launch.kind == "collective":
+        shards = setup.mesh.sizes.shard
+        trips = 2 * max(1 - 1 / shards, 0.5) if launch.name == "all-reduce" else 1
+        return COLLECTIVE_SECONDS + trips * launch.written / (BANDWIDTH_SHARE * card.link_bandwidth)
+    moving = (launch.read + launch.written + launch.kv_written) / (BANDWIDTH_SHARE * card.bandwidth)
+    peak = card.float32_flops if launch.is_float32 else card.bfloat16_flops
+    return KERNEL_SECONDS + max(moving, launch.flops / (ARITHMETIC_SHARE * peak))
+
+
+def _mean_layer(launches: list[Launch]) -> dict[str, Any] | None:
+    """Of all that runs from the end of the first layer to the end of the last, whatever its own
+    scope. None unless there are several, unrolled."""
+    scopes = (re.search(r"\blayer_(\d+)/", launch.scope) for launch in launches)
+    ends = {int(found[1]): index + 1 for index, found in enumerate(scopes) if found}
+    if (count := len(ends) - 1) < 1:
+        return None
+    among = launches[ends[min(ends)] : ends[max(ends)]]
+    collectives = Counter(each.name for each in among if each.kind == "collective")
+    mean: dict[str, Any] = {key: value / count for key, value in _sums(among).items()}
+    return mean | {"collectives": {name: n / count for name, n in collectives.items()}}

@@ -1,0 +1,110 @@
+"""The step that is estimated: its plans, and the least that any engine would spend on it."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.engine.requests import RequestChecker
+from jaxbatch.errors import InputError
+from jaxbatch.kernels.attention import AttentionSpec
+from jaxbatch.models.experts import sparse_mlps
+from jaxbatch.models.layers import Attention
+from jaxbatch.plan import Chunk, Plan
+from jaxbatch.runtime.loader import leaf_shape, size_of
+from jaxbatch.runtime.setup import Setup
+from jaxbatch.sampling_params import SamplingParams
+
+
+class Workload(NamedTuple):
+    batch: int  # sequences in all replicas and stages
+    context: int  # the tokens of each, those of this step included
+    prefill: bool
+
+
+class Floors(NamedTuple):
+    """For one device, as the mean over the stages."""
+
+    kernels: float
+    bytes_read: float
+    bytes_written: float
+    flops: float
+
+
+def plan_of(workload: Workload, setup: Setup, config: EngineConfig, params: SamplingParams) -> Plan:
+    """What each stage of each replica runs in one step."""
+    capacity, vocab_size = setup.capacity, setup.source.config.vocab_size
+    batch, context, prefill = workload
+    if context >= capacity.max_model_len:
+        raise InputError(
+            f"--context {context} leaves no room for output in "
+            f"max_model_len={capacity.max_model_len}: lower it"
+        )
+    count, budget = -(-batch // capacity.num_replicas), capacity.buckets[-1]
+    if count > capacity.num_seats:
+        raise InputError(
+            f"--batch {batch} gives a replica {count} sequences, but max_num_seqs is "
+            f"{capacity.num_seats}: raise --max-num-seqs"
+        )
+    size = min(context, budget) if prefill else 1  # of a longer prompt, its last chunk
+    count = min(-(-count // capacity.num_stages), budget // size)
+
+    # Text costs the device nothing, and a grammar only its masks.
+    plain = params.model_copy(update={"stop": [], "structured_outputs": None, "max_tokens": 1})
+    checker = RequestChecker(capacity, vocab_size, config.max_logprobs, frozenset(), None)
+    request = checker.check({"prompt_token_ids": [0] * context}, plain).numbered(0, 0)
+    start, pages = context - size, (0,) * -(-context // capacity.page_size)
+    scored = range(start, context - 1) if params.prompt_logprobs is not None else range(0)
+    chunk = Chunk(request, 0, 0, start, (0,) * size, pages, True, None, scored)
+    if params.structured_outputs:
+        chunk = chunk._replace(allowed=np.ones((1, -(-vocab_size // 8)), np.uint8))
+    return Plan(tuple(chunk._replace(seat=seat) for seat in range(count)))
+
+
+def attention_specs(setup: Setup) -> list[AttentionSpec]:
+    """Of a tensor shard, for each layer that keeps keys and values."""
+    modules = (module for _, module in nnx.iter_modules(setup.model.layers))
+    shards = setup.mesh.sizes.shard
+    return [m.attention_spec().of_shard(shards) for m in modules if isinstance(m, Attention)]
+
+
+def floors_of(plan: Plan, setup: Setup) -> Floors:
+    """Each weight and each visible key and value is read once, and only new KV is written. Of
+    other state than KV nothing is counted. Each product with weights takes a kernel, as does
+    attention."""
+    sizes, itemsize = setup.mesh.sizes, setup.dtype.itemsize
+    tokens, layers = plan.num_tokens, setup.model.layers
+
+    def count(module: Any) -> int:
+        return sum(math.prod(leaf_shape(t, sizes)) for t in jax.tree.leaves(module))
+
+    def held_bytes(module: Any) -> int:
+        return size_of(setup.loader.blocks(module))
+
+    read, flops = float(held_bytes(layers)), 2.0 * tokens * count(layers)
+    for mlp in sparse_mlps(layers):
+        share = mlp.gate.active / mlp.experts.sizes[0]
+        routed = tokens * (sizes.replica if mlp.experts.is_spread else 1)
+        read -= held_bytes(mlp.experts) * (1 - share) ** routed  # with even routing
+        flops -= 2 * count(mlp.experts) * (tokens - routed * share)
+
+    written = 0
+    for spec in attention_specs(setup):
+        token_bytes = 2 * spec.kv_heads * spec.dim * itemsize
+        written += tokens * token_bytes
+        for chunk in plan.chunks:
+            ends = np.arange(chunk.start, chunk.start + len(chunk.tokens)) + 1
+            seen = np.minimum(ends, spec.window or ends)
+            read += int(seen[0] + len(ends) - 1) * token_bytes
+            flops += 4 * spec.heads * spec.dim * int(seen.sum())
+
+    head = count(setup.model.ends.embed_tokens)
+    return Floors(
+        kernels=5 * len(layers) / sizes.stage + 1,
+        bytes_read=read / sizes.stage + head * itemsize,
+        bytes_written=written / sizes.stage,
+        flops=flops / sizes.stage + 2 * len(plan.chunks) * head,
+    )
