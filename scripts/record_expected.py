@@ -59,7 +59,7 @@ def record(name: str, source: str | Path, prompts: list[list[int]], **extra: obj
 
 
 def main() -> None:
-    names = sys.argv[1:] or [*tiny_models.CONFIGS, "glm5_next", "smollm2"]
+    names = sys.argv[1:] or [*tiny_models.CONFIGS, "kernel_shaped", "glm5_next", "smollm2"]
     for name in tiny_models.CONFIGS.keys() & names:
         with tempfile.TemporaryDirectory() as folder:
             prompts = [tiny_models.random_prompt(length) for length in (1, 7, 32, 150)]
@@ -67,6 +67,10 @@ def main() -> None:
                 # In bfloat16, most of the error is from the rare tokens that change an expert.
                 prompts += [tiny_models.random_prompt(120, seed) for seed in range(8)]
             record(name, tiny_models.write_model(folder, name), prompts)
+    if "kernel_shaped" in names:
+        with tempfile.TemporaryDirectory() as folder:
+            tiny_models.write_model(folder, "qwen2", **tiny_models.KERNEL_SHAPED)
+            record("kernel_shaped", folder, [tiny_models.random_prompt(n) for n in (1, 19, 165)])
     if "glm5_next" in names:
         with tempfile.TemporaryDirectory() as folder:
             prompts = [tiny_models.random_prompt(length) for length in (1, 6, 35, 148)]

@@ -1,0 +1,110 @@
+"""The model's shape, the workloads, timing and the output file. Peers use it too, without JAX."""
+
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+NO_GPU = 3  # an exit status
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500000.0,
+    "torch_dtype": "bfloat16",
+}
+TINY = LLAMA_8B | {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+}
+# Decodes greedily from prompts of token ids, so many tokens each, and waits for them.
+Generate = Callable[[list[list[int]], int], object]
+
+
+class Workload(NamedTuple):
+    requests: int
+    prompt_tokens: int
+    output_tokens: int  # 1: the prefill is what is timed
+
+    @property
+    def name(self) -> str:
+        return f"{self.requests} x ({self.prompt_tokens} in, {self.output_tokens} out)"
+
+    @property
+    def prompts(self) -> list[list[int]]:
+        own = range(self.prompt_tokens)
+        return [[(7 * row + i) % 200 + 3 for i in own] for row in range(self.requests)]
+
+
+class Run(NamedTuple):
+    part: str
+    tiny: bool
+    output: Path
+
+    @property
+    def model(self) -> dict[str, Any]:
+        return TINY if self.tiny else LLAMA_8B
+
+    @property
+    def workloads(self) -> list[Workload]:
+        if self.tiny:
+            return [Workload(2, 4, 32), Workload(1, 8, 1)]
+        return [*(Workload(count, 128, 128) for count in (1, 32, 256)), Workload(1, 4096, 1)]
+
+    def record(self, text: str, **figures: Any) -> None:
+        print(text, flush=True)
+        with self.output.open("a") as file:
+            file.write(json.dumps({"part": self.part, "text": text, **figures}) + "\n")
+
+    def read(self) -> list[dict[str, Any]]:
+        return list(map(json.loads, self.output.read_text().splitlines()))
+
+    def time_workloads(self, generate: Generate) -> None:
+        """A decode step's time is what the tokens after the first add."""
+        for workload in self.workloads:
+            count, prompt, length = workload
+            seconds = step = median_seconds(partial(generate, workload.prompts, length))
+            if length > 1:
+                first = median_seconds(partial(generate, workload.prompts, 1), repeats=1)
+                step = (seconds - first) / (length - 1)
+            rate = count * (length if length > 1 else prompt) / seconds
+            self.record(
+                f"{workload.name}: {rate:,.1f} tokens/s, a step takes {1e3 * step:.2f} ms",
+                workload=workload.name,
+                tokens_per_second=rate,
+                step_ms=1e3 * step,
+            )
+
+
+def median_seconds(call: Callable[[], object], repeats: int = 3) -> float:
+    call()  # compiles
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+@contextmanager
+def model_folder(config: dict[str, Any]) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(config))
+        yield folder
