@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
@@ -9,13 +10,23 @@ import pytest
 from jaxbatch import LLM
 from jaxbatch.scheduler import turns
 from tests import tiny_glm, tiny_models
-from tests.helpers import mesh, run
+from tests.helpers import configured, mesh, run
 from tests.processes import Process, Workers
+from tests.quick import quick_programs, tune_process, usual_programs
 from tests.traffic import PARAMS, PROMPTS
 
 # An engine in one test must not take the whole card from the next.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
+tune_process()
+# For workers and subprocesses: the compiler spends a sixth of its time in malloc, and each start
+# would compile jaxbatch's source again.
+os.environ.setdefault(
+    "GLIBC_TUNABLES", "glibc.malloc.tcache_count=4096:glibc.malloc.top_pad=8388608"
+)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+collect_ignore = ["compiled"]  # unless it is named, since it needs a CUDA extra
 
 TINY_OPTIONS = {
     "dtype": "float32",
@@ -28,11 +39,28 @@ TINY_OPTIONS = {
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_compilation_cache(tmp_path_factory):
-    """Tests share programs with each other, and not with the user or an earlier run."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_COMPILATION_CACHE_DIR", folder := str(tmp_path_factory.mktemp("cache")))
-        jax.config.update("jax_compilation_cache_dir", folder)
+def quick_compilation(tmp_path_factory, worker_id):
+    """Engines get quick programs, and LLVM does not optimise. All workers and their subprocesses
+    share programs, but not with the user or an earlier run."""
+    own = tmp_path_factory.getbasetemp()
+    options = {
+        "jax_compilation_cache_dir": str((own if worker_id == "master" else own.parent) / "jax"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_disable_most_optimizations": jax.default_backend() == "cpu",
+    }
+    with configured(**options), quick_programs():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def as_in_production(request):
+    """Undoes that as the test's markers ask. A real model would crawl without LLVM's work."""
+    real = "smol" in request.fixturenames or request.node.get_closest_marker("optimised")
+    with ExitStack() as stack:
+        if real:
+            stack.enter_context(configured(jax_disable_most_optimizations=False))
+        if real or request.node.get_closest_marker("usual_programs"):
+            stack.enter_context(usual_programs())
         yield
 
 
@@ -49,7 +77,8 @@ def make_llm(tiny_folder):
 @pytest.fixture(scope="session")
 def llm(make_llm):
     """The tiny Llama, for tests that leave nothing open."""
-    return make_llm()
+    with usual_programs():
+        return make_llm()
 
 
 @pytest.fixture(scope="session")
@@ -79,7 +108,8 @@ def deep_alone(make_deep):
 
 @pytest.fixture(scope="session")
 def smol():
-    return LLM(tiny_models.SMOL, dtype="float32", max_num_batched_tokens=48, num_pages=64)
+    with usual_programs():
+        return LLM(tiny_models.SMOL, dtype="float32", max_num_batched_tokens=48, num_pages=64)
 
 
 @pytest.fixture

@@ -1,5 +1,9 @@
+import os
 from contextlib import contextmanager
 from unittest.mock import patch
+
+import jax
+import numpy as np
 
 from jaxbatch import SamplingParams, plan
 from jaxbatch.scheduler import repeats
@@ -29,6 +33,20 @@ def eager_repeats():
         yield
 
 
+@contextmanager
+def configured(**options):
+    """Sets JAX's options, in all threads and in the processes that are started meanwhile."""
+    before = {name: jax.config.values[name] for name in options}
+    with patch.dict(os.environ, {name.upper(): str(value) for name, value in options.items()}):
+        try:
+            for name, value in options.items():
+                jax.config.update(name, value)
+            yield
+        finally:
+            for name, value in before.items():
+                jax.config.update(name, value)
+
+
 def run(llm, prompts, params):
     return llm.generate([ids(prompt) for prompt in prompts], params, use_tqdm=False)
 
@@ -46,3 +64,14 @@ def chosen(tokens, entries):
 def prompt_logprobs(result):
     assert result.prompt_logprobs[0] is None
     return chosen(result.prompt_token_ids[1:], result.prompt_logprobs[1:])
+
+
+def bfloat16_error_ratio(llm, cases):
+    """How far teacher-forced logprobs stray from float32's, over how far transformers' do."""
+    results = run(llm, [c["prompt"] + c["greedy"] for c in cases], greedy(1, prompt_logprobs=0))
+    exact = np.concatenate([case["logprobs"] for case in cases])
+    theirs = np.concatenate([case["bfloat16_logprobs"] for case in cases])
+    ours = np.concatenate([prompt_logprobs(result) for result in results])
+    ratio = np.linalg.norm(ours - exact) / np.linalg.norm(theirs - exact)
+    print(f"root-mean-square error {ratio:.2f} times transformers'")
+    return ratio

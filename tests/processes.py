@@ -46,15 +46,15 @@ class Process:
 
 
 class Workers:
-    """`jaxbatch worker`s on loopback."""
+    """`jaxbatch worker`s on loopback, with quick programs."""
 
-    def __init__(self, folder, model, program="jaxbatch"):
-        self._folder, self._model, self._program = folder, model, program
+    def __init__(self, folder, model):
+        self._folder, self._model = folder, model
         self.processes = []
 
     def start(self, *flags, listen="127.0.0.1:0", model=None, environment=None):
         """Returns once the worker listens, with its `address`."""
-        command = ["-m", self._program, "worker", "--model", model or self._model]
+        command = ["-m", "tests.quick", "worker", "--model", model or self._model]
         command += ["--listen", listen]
         environment = {"JAX_NUM_CPU_DEVICES": "4"} | (environment or {})
         process = Process(

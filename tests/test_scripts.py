@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import subprocess
@@ -14,11 +15,13 @@ def python(*arguments):
     return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, text=True)
 
 
+@pytest.mark.optimised
 def test_the_launch_script_answers_from_a_shipped_config():
     out = python("scripts/launch.py", "configs/smollm2-135m.yaml", "What is the capital of France?")
     assert "Paris" in out
 
 
+@pytest.mark.optimised
 def test_the_same_script_answers_in_two_local_processes_that_share_the_model():
     launch = [
         "scripts/launch.py",
@@ -29,22 +32,28 @@ def test_the_same_script_answers_in_two_local_processes_that_share_the_model():
     assert sorted(re.findall(r"^\[(\d)\] .*Paris", out, re.MULTILINE)) == ["0", "1"]
 
 
+@pytest.mark.optimised
 def test_the_readme_example_runs():
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert "Paris" in python("-c", example)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter needs JAX 0.12")
-def test_the_gpu_check_reports_every_figure():
-    out = "".join(
-        python("scripts/gpu_check.py", "--tiny", "--part", part)
-        for part in ("kernel", "answers", "unrolled", "halves")
-    )
-    for figure in (r"kernel error 0\.0", r"floor \d+ us, xla \d+ us", r"unrolled.*\d tokens/s"):
-        assert re.search(figure, out)
-    assert re.search(r"stray from float32.s by 0\.00\d+ in decoding", out)
-    assert re.findall(r"on 2 cards, (.*): \d+ tokens/s", out) == ["whole", "two halves"]
+def test_the_gpu_check_reports_and_saves_every_figure(tmp_path):
+    out = python("scripts/gpu_check.py", "--tiny", "--output", saved := tmp_path / "saved.jsonl")
+    for figure in [
+        r"attention, portable, .*: error 0\.0",
+        r"top-k and top-p: 0 tokens differ",
+        r"the top kernels of .*\n *[\d.]+% +\d+ x",
+        r"stray from float32.s by 0\.00\d+ in decoding",
+        r"an MLP for 8 rows: cuBLAS .* Fastest: ",
+        r"on 2 cards: two halves [\d,]+ us, whole [\d,]+ us",
+        r"== summary\n2 x \(4 in, 32 out\): [\d,]+ tokens/s",
+    ]:
+        assert re.search(figure, out), figure
+    records = list(map(json.loads, saved.read_text().splitlines()))
+    assert len({record["part"] for record in records}) == 9
+    assert all(record["text"] in out and "out of time" not in record["text"] for record in records)
 
 
 def test_without_a_suitable_python_the_run_script_says_how_to_get_one(tmp_path):

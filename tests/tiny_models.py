@@ -100,6 +100,8 @@ CONFIGS = {
 
 # For pipelines: five layers, of which the last three have a window.
 DEEP = {"num_hidden_layers": 5, "max_window_layers": 2}
+# Of "qwen2", with heads that the GPU's attention kernel serves.
+KERNEL_SHAPED = {"head_dim": 64, "num_hidden_layers": 2, "sliding_window": 70}
 MANY_EOS = {"eos_token_id": list(range(2, 12))}  # so that random beams end at many lengths
 
 

@@ -11,12 +11,12 @@ from jaxbatch.runtime import cpu_layout
 from jaxbatch.runtime.repeats import Repeats
 from jaxbatch.scheduler import turns
 from tests import tiny_glm, tiny_models
-from tests.differential.buckets import one_bucket
 from tests.differential.combinations import GLM, LAYERS, draw_combination
 from tests.differential.comparison import compare
 from tests.differential.requests import draw_requests, play
 from tests.helpers import eager_repeats, ids
 from tests.processes import Workers
+from tests.quick import quick_programs
 
 COUNTERS = [
     "preemptions",
@@ -35,7 +35,7 @@ class Rig:
 
     def __init__(self, folder):
         self._folder, self._family = folder, None
-        self._workers = Workers(folder, None, program="tests.differential.buckets")
+        self._workers = Workers(folder, None)
         self._addresses, self._plain = {}, {}
         self.model = cache(self._write_model)
 
@@ -72,8 +72,7 @@ class Rig:
             options["speculative_config"] = drafts | {"model": self.model(drafts["model"])}
         with ExitStack() as stack:
             stack.enter_context(patch.object(turns, "TURN_TOKENS", combination.turn_tokens))
-            if not combination.all_buckets:
-                stack.enter_context(one_bucket())
+            stack.enter_context(quick_programs(not combination.all_buckets, one_loop=False))
             smallest = 0 if combination.streamed else cpu_layout.SMALLEST
             with patch.object(cpu_layout, "SMALLEST", smallest):
                 llm = LLM(self.model(self._family), dtype="float32", **options)
@@ -83,7 +82,7 @@ class Rig:
         self._turn_to(combination.family)
         if (mode := combination.options["logprobs_mode"]) not in self._plain:
             options = PLAIN | {"logprobs_mode": mode, "enable_prefix_caching": False}
-            with one_bucket():
+            with quick_programs(one_loop=False):
                 self._plain[mode] = LLM(self.model(self._family), dtype="float32", **options)
         return self._plain[mode]
 

@@ -2,16 +2,12 @@
 
 import pytest
 
-from jaxbatch.runtime import programs
 from tests.differential.rig import Rig
 
 
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
-    """As in the script, LLVM does not optimise."""
-    with pytest.MonkeyPatch.context() as patch, Rig(tmp_path_factory.mktemp("rig")) as rig:
-        patch.setitem(programs._CPU_OPTIONS, "xla_backend_optimization_level", 0)
-        patch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # for the workers
+    with Rig(tmp_path_factory.mktemp("rig")) as rig:
         yield rig
 
 

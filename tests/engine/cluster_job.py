@@ -18,6 +18,7 @@ from jaxbatch.plan import num_repeats
 from jaxbatch.runtime import programs
 from jaxbatch.runtime.runtime import Runtime
 from tests.helpers import chosen, eager_repeats, greedy, ids, run, tokens_of
+from tests.quick import quick_programs, tune_process
 from tests.tiny_models import random_prompt, read_checkpoint
 from tests.traffic import PARAMS, PROMPTS
 
@@ -214,4 +215,6 @@ def own_initialisation(options):
 
 
 if __name__ == "__main__":
-    print("REPORT", json.dumps(globals()[sys.argv[1]](json.loads(sys.argv[2]))))
+    tune_process()
+    with quick_programs():
+        print("REPORT", json.dumps(globals()[sys.argv[1]](json.loads(sys.argv[2]))))

@@ -16,8 +16,6 @@ from tests.helpers import chosen, greedy, ids, mesh, run, tokens_of
 from tests.tiny_models import random_prompt, write_trained
 from tests.traffic import PROMPTS
 
-pytestmark = pytest.mark.slow
-
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 1}  # few programs
 
 

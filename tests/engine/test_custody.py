@@ -13,7 +13,7 @@ from jaxbatch import LLM, EngineError, InputError, load_model
 from jaxbatch.engine.links import updates
 from jaxbatch.engine.links.remote import Remote
 from jaxbatch.engine.loop import StepLoop
-from jaxbatch.runtime import cpu_layout, prediction, sampler, setup
+from jaxbatch.runtime import cpu_layout
 from jaxbatch.runtime.state import DeviceState
 from tests import tiny_models
 from tests.conftest import TINY_OPTIONS
@@ -25,14 +25,6 @@ from tests.traffic import assert_same
 PROMPTS = [random_prompt(13, seed) for seed in range(3)]
 PARAMS = greedy(6, logprobs=0, repetition_penalty=1.2)
 ROLES = pytest.mark.parametrize("role", ["workers", "prefill_workers"])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_bucket():
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (setup, sampler, prediction):
-            patch.setattr(module, "bucket_sizes", lambda largest: (largest,))
-        yield
 
 
 def answers(llm):

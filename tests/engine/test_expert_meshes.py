@@ -11,7 +11,7 @@ import pytest
 from jaxbatch import LLM, InputError
 from jaxbatch.config import EngineConfig
 from jaxbatch.kernels.attention import BatchBounds
-from jaxbatch.kernels.attention_xla import StaticXlaAttention
+from jaxbatch.kernels.attention_xla import GpuXlaAttention
 from jaxbatch.models.experts import SharedAndRoutedExperts
 from jaxbatch.models.families import FAMILIES
 from jaxbatch.models.loading import ModelSource
@@ -28,8 +28,6 @@ from tests.helpers import chosen, greedy, mesh, prompt_logprobs, run
 from tests.models.test_experts import GLM
 from tests.tiny_models import random_prompt, read_checkpoint, write_checkpoint, write_model
 from tests.traffic import PARAMS, PROMPTS, assert_same
-
-pytestmark = pytest.mark.slow
 
 SPREAD = {"enable_expert_parallel": True}
 HALVES = {"prefill_overlap_tokens": 8}
@@ -124,7 +122,7 @@ def traced_step(folder, tokens, config, **options):
     (folder / "model.safetensors").unlink()
     setup = Setup.of(EngineConfig(model=folder, load_format="dummy", **TINY_OPTIONS | options))
     ends, stages = narrowest_blocks(setup.described, setup.mesh.sizes)
-    bounds, attention = BatchBounds(tokens, 1, 4, 64), StaticXlaAttention()
+    bounds, attention = BatchBounds(tokens, 1, 4, 64), GpuXlaAttention()
     pools = stages.pool_shapes(16, 4, setup.dtype, setup.mesh.sizes)
     state = np.zeros((tokens, 256), setup.dtype), np.zeros(8, np.int32), None
     devices = setup.mesh.sharding.num_devices
@@ -132,7 +130,7 @@ def traced_step(folder, tokens, config, **options):
         lambda x: jax.ShapeDtypeStruct((devices * x.shape[0], *x.shape[1:]), x.dtype),
         (ends, stages, pools, *state, pack([(Plan(),)], bounds)[0, 0]),
     )
-    shape = stepping.StepShape(bounds, attention.work_sizes(bounds)[-1])
+    shape = stepping.StepShape(bounds)
     function = partial(stepping.step, attention=attention, num_pages=16, shape=shape)
     return on_blocks(function, setup.mesh.sharding).trace(*arrays)
 

@@ -11,7 +11,6 @@ from jaxbatch import LLM, BeamSearchParams, InputError, SamplingParams
 from jaxbatch.models.causal_lm import plain_attention
 from jaxbatch.models.layers import Context
 from jaxbatch.models.loading import ModelSource
-from jaxbatch.runtime import prediction, sampler, setup
 from tests import tiny_glm
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import chosen, greedy, ids, mesh, run, tokens_of
@@ -19,18 +18,13 @@ from tests.speculation.oracle import Oracle, fixed
 from tests.tiny_models import random_prompt
 from tests.traffic import PARAMS, PROMPTS, SHARED, assert_same
 
-pytestmark = pytest.mark.slow
-
 LENGTH = 80  # of the plain model's one program
 OPTIONS = TINY_OPTIONS | {"page_size": 8, "max_num_batched_tokens": 16}
 
 
 @pytest.fixture(scope="module")
 def make_glm(glm_folder):
-    with pytest.MonkeyPatch.context() as patch:  # each bucket takes seconds to compile
-        for module in (setup, sampler, prediction):
-            patch.setattr(module, "bucket_sizes", lambda largest: (largest,))
-        yield lambda **options: LLM(glm_folder, **OPTIONS | options)
+    return lambda **options: LLM(glm_folder, **OPTIONS | options)
 
 
 @pytest.fixture(scope="module")

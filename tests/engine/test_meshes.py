@@ -23,7 +23,7 @@ from tests.traffic import PARAMS, PROMPTS, assert_same
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
-        ((2, 1, 1), {}),
+        pytest.param((2, 1, 1), {}, marks=pytest.mark.usual_programs),
         ((3, 1, 1), {"unroll_layers": True}),
         ((4, 1, 1), {}),
         ((1, 2, 1), {}),
@@ -31,7 +31,7 @@ from tests.traffic import PARAMS, PROMPTS, assert_same
         ((1, 1, 2), {}),
         ((2, 2, 1), {"unroll_layers": True}),
         ((3, 1, 2), {"num_pages": 24}),
-        ((1, 2, 2), {}),
+        pytest.param((1, 2, 2), {}, marks=pytest.mark.usual_programs),
         ((2, 2, 2), {"num_pages": 24, "num_host_pages": 200}),
     ],
     ids=str,
@@ -49,6 +49,7 @@ def test_biases_tied_heads_and_one_kv_head_are_sharded_rightly(make_llm, record,
     assert tokens_of(run(llm, [case["prompt"]], greedy(16))) == [[case["greedy"][:16]]]
 
 
+@pytest.mark.optimised
 def test_smollm2_on_four_stages_gives_the_tokens_of_transformers(record):
     cases = record("smollm2")["cases"][:2]
     options = {"max_num_batched_tokens": 4, "num_pages": 8, "skip_tokenizer_init": True}
@@ -118,6 +119,7 @@ def test_each_device_holds_an_even_share_of_smollm2(stages):
     assert shares == pytest.approx([1] * stages, rel=0.15)
 
 
+@pytest.mark.usual_programs
 @pytest.mark.parametrize("seats", [32, 64, 256])
 def test_four_stages_are_kept_full_and_the_trace_shows_it(
     deep_folder, tmp_path, monkeypatch, seats

@@ -11,8 +11,6 @@ from tests.helpers import eager_repeats, greedy, ids, mesh, run, tokens_of
 from tests.tiny_models import random_prompt
 from tests.traffic import PARAMS, PROMPTS, assert_same
 
-pytestmark = pytest.mark.slow
-
 ROOMY = {"max_num_batched_tokens": 16}  # a full step is never repeated
 
 

@@ -94,6 +94,7 @@ if __name__ == "__main__":
     from jaxbatch.engine.loop import StepLoop
     from jaxbatch.engine.text import Tokenizer
     from jaxbatch.frontends.cli import main
+    from tests.quick import quick_programs, tune_process
 
     folder, step, encode = Path(os.environ["HINDRANCES"]), StepLoop._step, Tokenizer.encode
 
@@ -111,4 +112,6 @@ if __name__ == "__main__":
         return encode(*arguments, **options)
 
     StepLoop._step, Tokenizer.encode = hindered_step, hindered_encode
-    main()
+    tune_process()
+    with quick_programs(*["USUAL_PROGRAMS" not in os.environ] * 2):
+        main()

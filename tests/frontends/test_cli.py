@@ -12,6 +12,7 @@ from jaxbatch.engine.text import Tokenizer
 from jaxbatch.frontends.cli import main
 from tests.tiny_models import SMOL
 
+pytestmark = pytest.mark.optimised
 SMALL = ["--model", SMOL, "--max-num-batched-tokens", "1", "--num-pages", "8", "--temperature", "0"]
 
 

@@ -23,7 +23,8 @@ PROMPTS = ["The capital of France is", "One, two, three,"]
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     flags = ["--no-warmup", "--max-num-batched-tokens", 48, "--num-pages", 64]
-    with Server(tmp_path_factory.mktemp("server"), SMOL, *flags) as server:
+    usual = {"USUAL_PROGRAMS": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    with Server(tmp_path_factory.mktemp("server"), SMOL, *flags, environment=usual) as server:
         yield server
         assert "Traceback" not in server.process.output
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch.kernels.attention import BatchBounds, RaggedBatch
+from jaxbatch.kernels.attention import AttentionSpec, LayerCache, RaggedBatch
 
 # Each node's parent, for a draft tree whose root is the sequence's last token.
 TREE = [None, 0, 0, 0, 1, 1, 2, 4, 4, 7, 3]
@@ -21,13 +21,15 @@ class Case(NamedTuple):
     dim: int = 64
     window: int | None = None
     trees: tuple = ()  # the sequences whose new tokens are TREE
+    scale: float | None = None
+    soft_cap: float | None = None
+    sinks: bool = False
 
 
 def error_against_reference(attention, case, dtype):
     rng = np.random.default_rng(0)
     lengths = np.int32([*case.lengths, (0, 0)][: case.tokens])
-    bounds = BatchBounds(case.tokens, len(lengths), case.page_size, int(lengths.max()))
-    columns = -(-bounds.max_context // case.page_size)
+    columns = -(-int(lengths.max()) // case.page_size)
     first_page = 3
     table = rng.permutation(len(lengths) * columns).reshape(-1, columns).astype(np.int32)
     pool = (first_page + table.size, case.kv_heads, case.page_size, case.dim)
@@ -35,6 +37,7 @@ def error_against_reference(attention, case, dtype):
         np.asarray(rng.standard_normal(shape), dtype)
         for shape in ((case.tokens, case.heads, case.dim), pool, pool)
     )
+    sinks = np.float32(rng.uniform(0, 4, case.heads)) if case.sinks else None
 
     expected, tree_mask = np.zeros(queries.shape), np.zeros(case.tokens, np.int32)
     token = 0
@@ -55,13 +58,23 @@ def error_against_reference(attention, case, dtype):
             seen = [*range(context - new), *(context - new + n for n in path)]
             seen = seen[-(case.window or context) :]
             scores = np.einsum("hd,hkd->hk", queries[token].astype(np.float64), k[:, seen])
-            weights = np.exp(scores / case.dim**0.5)
-            weights /= weights.sum(1, keepdims=True)
+            scores *= case.scale or case.dim**-0.5
+            if case.soft_cap:
+                scores = case.soft_cap * np.tanh(scores / case.soft_cap)
+            weights = np.exp(scores)
+            weights /= weights.sum(1, keepdims=True) + (np.exp(sinks)[:, None] if case.sinks else 0)
             expected[token] = np.einsum("hk,hkd->hd", weights, v[:, seen])
             token += 1
 
     batch = RaggedBatch(lengths[:, 0], lengths[:, 1], table, tree_mask if case.trees else None)
-    work = attention.work_size(bounds, batch.query_lens, batch.context_lens)
-    assert work in attention.work_sizes(bounds)
-    run = jax.jit(lambda *a: attention(*a, jnp.int32(first_page), case.window, work))
-    return np.abs(np.asarray(run(queries, keys, values, batch), np.float64) - expected).max()
+    shape = case.heads, case.kv_heads, case.dim
+    spec = AttentionSpec(*shape, case.window, case.scale, case.soft_cap)
+
+    @jax.jit
+    def run(queries, keys, values, batch, sinks):
+        work = attention.plan(batch, case.tokens, case.page_size, spec)
+        return attention(
+            queries, LayerCache(keys, values, jnp.int32(first_page)), work, spec, sinks
+        )
+
+    return np.abs(np.asarray(run(queries, keys, values, batch, sinks), np.float64) - expected).max()

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxbatch.kernels.attention import RaggedBatch
-from jaxbatch.kernels.attention_xla import StaticXlaAttention, XlaAttention
+from jaxbatch.kernels.attention import AttentionSpec, LayerCache, RaggedBatch
+from jaxbatch.kernels.attention_xla import GpuXlaAttention, XlaAttention
 from tests.kernels.reference import TREE, Case, error_against_reference
 
 CASES = {
@@ -19,10 +19,13 @@ CASES = {
     "a window": Case([(1, 500), (100, 400), (3, 3)], 128, 8, window=37),
     "draft trees": Case([(len(TREE), 130), (40, 50), (len(TREE), 11)], 64, 4, trees=(0, 2)),
     "a tree in a window": Case([(len(TREE), 133)], 16, 4, window=4, trees=(0,)),
+    "a scale, a soft cap and sinks": Case(
+        [(1, 333), (40, 90)], 48, 16, scale=0.2, soft_cap=2, sinks=True
+    ),
 }
 
 
-@pytest.mark.parametrize("attention", [XlaAttention(), StaticXlaAttention()], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("attention", [XlaAttention(), GpuXlaAttention()], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("name", CASES)
 def test_float32_matches_float64(attention, name):
     assert error_against_reference(attention, CASES[name], np.float32) < 1e-5
@@ -33,21 +36,14 @@ def test_bfloat16_is_within_its_rounding():
     assert error_against_reference(XlaAttention(), case, jnp.bfloat16) < 2 * 4 * 2**-9
 
 
-def trace(attention, tokens, context, work):
+def test_a_long_prompt_never_gets_a_tokens_by_context_matrix():
+    tokens, context, attention, spec = 1024, 65536, XlaAttention(), AttentionSpec(6, 2, 64)
     pool = jax.ShapeDtypeStruct((context // 16, 2, 16, 64), jnp.float32)
     batch = RaggedBatch(*(jnp.zeros(shape, jnp.int32) for shape in (4, 4, (4, context // 16))))
+
+    def attend(queries, cache, batch):
+        return attention(queries, cache, attention.plan(batch, tokens, 16, spec), spec)
+
     queries = jax.ShapeDtypeStruct((tokens, 6, 64), jnp.float32)
-    return jax.jit(lambda *a: attention(*a, 0, None, work)).trace(queries, pool, pool, batch)
-
-
-def test_a_long_prompt_never_gets_a_tokens_by_context_matrix():
-    tokens, context = 1024, 65536
-    memory = trace(XlaAttention(), tokens, context, 0).lower().compile().memory_analysis()
-    assert memory.temp_size_in_bytes < tokens * context / 8
-
-
-def test_the_gpu_variant_has_no_data_dependent_loop():
-    assert "while[" in str(trace(XlaAttention(), 64, 4096, 0).jaxpr)
-    program = str(trace(StaticXlaAttention(), 64, 4096, 4).jaxpr)
-    assert "while[" not in program
-    assert "cond[" not in program
+    compiled = jax.jit(attend).lower(queries, LayerCache(pool, pool, 0), batch).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < tokens * context / 8

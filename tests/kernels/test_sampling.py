@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -5,35 +6,44 @@ from jax import lax
 from scipy import stats
 
 from jaxbatch.kernels import sampling
+from jaxbatch.kernels.gpu import cut_search
+from tests.kernels import interpreter
 
 LOGITS = np.random.default_rng(0).standard_normal((5, 3000)).astype(np.float32) * 3
 LOGITS -= LOGITS.max(1, keepdims=True)
 
 
-@pytest.fixture(params=["cpu", "default"])
-def either_search(request, monkeypatch):
+@pytest.fixture(params=["cpu", "default", "kernel"])
+def search(request, monkeypatch):
+    """XLA's two forms, and the GPU's kernel in the interpreter."""
+    if request.param == "kernel":
+        if jax.__version_info__ < (0, 12):
+            pytest.skip("the interpreter needs JAX 0.12")
+        monkeypatch.setattr(cut_search, "_RUNS", 4)  # each is a thread block to interpret
+        return interpreter.cut_search()
     monkeypatch.setattr(lax, "platform_dependent", lambda x, **paths: paths[request.param](x))
 
 
-def test_top_k_keeps_what_a_sort_keeps(either_search):
+def test_top_k_keeps_what_a_sort_keeps(search):
     k = np.int32([1, 7, 2999, 3000, 0])
-    kept = np.isfinite(sampling.keep_top_k(LOGITS, k))
+    kept = np.isfinite(sampling.keep_top_k(LOGITS, k, search=search))
     ranks = (-LOGITS).argsort(1).argsort(1)
     np.testing.assert_array_equal(kept, ranks < np.where(k, k, 3000)[:, None])
 
 
-def test_top_p_keeps_what_a_sort_keeps(either_search):
+def test_top_p_keeps_what_a_sort_keeps(search):
     p = np.float32([0, 0.3, 0.9, 0.99, 1])  # a tiny top_p is 0 in float32
-    kept = np.isfinite(sampling.keep_top_p(LOGITS, p))
+    kept = np.isfinite(sampling.keep_top_p(LOGITS, p, search=search))
     for logits, mass, row in zip(LOGITS.astype(np.float64), p, kept):
         order = (-logits).argsort()
         before = np.cumsum([0, *np.exp(logits[order])])[:-1] / np.exp(logits).sum()
         assert set(np.flatnonzero(row)) == {order[0], *order[before < mass]}
 
 
-def test_ties_at_the_cut_are_all_kept(either_search):
+def test_ties_at_the_cut_are_all_kept(search):
     logits = np.float32([[0, -1, -1, -2, -np.inf]])
-    assert np.isfinite(sampling.keep_top_k(logits, np.int32([2]))).tolist() == [[1, 1, 1, 0, 0]]
+    kept = sampling.keep_top_k(logits, np.int32([2]), search=search)
+    assert np.isfinite(kept).tolist() == [[1, 1, 1, 0, 0]]
 
 
 @pytest.mark.parametrize("varied", ["position", "first key word", "second key word"])

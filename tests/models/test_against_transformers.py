@@ -5,7 +5,8 @@ import pytest
 
 from jaxbatch import LLM
 from jaxbatch.models.loading import ModelSource
-from tests.helpers import chosen, greedy, mesh, prompt_logprobs, run
+from tests.helpers import bfloat16_error_ratio, chosen, greedy, mesh, prompt_logprobs, run
+from tests.quick import quick_programs
 from tests.tiny_models import CONFIGS, SMOL
 
 
@@ -22,7 +23,8 @@ def assert_matches(llm, cases, tolerance=1e-4):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_tiny_float32_tokens_and_logprobs(make_llm, record, name):
-    assert_matches(make_llm(name), record(name)["cases"])
+    with quick_programs(one_loop=False):
+        assert_matches(make_llm(name), record(name)["cases"])
 
 
 def test_unrolled_layers_of_two_kinds(make_llm, record):
@@ -44,8 +46,11 @@ def test_smollm2_chat_template(smol, record):
 @pytest.mark.parametrize(
     ("name", "budget", "layout"),
     [
-        *((name, budget, {}) for name in [*CONFIGS, "smollm2"] for budget in (1, 32)),
-        ("smollm2", 32, mesh(2, 3)),
+        *((name, budget, {}) for name in CONFIGS for budget in (1, 32)),
+        *(
+            pytest.param("smollm2", *case, marks=pytest.mark.optimised)
+            for case in [(1, {}), (32, {}), (32, mesh(2, 3))]
+        ),
     ],
 )
 def test_bfloat16_strays_at_most_one_and_a_half_times_as_far(
@@ -57,14 +62,10 @@ def test_bfloat16_strays_at_most_one_and_a_half_times_as_far(
         llm = LLM(SMOL, num_pages=32, **options)
         cases = cases[:2] if budget == 1 else cases  # a token at a time is slow
     else:
-        llm = make_llm(name, **options)
-    results = run(llm, [c["prompt"] + c["greedy"] for c in cases], greedy(1, prompt_logprobs=0))
-    exact = np.concatenate([case["logprobs"] for case in cases])
-    theirs = np.concatenate([case["bfloat16_logprobs"] for case in cases])
-    ours = np.concatenate([prompt_logprobs(result) for result in results])
-    ratio = np.linalg.norm(ours - exact) / np.linalg.norm(theirs - exact)
-    print(f"{name}: root-mean-square error {ratio:.2f} times transformers'")
-    assert 0.1 < ratio <= 1.5  # next to no error would mean that it had run in float32
+        with quick_programs(one_loop=False):
+            llm = make_llm(name, **options)
+    # Next to no error would mean that it had run in float32.
+    assert 0.1 < bfloat16_error_ratio(llm, cases) <= 1.5
 
 
 @pytest.mark.parametrize("name", CONFIGS)

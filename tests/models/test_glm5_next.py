@@ -12,11 +12,11 @@ from jaxbatch.models.causal_lm import plain_attention
 from jaxbatch.models.convert import convert_model
 from jaxbatch.models.layers import Context
 from jaxbatch.models.loading import ModelSource
-from jaxbatch.runtime import setup
 from tests import hybrid_reference as reference
 from tests import tiny_glm
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import chosen, greedy, mesh, prompt_logprobs, run, tokens_of
+from tests.quick import quick_programs
 from tests.tiny_models import random_prompt, write_fp8
 
 FLOAT32 = jnp.dtype("float32")
@@ -24,11 +24,10 @@ OPTIONS = TINY_OPTIONS | {"enable_prefix_caching": False, "page_size": 8}
 
 
 @pytest.fixture
-def make_glm(glm_folder, monkeypatch):
+def make_glm(glm_folder):
     def make(folder=glm_folder, every_bucket=False, **options):
-        if not every_bucket:  # each takes seconds to compile
-            monkeypatch.setattr(setup, "bucket_sizes", lambda largest: (largest,))
-        return LLM(folder, **OPTIONS | options)
+        with quick_programs(one_bucket=not every_bucket):
+            return LLM(folder, **OPTIONS | options)
 
     return make
 

@@ -6,6 +6,7 @@ from tests.helpers import greedy, run
 from tests.tiny_models import random_prompt
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("data_parallel_size", [1, 2])
 def test_no_loop_of_a_decode_step_becomes_one_serial_kernel(make_llm, data_parallel_size):
     llm = make_llm(num_pages=8, max_model_len=64, data_parallel_size=data_parallel_size)

@@ -14,6 +14,7 @@ from jaxbatch.config import EngineConfig
 from jaxbatch.kernels.attention import BatchBounds
 from jaxbatch.plan import Plan
 from jaxbatch.runtime import setup
+from jaxbatch.runtime.free_memory import FreeMemory
 from jaxbatch.runtime.loader import narrowest_blocks, size_of
 from jaxbatch.runtime.mesh import AXES
 from jaxbatch.runtime.packing import pack
@@ -30,11 +31,12 @@ CONFIG = {
 }
 
 
+CARD = SimpleNamespace(platform="gpu")
+
+
 def cards(config, candidates, model, num_layers):
-    stats = {"bytes_limit": 80 * GIB, "bytes_in_use": 0}
-    card = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
     sizes = config.data_parallel_size, config.pipeline_parallel_size, config.tensor_parallel_size
-    return SimpleNamespace(sizes=setup.Place(*sizes), device=card, local={0: card})
+    return SimpleNamespace(sizes=setup.Place(*sizes), device=CARD, local={0: CARD})
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,14 @@ def cards(config, candidates, model, num_layers):
 def test_the_real_shape_fits_and_lowers_for_cuda(tmp_path, monkeypatch, layout, bucket):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     monkeypatch.setattr(setup, "choose_mesh", cards)
-    options = {"load_format": "dummy", "max_num_seqs": 64, "enable_expert_parallel": True}
+    monkeypatch.setattr(setup, "candidate_devices", lambda config: [CARD])
+    monkeypatch.setattr(setup, "free_memory", lambda devices: FreeMemory("", *[80 * GIB] * 3))
+    options = {
+        "load_format": "dummy",
+        "max_num_seqs": 64,
+        "unroll_layers": False,
+        "enable_expert_parallel": True,
+    }
     options |= {"speculative_config": {"method": "mtp"}}
     plan = setup.Setup.of(EngineConfig(model=tmp_path, dtype="bfloat16", **options | layout))
     capacity, sizes, dtype = plan.capacity, plan.mesh.sizes, plan.dtype
@@ -74,7 +83,7 @@ def test_the_real_shape_fits_and_lowers_for_cuda(tmp_path, monkeypatch, layout, 
         pack([(Plan(),)], bounds)[0, 0],
         jax.ShapeDtypeStruct((64, capacity.max_model_len // capacity.page_size), np.int32),
     )
-    static = Layout(plan.attention, capacity.num_pages, StepShape(bounds, 0), plan.slot_shape)
+    static = Layout(plan.attention, capacity.num_pages, StepShape(bounds), plan.slot_shape)
     sharding = NamedSharding(AbstractMesh(sizes, AXES, (AxisType.Auto,) * 3), PartitionSpec(AXES))
 
     def lower(function, *blocks):

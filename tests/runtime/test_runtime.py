@@ -1,32 +1,21 @@
 import json
 import subprocess
 import sys
-from functools import partial
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from jaxbatch import LLM, InputError, SamplingParams
-from jaxbatch.config import EngineConfig
 from jaxbatch.frontends import bench
-from jaxbatch.kernels.attention import BatchBounds
-from jaxbatch.kernels.attention_hopper import HopperAttention
-from jaxbatch.kernels.attention_xla import StaticXlaAttention
-from jaxbatch.plan import Plan
-from jaxbatch.runtime import memory, programs, setup
+from jaxbatch.kernels.attention_xla import GpuXlaAttention
+from jaxbatch.runtime import platforms, programs, setup
 from jaxbatch.runtime.forward import Forward
-from jaxbatch.runtime.loader import leaf_shape
-from jaxbatch.runtime.packing import pack
-from jaxbatch.runtime.programs import on_blocks
-from jaxbatch.runtime.step import StepShape, step
-from tests.conftest import TINY_OPTIONS
 from tests.helpers import mesh, run, tokens_of
-from tests.tiny_models import VOCAB, random_prompt, write_model
+from tests.tiny_models import VOCAB, random_prompt
 
 
+@pytest.mark.usual_programs
 @pytest.mark.parametrize(
     ("gpu_variant", "layout"),
     [
@@ -49,8 +38,9 @@ def test_nothing_is_traced_or_compiled_after_warmup(
     prompts = [random_prompt(length) for length in (300, 1, 18, 70, 5)]
     expected = tokens_of(run(llm, prompts, params))
     if gpu_variant:
-        monkeypatch.setattr(setup, "choose_attention", lambda *args: StaticXlaAttention())
-    fresh = make_llm(max_num_seqs=4, max_num_batched_tokens=8, **layout)
+        monkeypatch.setattr(setup, "platform_of", lambda device: platforms.GPU)
+        monkeypatch.setattr(setup, "choose_attention", lambda *args: GpuXlaAttention())
+    fresh = make_llm(max_num_seqs=4, max_num_batched_tokens=16 if gpu_variant else 8, **layout)
     events = []
 
     def listen(event, duration, **details):
@@ -117,6 +107,7 @@ def test_xla_knows_the_options_for_gpu_meshes():
         program.compile({"xla_gpu_no_such_option": True})
 
 
+@pytest.mark.usual_programs
 def test_padding_is_under_a_tenth_on_the_mixed_workload(tiny_folder, monkeypatch):
     # The lengths are fixed, so the plans are the same without compiling the layers for each bucket.
     monkeypatch.setattr(Forward, "_step", lambda *args: (args[3], None))
@@ -131,48 +122,3 @@ def test_a_model_too_large_for_the_device_is_refused_before_its_weights_are_read
         make_llm(hf_overrides=huge)
     with pytest.raises(InputError, match=r"num_pages=10000000000.*lower num_pages"):
         make_llm(num_pages=10**10)
-
-
-def test_the_default_pool_fills_free_memory_and_ignores_its_wavering():
-    def pages(in_use):
-        stats = {"bytes_limit": 80 * 2**30, "bytes_in_use": in_use}
-        gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-        fitting = memory.pages_that_fit([gpu], 0.9, memory.Footprint(16 * 2**30, 2**30, 2**23), 1)
-        return memory.default_num_pages(gpu, fitting, 2**23, 128, 256, False)
-
-    assert pages(0) == pages(50 * 2**20)
-    assert 0.93 * 55 * 2**30 < pages(0) * 2**23 <= 55 * 2**30
-
-
-@pytest.mark.parametrize("unroll", [False, True])
-@pytest.mark.parametrize("bounds", [BatchBounds(8, 8, 64, 512), BatchBounds(256, 8, 16, 512)])
-@pytest.mark.parametrize(
-    "attention", [HopperAttention(), StaticXlaAttention()], ids=lambda a: a.name
-)
-@pytest.mark.parametrize(("sizes", "num_parts"), [((1, 1, 1), 1), ((2, 2, 2), 2)])
-def test_the_whole_step_lowers_for_cuda(tmp_path, attention, bounds, unroll, sizes, num_parts):
-    folder = write_model(tmp_path, "qwen2", head_dim=128, num_attention_heads=8)
-    options = TINY_OPTIONS | mesh(*sizes) | {"dtype": "bfloat16", "unroll_layers": unroll}
-    plan = setup.Setup.of(EngineConfig(model=folder, **options))
-    ends, stages = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf_shape(leaf, plan.mesh.sizes), jnp.bfloat16),
-        plan.described,
-    )
-    blocks = (
-        ends,
-        stages,
-        stages.pool_shapes(64, bounds.page_size, jnp.bfloat16, plan.mesh.sizes),
-        jnp.zeros((256, 64), jnp.bfloat16),
-        np.zeros(8, np.int32),
-        None,
-        pack([(Plan(),)], bounds)[0, 0],
-    )
-    arrays = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((np.prod(sizes) * x.shape[0], *x.shape[1:]), x.dtype), blocks
-    )
-    shape = StepShape(bounds, attention.work_sizes(bounds)[-1], num_parts)
-    function = partial(step, attention=attention, num_pages=64, shape=shape)
-    traced = on_blocks(function, plan.mesh.sharding).trace(*arrays)
-    program = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert ("mosaic_gpu" in program) == (attention.name == "hopper")
-    assert ("collective_permute" in program) == (sizes[0] > 1)

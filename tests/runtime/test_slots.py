@@ -142,7 +142,6 @@ def test_nothing_compiles_after_warmup(glm_folder):
     assert runtime.stats()["compilations"] == before
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"dtype": "bfloat16", "unroll_layers": True}, mesh(2, 2) | {"prefill_overlap_tokens": 16}],

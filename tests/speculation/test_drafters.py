@@ -40,7 +40,6 @@ def test_ngram_drafts_what_followed_before(tokens, widths, limits, tree, drafts)
     assert proposal[:2] == (tree, drafts)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [

@@ -11,8 +11,6 @@ from tests.frontends.batch.files import SMALL, flags_of, jsonl, lines_of, sample
 from tests.helpers import mesh
 from tests.processes import PATIENCE, Process
 
-pytestmark = pytest.mark.slow
-
 COUNT = 240
 MODULE = ["-m", "jaxbatch"]
 SPREAD = mesh(2) | {"max_num_seqs": 2, "max_num_batched_tokens": 1}  # few programs

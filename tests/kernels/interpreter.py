@@ -1,0 +1,64 @@
+"""Runs the GPU kernels' own bodies on a CPU, in Pallas' interpreter. It needs JAX 0.12."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxbatch.kernels.gpu.attention import MosaicAttention
+from jaxbatch.kernels.gpu.cut_search import MosaicCutSearch
+from jaxbatch.runtime import platforms, setup
+
+FORMS = {"ampere": (False, False), "portable": (True, False), "hopper": (True, True)}
+
+
+def parameters(detect_races=False):
+    # With few simulated copy engines, unrelated copies look ordered and hide races.
+    return plgpu.InterpretGPUParams(detect_races=detect_races, num_tma_threads_per_device=64)
+
+
+def attention(form, target_blocks=2, min_split_blocks=4, detect_races=False):
+    return MosaicAttention(*FORMS[form], target_blocks, min_split_blocks, parameters(detect_races))
+
+
+@contextmanager
+def stand_ins():
+    """For the instructions that the interpreter lacks.
+
+    `cp.async` copies at once. It yields a log in which a copy is "copy", and a wait is the number
+    of copies that it would have left in flight.
+    """
+    copy, log = plgpu.copy_gmem_to_smem, []
+
+    def record(event):
+        jax.debug.callback(lambda: log.append(event), ordered=True)
+
+    def mma(total, left, right):
+        return total + jnp.dot(left, right, preferred_element_type=jnp.float32)
+
+    def copy_gmem_to_smem(source, target, barrier=None, **options):
+        if barrier is not None:
+            return copy(source, target, barrier, **options)
+        target[...] = source[...]
+        record("copy")
+
+    replaced = {"mma": mma, "copy_gmem_to_smem": copy_gmem_to_smem, "wait_gmem_to_smem": record}
+    with patch.multiple(plgpu, **replaced), jax.default_device(jax.devices("cpu")[0]):
+        yield log
+
+
+@contextmanager
+def cpus_as_gpus(form=None, **options):
+    """Engines that are made meanwhile take a GPU's defaults and layout of weights, and with a
+    `form` its kernels too."""
+    replaced = {"platform_of": lambda device: platforms.GPU}
+    if form:
+        replaced["choose_attention"] = lambda *args: attention(form, **options)
+    with patch.multiple(setup, **replaced), stand_ins():
+        yield
+
+
+def cut_search():
+    return MosaicCutSearch(parameters(detect_races=True))
