@@ -11,6 +11,7 @@ file at once. The exit status is 1 if a part failed or ran out of its own time.
 import argparse
 import contextlib
 import importlib
+import math
 import os
 import signal
 import subprocess
@@ -27,7 +28,7 @@ TOTAL_SECONDS = 590
 # Each part's module in gpu_checks/, and the most seconds that it may take.
 PARTS = {
     "kernels": ("kernels", 100),
-    "engine": ("engine", 280),
+    "engine": ("engine", 330),
     "answers": ("engine", 100),
     "pytorch": ("peers", 80),
     "choices": ("choices", 120),
@@ -39,9 +40,10 @@ PARTS = {
 
 
 def start(part: str, args: argparse.Namespace) -> subprocess.Popen[bytes]:
-    python = args.peer_python if PARTS[part][0] == "peers" else sys.executable
+    python = args.peer_python if PARTS[part][0] == "peers" else None
     flags = ["--part", part, "--output", args.output, *["--tiny"] * args.tiny]
-    return subprocess.Popen([python, "-u", __file__, *flags], start_new_session=True)
+    command = [python or sys.executable, "-u", __file__, *flags]
+    return subprocess.Popen(command, start_new_session=True)
 
 
 def finish(process: subprocess.Popen[bytes], seconds: float) -> int | None:
@@ -103,10 +105,12 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--part", choices=PARTS, help="run one part, here, with no time limit")
     parser.add_argument("--output", type=Path, default="gpu_check.jsonl")
-    parser.add_argument("--peer-python", default=sys.executable, help="for PyTorch, vLLM, SGLang")
+    parser.add_argument("--peer-python", help="for PyTorch, vLLM, SGLang")
     args = parser.parse_args()
     run = Run(args.part, args.tiny, args.output)
-    if args.part:
+    if args.part and args.peer_python:
+        sys.exit(finish(start(args.part, args), math.inf))
+    elif args.part:
         getattr(importlib.import_module(f"gpu_checks.{PARTS[args.part][0]}"), args.part)(run)
     else:
         run_all(args, run)

@@ -185,6 +185,7 @@ def _agreed_setup(config: EngineConfig, cluster: Cluster, setup: Setup) -> Setup
     own = config.model_dump(exclude=_LOCAL_OPTIONS) | setup.fingerprint()
     own["speculative_config"] = config.speculative_config and config.speculative_config.shared
     own |= {"the attention": setup.attention.name, "JAX's version": jax.__version__}
+    own["the use of the GPU kernel for top-k and top-p"] = setup.cut_search is not None
     first, *others = everyone = cluster.gather([own, setup.capacity.num_pages])
     for index, (theirs, _) in enumerate(others, 1):
         refuse_differences(first[0], theirs, "process 0", f"process {index}")

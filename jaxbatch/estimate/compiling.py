@@ -22,11 +22,12 @@ class CompiledProgram(NamedTuple):
 
 
 def compile_step(plan: Plan, setup: Setup, config: EngineConfig) -> list[CompiledProgram]:
-    """With the pipeline full: every stage of every replica runs `plan`."""
+    """With the pipeline full: every stage of every replica runs `plan`. The forward
+    pass is the first program."""
     with tempfile.TemporaryDirectory() as folder, Rehearsal(setup) as rehearsal:
         rehearsal.options = rehearsal.options | {"xla_dump_to": folder}
         runtime = Runtime(rehearsal.setup, config, rehearsal)
-        for _ in range(setup.capacity.num_stages):
+        for _ in range(setup.capacity.num_stages + 1):  # the first also writes page tables
             rehearsal.launched.clear()
             runtime.launch((plan,) * setup.capacity.num_replicas)
         programs = [(rehearsal.programs[key], n) for key, n in rehearsal.launched.items()]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import psutil
+from jaxlib import xla_client
 
 from jaxbatch.errors import EngineError
 
@@ -45,12 +46,18 @@ def _free_on_card(device: Any) -> FreeMemory:
     jax.device_put(np.int32(0), device).block_until_ready()  # JAX reserves at its first array
     stats, (from_driver, card) = device.memory_stats() or {}, driver_memory(device)
     in_use = stats.get("bytes_in_use", 0)
-    reserved = max(stats.get("pool_bytes", 0), in_use)
-    if limit := stats.get("bytes_limit"):  # an allocator with no pool has none
+    limit = stats.get("bytes_limit", 0)  # an allocator with no pool has none
+    reserved = max(stats.get("pool_bytes", _unreported_pool(limit)), in_use)
+    if limit:
         from_driver = min(from_driver, max(limit - reserved, 0))
     spare = reserved - in_use
     largest = min(stats.get("largest_free_block_bytes") or spare, spare)
     return FreeMemory(str(device), spare + from_driver, max(largest, from_driver), card)
+
+
+def _unreported_pool(limit: int) -> int:
+    """The `cuda_async` allocator reports no pool. If it preallocates, it holds its limit."""
+    return limit if xla_client.generate_pjrt_gpu_plugin_options().get("preallocate", True) else 0
 
 
 def driver_memory(device: Any) -> tuple[int, int]:

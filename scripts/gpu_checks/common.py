@@ -53,6 +53,9 @@ class Workload(NamedTuple):
         return [[(7 * row + i) % 200 + 3 for i in own] for row in range(self.requests)]
 
 
+MANY = Workload(256, 128, 128)
+
+
 class Run(NamedTuple):
     part: str
     tiny: bool
@@ -66,7 +69,8 @@ class Run(NamedTuple):
     def workloads(self) -> list[Workload]:
         if self.tiny:
             return [Workload(2, 4, 32), Workload(1, 8, 1)]
-        return [*(Workload(count, 128, 128) for count in (1, 32, 256)), Workload(1, 4096, 1)]
+        # The last passes through the most buckets, and so compiles longest.
+        return [Workload(1, 128, 128), Workload(32, 128, 128), Workload(1, 4096, 1), MANY]
 
     def record(self, text: str, **figures: Any) -> None:
         print(text, flush=True)
@@ -76,9 +80,9 @@ class Run(NamedTuple):
     def read(self) -> list[dict[str, Any]]:
         return list(map(json.loads, self.output.read_text().splitlines()))
 
-    def time_workloads(self, generate: Generate) -> None:
+    def time_workloads(self, generate: Generate, part: slice = slice(None)) -> None:
         """A decode step's time is what the tokens after the first add."""
-        for workload in self.workloads:
+        for workload in self.workloads[part]:
             count, prompt, length = workload
             seconds = step = median_seconds(partial(generate, workload.prompts, length))
             if length > 1:

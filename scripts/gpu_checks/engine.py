@@ -41,9 +41,10 @@ def engine(run: Run) -> None:
             f"loaded in {time.perf_counter() - start:.0f} s, with {setup.attention.name} attention "
             f"and a pool of {setup.capacity.num_pages * setup.capacity.page_size:,} tokens"
         )
-        run.time_workloads(partial(generate_with, llm))
+        run.time_workloads(partial(generate_with, llm), slice(-1))
         for workload in run.workloads[: 1 if run.tiny else 2]:
             _profile(run, workload.name, partial(generate_with, llm, workload.prompts, 32))
+        run.time_workloads(partial(generate_with, llm), slice(-1, None))
 
 
 def _profile(run: Run, name: str, call: Any) -> None:

@@ -12,10 +12,15 @@ def _lacks(run: Run, package: str) -> bool:
 
 
 def pytorch(run: Run) -> None:
-    if not _lacks(run, "torch"):
-        from gpu_checks.torch_llama import GraphedLlama
+    if _lacks(run, "torch"):
+        return
+    import torch
 
-        run.time_workloads(GraphedLlama(run.model, "cpu" if run.tiny else "cuda").generate)
+    from gpu_checks.torch_llama import GraphedLlama
+
+    if not (run.tiny or torch.cuda.is_available()):
+        return run.record("this build of PyTorch sees no card, so it is not timed")
+    run.time_workloads(GraphedLlama(run.model, "cpu" if run.tiny else "cuda").generate)
 
 
 def vllm(run: Run) -> None:

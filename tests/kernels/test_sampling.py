@@ -19,7 +19,7 @@ def search(request, monkeypatch):
     if request.param == "kernel":
         if jax.__version_info__ < (0, 12):
             pytest.skip("the interpreter needs JAX 0.12")
-        monkeypatch.setattr(cut_search, "_RUNS", 4)  # each is a thread block to interpret
+        monkeypatch.setattr(cut_search, "_RUNS", 2)  # each is a thread block to interpret
         return interpreter.cut_search()
     monkeypatch.setattr(lax, "platform_dependent", lambda x, **paths: paths[request.param](x))
 

@@ -88,6 +88,14 @@ def test_free_memory_is_what_jax_has_spare_and_can_still_take(free_on, name):
     assert free_on(stats, driver_free) == expected
 
 
+@pytest.mark.parametrize(("preallocates", "expected"), [("true", 50), ("false", 19)])
+def test_cudas_own_pool_is_counted_though_jax_does_not_report_it(
+    free_on, monkeypatch, preallocates, expected
+):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", preallocates)
+    assert free_on({"bytes_limit": 60, "bytes_in_use": 10}, 19) == (expected, expected)
+
+
 def test_the_fullest_card_counts(free_on):
     assert free_on(None, 70, 20, 50) == (20, 20)
 

@@ -1,7 +1,7 @@
-"""Finds where top-k or top-p cuts a row, exactly, with one kernel for each hexadecimal digit.
+"""Finds where top-k or top-p cuts a row, exactly, with one kernel for each digit in base 32.
 
 A row is divided into runs, and a thread block takes one. It reads the last pass's sums and so
-learns the next digit of the cut. Then it sums its run's weight from each of 16 finer cuts on. After
+learns the next digit of the cut. Then it sums its run's weight from each of 32 finer cuts on. After
 about three digits most runs have no rank between those cuts, and are no longer read.
 """
 
@@ -19,9 +19,7 @@ from jaxbatch.kernels.gpu.instructions import Ref, compiler_params, run_layout
 from jaxbatch.kernels.sampling import CutSearch, Shards
 
 CUT_KERNEL = "search_cut"  # its name in profiles
-_RUNS, _BASE = 32, 16
-_FIRST_UNIT = 2**31 // _BASE  # floats that are not negative are ordered as their 31 bits
-_NUM_DIGITS = 8
+_RUNS, _BASE, _DIGIT_BITS = 32, 32, 5
 
 
 class _Pass(NamedTuple):
@@ -45,8 +43,9 @@ class MosaicCutSearch(CutSearch):
         runs = runs.reshape(rows, _RUNS, -1)
         each = partial(jax.ShapeDtypeStruct, (rows, _RUNS))
         sums = jax.ShapeDtypeStruct((rows, _BASE, _RUNS), jnp.float32)
+        num_bits = 30 if weighted else 31  # of floats up to 1, or up to infinity
         launch = plgpu.kernel(
-            partial(_one_pass, weighted=weighted),
+            partial(_one_pass, weighted=weighted, first_unit=2**num_bits // _BASE),
             out_type=(each(jnp.int32), each(jnp.int32), each(jnp.float32), sums),
             grid=(rows, _RUNS),
             grid_names=("row", "run"),
@@ -59,7 +58,7 @@ class MosaicCutSearch(CutSearch):
         if weighted:
             wanted *= shards.sum(last.at_cut.sum(1))
         wanted = jnp.maximum(wanted, 1)
-        for _ in range(_NUM_DIGITS):
+        for _ in range(0, num_bits, _DIGIT_BITS):
             last = _Pass._make(launch(runs, (last, shards.sum(last.sums), wanted)))
         return lax.bitcast_convert_type(last.cut[:, 0], jnp.float32)
 
@@ -69,6 +68,7 @@ def _one_pass(
     earlier: tuple[_Pass, Ref, Ref] | None,  # with the sums of all shards, and the wanted weight
     *outputs: Ref,
     weighted: bool,
+    first_unit: int,
 ) -> None:
     row, run, out = lax.axis_index("row"), lax.axis_index("run"), _Pass._make(outputs)
 
@@ -85,11 +85,11 @@ def _one_pass(
             out.sums[row, digit, run] = jnp.where(bits > below, weights, 0).sum()
 
     if earlier is None:
-        cut, unit = jnp.int32(0), jnp.int32(_FIRST_UNIT)
+        cut, unit = jnp.int32(0), jnp.int32(first_unit)
         sum_run(cut, unit)
     else:
         last, all_sums, wanted = earlier
-        tile = plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=1)  # it is 16 by 32
+        tile = plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=2)  # any layout of 32 rows would do
         totals = plgpu.load(all_sums.at[row], layout=tile, optimized=False).sum(axis=1)
         digit = (totals >= wanted[row]).astype(jnp.float32).sum().astype(jnp.int32)
         digit = jnp.minimum(digit, _BASE - 1)
