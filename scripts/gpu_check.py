@@ -60,7 +60,7 @@ def finish(process: subprocess.Popen[bytes], seconds: float) -> int | None:
 
 def summarise(run: Run) -> None:
     """Each workload's time beside its estimate, and its rate beside the peers'."""
-    records = run.read()
+    records = [record for record in run.read() if "workload" in record]
     estimates = {r["workload"]: r["step_ms"] for r in records if r["part"] == "estimates"}
     timed = [record for record in records if "tokens_per_second" in record]
     print("== summary")

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -38,7 +37,6 @@ def test_the_readme_example_runs():
     assert "Paris" in python("-c", example)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter needs JAX 0.12")
 def test_the_gpu_check_reports_and_saves_every_figure(tmp_path):
     out = python("scripts/gpu_check.py", "--tiny", "--output", saved := tmp_path / "saved.jsonl")
     for figure in [

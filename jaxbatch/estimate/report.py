@@ -152,9 +152,9 @@ def _seconds(launch: Launch, card: Card, setup: Setup) -> float:
 
 
 def _mean_layer(launches: list[Launch]) -> dict[str, Any] | None:
-    """Of all that runs from the end of the first layer to the end of the last, whatever its own
-    scope. None unless there are several, unrolled."""
-    scopes = (re.search(r"\blayer_(\d+)/", launch.scope) for launch in launches)
+    """Of all that runs from the end of the first layer's MLP to the end of the last's, whatever
+    its own scope. None unless there are several, unrolled."""
+    scopes = (re.search(r"\blayer_(\d+)/.*\bmlp/", launch.scope) for launch in launches)
     ends = {int(found[1]): index + 1 for index, found in enumerate(scopes) if found}
     if (count := len(ends) - 1) < 1:
         return None

@@ -1,4 +1,4 @@
-"""Runs the GPU kernels' own bodies on a CPU, in Pallas' interpreter. It needs JAX 0.12."""
+"""Runs the GPU kernels' own bodies on a CPU, in Pallas' interpreter. `wgmma` needs JAX 0.12."""
 
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -61,4 +61,4 @@ def cpus_as_gpus(form=None, **options):
 
 
 def cut_search():
-    return MosaicCutSearch(parameters(detect_races=True))
+    return MosaicCutSearch(2, parameters(detect_races=True))

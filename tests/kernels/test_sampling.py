@@ -1,4 +1,3 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -6,7 +5,6 @@ from jax import lax
 from scipy import stats
 
 from jaxbatch.kernels import sampling
-from jaxbatch.kernels.gpu import cut_search
 from tests.kernels import interpreter
 
 LOGITS = np.random.default_rng(0).standard_normal((5, 3000)).astype(np.float32) * 3
@@ -17,9 +15,6 @@ LOGITS -= LOGITS.max(1, keepdims=True)
 def search(request, monkeypatch):
     """XLA's two forms, and the GPU's kernel in the interpreter."""
     if request.param == "kernel":
-        if jax.__version_info__ < (0, 12):
-            pytest.skip("the interpreter needs JAX 0.12")
-        monkeypatch.setattr(cut_search, "_RUNS", 2)  # each is a thread block to interpret
         return interpreter.cut_search()
     monkeypatch.setattr(lax, "platform_dependent", lambda x, **paths: paths[request.param](x))
 

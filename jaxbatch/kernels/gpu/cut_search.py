@@ -19,7 +19,7 @@ from jaxbatch.kernels.gpu.instructions import Ref, compiler_params, run_layout
 from jaxbatch.kernels.sampling import CutSearch, Shards
 
 CUT_KERNEL = "search_cut"  # its name in profiles
-_RUNS, _BASE, _DIGIT_BITS = 32, 32, 5
+_BASE, _DIGIT_BITS = 32, 5
 
 
 class _Pass(NamedTuple):
@@ -33,21 +33,22 @@ class _Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class MosaicCutSearch(CutSearch):
+    num_runs: int = 32  # of a row; on a card, a multiple of 16
     interpret: Any = None  # Pallas' InterpretGPUParams, to run without a GPU
 
     def __call__(
         self, ranks: jax.Array, weighted: bool, wanted: jax.Array, shards: Shards
     ) -> jax.Array:
         rows, size = ranks.shape
-        runs = jnp.pad(ranks, ((0, 0), (0, -size % (_RUNS * 512))), constant_values=-1)
-        runs = runs.reshape(rows, _RUNS, -1)
-        each = partial(jax.ShapeDtypeStruct, (rows, _RUNS))
-        sums = jax.ShapeDtypeStruct((rows, _BASE, _RUNS), jnp.float32)
+        runs = jnp.pad(ranks, ((0, 0), (0, -size % (self.num_runs * 512))), constant_values=-1)
+        runs = runs.reshape(rows, self.num_runs, -1)
+        each = partial(jax.ShapeDtypeStruct, (rows, self.num_runs))
+        sums = jax.ShapeDtypeStruct((rows, _BASE, self.num_runs), jnp.float32)
         num_bits = 30 if weighted else 31  # of floats up to 1, or up to infinity
         launch = plgpu.kernel(
             partial(_one_pass, weighted=weighted, first_unit=2**num_bits // _BASE),
             out_type=(each(jnp.int32), each(jnp.int32), each(jnp.float32), sums),
-            grid=(rows, _RUNS),
+            grid=(rows, self.num_runs),
             grid_names=("row", "run"),
             kernel_name=CUT_KERNEL,
             compiler_params=compiler_params(),
