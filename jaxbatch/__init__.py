@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxbatch.engine.handle import RequestHandle
 from jaxbatch.errors import EngineError, InputError
+from jaxbatch.inputs import TextPrompt, TokensPrompt
 from jaxbatch.llm import LLM
 from jaxbatch.modules import load_model, register_model
 from jaxbatch.outputs import (
@@ -14,12 +15,13 @@ from jaxbatch.outputs import (
     Logprob,
     RequestOutput,
 )
-from jaxbatch.sampling_params import BeamSearchParams, SamplingParams
+from jaxbatch.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from jaxbatch.models.causal_lm import CausalLM
     from jaxbatch.models.layers import Attention, DecoderLayer, GatedMLP, Linear, RMSNorm
 
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Attention",
@@ -38,6 +40,9 @@ __all__ = [
     "RequestHandle",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "load_model",
     "register_model",
 ]

@@ -1,7 +1,8 @@
 """The one typed object behind `LLM`'s keywords, the command line's flags and YAML files."""
 
 import os
-import warnings
+import re
+from decimal import Decimal
 from itertools import accumulate
 from operator import mul
 from pathlib import Path
@@ -10,36 +11,30 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
-from jaxbatch.errors import InputError
+from jaxbatch.errors import InputError, warn
 from jaxbatch.trees import MAX_DRAFTS, Tree, full_tree
 from jaxbatch.validation import Integer, Options, Real
+from jaxbatch.vllm_arguments import without_vllm_arguments
 
-IGNORED_VLLM_OPTIONS = frozenset(
-    {
-        "disable_custom_all_reduce",
-        "disable_log_stats",
-        "distributed_executor_backend",
-        "enable_chunked_prefill",
-        "enable_sleep_mode",
-        "enforce_eager",
-        "max_seq_len_to_capture",
-        "swap_space",
-        "tokenizer_mode",
-        "trust_remote_code",
-        "use_tqdm_on_load",
-    }
-)
-# vLLM scripts often spell out these defaults, which ask for nothing.
-_NEUTRAL_VLLM_VALUES = {
-    "download_dir": None,
-    "enable_prefix_caching": None,
-    "hf_overrides": None,
-    "kv_cache_dtype": "auto",
-    "load_format": "safetensors",
-    "quantization": None,
-    "seed": None,
-    "tokenizer": None,
-}
+VLLM_NAMES = {"block_size": "page_size", "num_gpu_blocks_override": "num_pages"}
+_DTYPE_NAMES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16"}
+_MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
+
+def _count_of_tokens(value: Any) -> Any:
+    """32k is 32,000 and 32K is 32,768, as in vLLM."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)):
+        return int(Decimal(match[1]) * _MULTIPLES[match[2]])
+    return None if isinstance(value, str | int) and value in ("auto", "-1", -1) else value
+
+
+def _dtype_name(value: Any) -> Any:
+    """Of a type of JAX, NumPy or PyTorch, or of another spelling."""
+    name = str(getattr(value, "__name__", value)).removeprefix("torch.")
+    if name in ("float16", "half", "fp16"):
+        warn(f"dtype={name!r} runs in bfloat16, since jaxbatch does not compute in float16")
+        return "bfloat16"
+    return _DTYPE_NAMES.get(name, name)
 
 
 def _path_as_text(value: Any) -> Any:
@@ -47,6 +42,8 @@ def _path_as_text(value: Any) -> Any:
 
 
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+_IN_TOKENS = BeforeValidator(_count_of_tokens)
+DType = Annotated[Literal["auto", "float32", "bfloat16"], BeforeValidator(_dtype_name)]
 _DEFAULT_DRAFTS = {"ngram": 15, "draft_model": 7, "mtp": 3}
 
 
@@ -109,19 +106,33 @@ class EngineConfig(Options):
     """A hub name, a Hugging Face folder, or a folder that jaxbatch convert wrote."""
     revision: str | None = None
     """The branch, tag or commit of a hub model."""
+    tokenizer: PathText | None = None
+    """A hub name or a folder with the tokenizer. Default: the model's."""
+    tokenizer_revision: str | None = None
+    """The branch, tag or commit of the tokenizer. Default: the model's, if it is the model's."""
+    chat_template: PathText | None = None
+    """A Jinja template, or its file, in place of the tokenizer's."""
+    download_dir: PathText | None = None
+    """Where the hub's files are cached. Default: Hugging Face's own cache."""
+    hf_token: SecretStr | None = None
+    """For gated models. Default: HF_TOKEN, or that of hf auth login."""
+    generation_config: PathText = "vllm"
+    """Sampling defaults. vllm: neutral. auto: the model's generation_config.json. Or its folder."""
+    override_generation_config: dict[str, Any] = Field(default_factory=dict)
+    """Sampling defaults that replace those."""
     hf_overrides: dict[str, Any] = Field(default_factory=dict)
     """Keys that replace those of the model's config.json."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: DType = "auto"
     """Type of activations and KV. auto: float32 on a CPU or for float32 weights, else bfloat16."""
     load_format: Literal["auto", "dummy"] = "auto"
     """dummy: random weights, from config.json alone."""
     skip_tokenizer_init: bool = False
     """Token ids in, token ids out."""
-    max_model_len: Integer | None = Field(default=None, ge=2)
+    max_model_len: Annotated[Annotated[Integer, Field(ge=2)] | None, _IN_TOKENS] = None
     """Most tokens in a prompt and its output together. Default: the model's own limit."""
     max_num_seqs: Integer | None = Field(default=None, ge=1)
     """Seats: most sequences running at once. Default: 64 on a CPU, else 256."""
-    max_num_batched_tokens: Integer | None = Field(default=None, ge=1)
+    max_num_batched_tokens: Annotated[Annotated[Integer, Field(ge=1)] | None, _IN_TOKENS] = None
     """Most tokens in a step. Default: 512 on a CPU, else 4096."""
     page_size: Integer = Field(default=64, ge=1)
     """Tokens in a KV page."""
@@ -137,8 +148,8 @@ class EngineConfig(Options):
     """Reuse the pages of earlier requests that began with the same tokens."""
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
     """Report the model's own distribution, or the one that was really sampled from."""
-    max_logprobs: Integer = Field(default=20, ge=1)
-    """The largest logprobs or prompt_logprobs that a request may ask for."""
+    max_logprobs: Integer = Field(default=20, ge=-1)
+    """The largest logprobs or prompt_logprobs that a request may ask for. -1: all tokens."""
     attention_backend: Literal["auto", "xla", "portable", "hopper"] = "auto"
     """auto: the GPU kernel's best form where it applies and passes a start-up check, else XLA."""
     unroll_layers: bool | None = None
@@ -181,6 +192,8 @@ class EngineConfig(Options):
     """What an engine and its workers prove to each other. Default: JAXBATCH_LINK_SECRET."""
     worker_timeout: Real = Field(default=60, ge=0)
     """Seconds to wait for a worker, at the start or after it is lost."""
+    step_timeout: Real = Field(default=1800, gt=0)
+    """Seconds that another host may take to compile and run a step, before it counts as hung."""
     trace_file: PathText | None = None
     """Where to write a Perfetto trace of the stages and their micro-batches."""
 
@@ -192,6 +205,9 @@ class EngineConfig(Options):
     def secret(self) -> bytes | None:
         given = self.link_secret and self.link_secret.get_secret_value()
         return os.fsencode(given or os.environ.get("JAXBATCH_LINK_SECRET", "")) or None
+
+    def most_logprobs(self, vocab_size: int) -> int:
+        return vocab_size if self.max_logprobs == -1 else self.max_logprobs
 
     @field_validator("workers", "prefill_workers", mode="before")
     @classmethod
@@ -221,19 +237,27 @@ class EngineConfig(Options):
                 raise ValueError(f"{name} is for a pipeline over links: set workers, or drop it")
         return self
 
-    @model_validator(mode="before")
     @classmethod
-    def _drop_harmless_options(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        for name in sorted(IGNORED_VLLM_OPTIONS & values.keys()):
-            warnings.warn(f"the vLLM option {name!r} has no effect in jaxbatch", stacklevel=5)
-        return {
-            name: value
-            for name, value in values.items()
-            if name not in IGNORED_VLLM_OPTIONS
-            and (name, value) not in _NEUTRAL_VLLM_VALUES.items()
-        }
+    def _respelt(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """From vLLM's names and values. None stands for an option's default."""
+        own: dict[str, Any] = {}
+        known = cls.model_fields.keys() | VLLM_NAMES.keys()
+        for given, value in without_vllm_arguments("engine", values, known).items():
+            name = VLLM_NAMES.get(given, given)
+            if name in known and (value is None or _means_default(name, value)):
+                continue
+            if own.setdefault(name, value) is not value and own[name] != value:
+                raise InputError(f"{name} is given twice, once under vLLM's name: leave one out")
+        return own
+
+
+def _means_default(name: str, value: Any) -> bool:
+    """Whether it is one of vLLM's values that come to the same as our default."""
+    if name == "attention_backend":  # vLLM names its own kernels in capitals
+        return isinstance(value, str) and ("ATTN" in value or value.startswith(("FLASH", "FLEX")))
+    if name == "load_format":
+        return value in ("safetensors", "hf", "fastsafetensors", "runai_streamer")
+    return name == "hf_token" and value is True
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):

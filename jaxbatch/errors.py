@@ -1,14 +1,41 @@
-"""What jaxbatch raises."""
+"""What jaxbatch raises, and how it warns."""
+
+import os
+import warnings
 
 
 class InputError(ValueError):
     """A caller's mistake. The message names the value and the remedy."""
+
+    def about(self, what: str) -> "InputError":
+        return type(self)(f"{what}: {self}")
+
+
+class ContextOverflow(InputError):
+    """A prompt is too long for the model. Clients know it by OpenAI's wording."""
+
+    @classmethod
+    def of(cls, max_model_len: int, size: str) -> "ContextOverflow":
+        return cls(
+            f"This model's maximum context length is {max_model_len} tokens. However, your "
+            f"messages resulted in {size}. Please reduce the length of the messages or prompt, "
+            f"which must leave room for output in max_model_len={max_model_len}."
+        )
 
 
 class EngineError(RuntimeError):
     """The engine is closed, or a step failed and it can serve no more requests."""
 
 
+class RequestFailed(EngineError):
+    """One request has failed, through no mistake of its caller's. The engine goes on."""
+
+
 def reported(by_input: bool, reason: str) -> Exception:
     """An error that another process has sent."""
     return (InputError if by_input else EngineError)(reason)
+
+
+def warn(message: str) -> None:
+    """At the caller's own line."""
+    warnings.warn(message, stacklevel=2, skip_file_prefixes=(os.path.dirname(__file__) + os.sep,))

@@ -4,19 +4,25 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from numbers import Integral
+from types import SimpleNamespace
 from typing import Any, Self
 
 from tqdm.auto import tqdm
 
 from jaxbatch.config import EngineConfig, read_config_file
 from jaxbatch.engine.beams import search_output
+from jaxbatch.engine.conversations import render_chat
 from jaxbatch.engine.handle import RequestHandle
-from jaxbatch.engine.requests import CheckedRequest
-from jaxbatch.errors import InputError
+from jaxbatch.engine.reply_form import PLAIN, ReplyForm
+from jaxbatch.engine.requests import CheckedParams, CheckedRequest
+from jaxbatch.errors import InputError, warn
 from jaxbatch.outputs import BeamSearchOutput, CompletionOutput, RequestOutput
 from jaxbatch.sampling_params import BeamSearchParams, SamplingParams
+from jaxbatch.vllm_arguments import without_vllm_arguments
 
-Prompt = str | Mapping[str, Any]  # text, or {"prompt_token_ids": [...]}
+Prompt = str | Sequence[int] | Mapping[str, Any]  # text, token ids, or see `jaxbatch.inputs`
 Conversation = Sequence[Mapping[str, Any]]
 OneOrEach = SamplingParams | Sequence[SamplingParams] | None
 
@@ -29,7 +35,12 @@ class LLM:
         config = EngineConfig(**options)
         from jaxbatch.engine.engine import Engine  # imports JAX, which takes a second
 
-        self._engine = Engine(config)
+        self._engine = engine = Engine(config)
+        # What scripts for vLLM read.
+        self.model_config = SimpleNamespace(
+            model=config.model, max_model_len=engine.checker.capacity.max_model_len
+        )
+        self.llm_engine = SimpleNamespace(model_config=self.model_config)
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -43,19 +54,25 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> RequestHandle:
         """Start one request and return at once. Any thread may call this."""
-        return self._engine.submit(*self._check([prompt], sampling_params))
+        return self._engine.submit(self._check([prompt], sampling_params))[0]
 
     def generate(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: Prompt | Iterable[Prompt] | None = None,
         sampling_params: OneOrEach = None,
         *,
         use_tqdm: bool = True,
+        **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """One result a prompt, in order. If any prompt is refused, none is started.
 
         If the mesh spans processes, all must call this with the same arguments.
         """
+        if (ids := vllm_arguments.pop("prompt_token_ids", None)) is not None and prompts is None:
+            prompts = ids
+        elif ids is not None:
+            raise InputError("give prompts or prompt_token_ids, not both")
+        _accept(vllm_arguments)
         listed = _listed(prompts)
         return self._generate(lambda: self._check(listed, sampling_params), use_tqdm)
 
@@ -65,8 +82,10 @@ class LLM:
         params: BeamSearchParams,
         *,
         use_tqdm: bool = False,
+        **vllm_arguments: Any,
     ) -> list[BeamSearchOutput]:
         """The `beam_width` best outputs that the search finds for each prompt."""
+        _accept(vllm_arguments)
         checker, listed = self._engine.checker, _listed(prompts)
         pairs = [(prompt, params) for prompt in listed]
         results = self._generate(lambda: _each(checker.check_search, pairs), use_tqdm)
@@ -76,15 +95,17 @@ class LLM:
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: OneOrEach = None,
-        *,
         use_tqdm: bool = True,
+        *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """`generate`, for one conversation or a list of them, through the chat template."""
+        _accept(vllm_arguments)
         tokenizer = self._engine.checker.require_tokenizer("conversations")
         options = {
             "chat_template": chat_template,
@@ -93,15 +114,20 @@ class LLM:
             "tools": tools,
         } | (chat_template_kwargs or {})
         several = isinstance(messages, list | tuple) and all(
-            isinstance(item, list | tuple) for item in messages
+            isinstance(item, list | tuple) or hasattr(item, "tolist") for item in messages
         )
 
-        def render() -> list[Prompt]:
-            conversations = messages if several else [messages]
-            rendered = (tokenizer.encode_chat(c, **options) for c in conversations)
-            return [{"prompt": text, "prompt_token_ids": ids} for text, ids in rendered]
+        def render(conversation: Any, params: SamplingParams) -> Prompt:
+            truncated = bool(params.truncate_prompt_tokens)
+            text, ids, warnings = render_chat(tokenizer, conversation, options, truncated=truncated)
+            for warning in warnings:
+                warn(warning)
+            return {"prompt": text, "prompt_token_ids": ids}
 
-        return self._generate(lambda: self._check(render(), sampling_params), use_tqdm)
+        conversations = list(messages) if several else [messages]
+        form = ReplyForm(starts_text=not options["continue_final_message"])
+        check = partial(self._check, conversations, sampling_params, form, render)
+        return self._generate(check, use_tqdm)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -136,9 +162,20 @@ class LLM:
         """
         self._engine.custody.sleep(level)
 
-    def wake_up(self) -> None:
-        """Take back the memory that `sleep` gave up."""
-        self._engine.custody.wake_up()
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Take back the memory that `sleep` gave up. With `["weights"]`, only the weights'."""
+        self._engine.custody.wake_up(tags)
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Wait for the open requests, and forget the cached pages. The arguments are vLLM's."""
+        self._engine.custody.reset_prefix_cache()
+        return True
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those of a call that gives none: see the option `generation_config`."""
+        return SamplingParams(**self._engine.sampling_defaults)
 
     def stats(self) -> dict[str, int]:
         """Counters since the start, and gauges such as `pages_in_use`."""
@@ -150,15 +187,13 @@ class LLM:
 
     def close(self) -> None:
         """Abort open requests and free the device's memory."""
-        self._engine.loop.close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception | KeyboardInterrupt):
-            self._engine.loop.abandon(error)
-        self.close()
+        self._engine.close(error if isinstance(error, Exception | KeyboardInterrupt) else None)
 
     def _generate(
         self, check: Callable[[], list[CheckedRequest]], use_tqdm: bool
@@ -169,15 +204,31 @@ class LLM:
                 self._show_progress(handles)
             return [handle.result() for handle in handles]
 
-    def _check(self, prompts: list[Any], params: OneOrEach) -> list[CheckedRequest]:
+    def _check(
+        self,
+        prompts: list[Any],
+        params: OneOrEach,
+        form: ReplyForm = PLAIN,
+        render: Callable[[Any, SamplingParams], Prompt] = lambda prompt, _: prompt,
+    ) -> list[CheckedRequest]:
         if not isinstance(params, list | tuple):
-            params = [SamplingParams() if params is None else params] * len(prompts)  # type: ignore[list-item]
+            one = self.get_default_sampling_params() if params is None else params
+            params = [one] * len(prompts)  # type: ignore[list-item]
         if len(params) != len(prompts):
             raise InputError(
                 f"there are {len(prompts)} prompts and {len(params)} SamplingParams: "
                 "give one for all, or one for each"
             )
-        return _each(self._engine.checker.check, list(zip(prompts, params)))
+        checker, known = self._engine.checker, dict[int, CheckedParams]()
+
+        def check(prompt: Any, own: Any) -> CheckedRequest:
+            if (checked := known.get(id(own))) is None:
+                checked = known[id(own)] = checker.check_params(own, form)
+                for warning in checked.warnings:
+                    warn(warning)
+            return checker.check_prompt(render(prompt, checked.params), checked)
+
+        return _each(check, list(zip(prompts, params)))
 
     def _show_progress(self, handles: list[RequestHandle]) -> None:
         start, before = time.perf_counter(), self.stats()["generated_tokens"]
@@ -194,7 +245,15 @@ class LLM:
 
 def _listed(prompts: Any) -> list[Any]:
     single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
-    return [prompts] if single else list(prompts)
+    if single:
+        return [prompts]
+    listed = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
+    return [listed] if listed and isinstance(listed[0], Integral) else listed
+
+
+def _accept(vllm_arguments: dict[str, Any]) -> None:
+    if unknown := without_vllm_arguments("request", vllm_arguments):
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
 
 
 def _each(
@@ -206,5 +265,5 @@ def _each(
         try:
             requests.append(check(*pair))
         except InputError as error:
-            raise InputError(f"prompt {index}: {error}" if pairs[1:] else error) from None
+            raise error.about(f"prompt {index}") if pairs[1:] else error from None
     return requests

@@ -1,7 +1,7 @@
 """Models without the engine: a module for a trainer, and families from outside the package."""
 
 import os
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def load_model(
     model: str | os.PathLike[str],
     *,
-    dtype: Literal["float32", "bfloat16"] = "float32",
+    dtype: Any = "float32",
     revision: str | None = None,
     hf_overrides: dict[str, Any] | None = None,
 ) -> "CausalLM":
@@ -22,16 +22,15 @@ def load_model(
     Calling it on tokens [..., length] gives float32 logits [..., length, vocabulary], with no
     cache, differentiably. `LLM.update_weights` takes it back.
     """
-    if dtype not in ("float32", "bfloat16"):
-        raise InputError(f"dtype={dtype!r} must be 'float32' or 'bfloat16'")
     options: dict[str, Any] = {"model": model, "revision": revision, "hf_overrides": hf_overrides}
-    config = EngineConfig(**options)
+    config = EngineConfig(**options | {"dtype": dtype})
+    if config.dtype == "auto":
+        raise InputError(f"dtype={dtype!r} must be 'float32' or 'bfloat16'")
     import jax.numpy as jnp
 
     from jaxbatch.models.loading import ModelSource
 
-    source = ModelSource.open(config.model, config.revision, config.hf_overrides)
-    return source.load(jnp.dtype(dtype))
+    return ModelSource.of(config).load(jnp.dtype(config.dtype))
 
 
 def register_model[F: type["CausalLM"]](family: F) -> F:

@@ -1,6 +1,6 @@
 """What a request returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -24,6 +24,9 @@ class CompletionOutput:
     finish_reason: FinishReason | None  # None until the sample ends
     stop_reason: str | int | None = None  # the stop string or stop token; None for EOS
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
     @property
     def cumulative_logprob(self) -> float | None:
         if self.logprobs is None:
@@ -38,6 +41,8 @@ class RequestOutput:
     prompt_token_ids: list[int]
     prompt_logprobs: list[dict[int, Logprob] | None] | None  # one entry a token, the first None
     outputs: list[CompletionOutput]
+    finished: bool = True
+    num_cached_tokens: int = field(default=0, compare=False)  # of the prompt, from the prefix cache
 
 
 @dataclass(slots=True)

@@ -10,6 +10,8 @@ from jaxbatch.trees import Tree
 
 ON_DEVICE = -1
 """Stands for the token that a seat sampled last, while the host has not read it."""
+NOT_FINITE = -2
+"""Stands for a sampled token, if the logits held NaN or overflowed."""
 
 _MAX_PLAN_DRAFTS = 512  # each needs a row of logits, and a step of more is bound by arithmetic
 # A plan may stand for several steps, until they take the devices this long for each of its decodes.
@@ -79,6 +81,9 @@ class Request:
     # The next step depends on the last token's value, so it cannot be planned ahead.
     needs_tokens_on_host: bool = False
     length_penalty: float | None = None  # only in a beam search, whose beams are the n sequences
+    cache_salt: str = ""  # only requests with the same salt share cached pages
+    wave_size: int | None = None  # if the samples do not all fit at once: how many do
+    first_sample: int = 0  # in a wave: the first of the caller's samples that it holds
 
     @property
     def searches_beams(self) -> bool:

@@ -3,13 +3,15 @@
 import difflib
 import numbers
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from jaxbatch.errors import InputError
+
+_MOST_PROBLEMS = 3  # in one message
 
 
 def _plain_number(value: Any) -> Any:
@@ -32,7 +34,12 @@ class Options(BaseModel):
 
     def __init__(self, /, **values: Any) -> None:
         with _input_errors(type(self)):
-            super().__init__(**values)
+            super().__init__(**self._respelt(values))
+
+    @classmethod
+    def _respelt(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """The keywords of a call, in the names of the fields."""
+        return values
 
     def __setattr__(self, name: str, value: Any) -> None:
         with _input_errors(type(self)):
@@ -45,15 +52,19 @@ def _input_errors(options: type[Options]) -> Iterator[None]:
         yield
     except ValidationError as error:
         known = list(options.model_fields)
-        raise InputError("; ".join(_describe(e, known) for e in error.errors())) from None
+        problems = error.errors()[:_MOST_PROBLEMS]
+        raise InputError("; ".join(_describe(problem, known) for problem in problems)) from None
+
+
+def remedy_for_unknown(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name[:80], list(known), n=1, cutoff=0.75)
+    return f"did you mean {close[0]!r}?" if close else "leave it out"
 
 
 def _describe(problem: Any, known: list[str]) -> str:
-    name = ".".join(map(str, problem["loc"]))
+    name = ".".join(map(str, problem["loc"]))[:200]
     if problem["type"] in ("extra_forbidden", "no_such_attribute"):
-        close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
-        remedy = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
-        return f"unknown option {name!r}: {remedy}"
+        return f"unknown option {name!r}: {remedy_for_unknown(name, known)}"
     if problem["type"] == "missing":
         return f"{name} is required"
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")

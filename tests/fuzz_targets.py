@@ -19,7 +19,8 @@ from jaxbatch.frontends.batch.identity import Identity
 from jaxbatch.frontends.batch.input import Input
 from jaxbatch.frontends.batch.output import open_output
 from jaxbatch.frontends.openai import replies
-from jaxbatch.frontends.openai.tool_formats import Glm, Hermes
+from jaxbatch.frontends.openai.call_lists import ForcedCalls
+from jaxbatch.frontends.openai.parsers import FORMATS
 from jaxbatch.transport import codec, frames
 from jaxbatch.transport.errors import LinkError
 
@@ -134,21 +135,24 @@ def tool_call_target(folder: Path) -> Target:
     """Any cut into deltas gives the same reply, arguments are a JSON object, and a reply without
     a call loses no character. The first two bytes choose the parser and the cuts."""
     schemas = {"f": {"properties": {"a": {"type": "string"}, "b": {"enum": [1, "x", None]}}}}
+    formats = [kind(schemas) for kind in (*FORMATS.values(), ForcedCalls)]
     kinds = [
         (tool_format, reasoning)
-        for tool_format in (Glm(schemas), Hermes(schemas), None)
+        for tool_format in (*formats, None)
         for reasoning in ("never", "possible", "open")
     ]
 
     def parse(kind, deltas):
-        parser = replies.ReplyParser(*kind) if kind else replies.ForcedCallsParser()
-        parts = [parser.feed(text, i == len(deltas) - 1) for i, text in enumerate(deltas)]
+        parser, parts = replies.ReplyParser(*kind), []
+        for index, text in enumerate(deltas):
+            parts.append(parser.feed(text, index == len(deltas) - 1))
+            parser.begun()
         calls = [call for part in parts for call in part.calls]
         return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls
 
     def check(data):
         choice, stride = data[:2].ljust(2)
-        kind, text = [*kinds, None][choice % 10], data[2:].decode(errors="replace")
+        kind, text = kinds[choice % len(kinds)], data[2:].decode(errors="replace")
         cuts = [*range(0, len(text), stride % 13 + 1), len(text)]
         _, content, calls = whole = parse(kind, [text])
         assert parse(kind, [*(text[a:b] for a, b in pairwise(cuts)), ""]) == whole
@@ -156,14 +160,16 @@ def tool_call_target(folder: Path) -> Target:
             arguments = json.loads(call.arguments.encode())
             assert call.name.encode() and isinstance(arguments, dict)
             json.dumps(arguments, allow_nan=False)
-        assert calls or content == text or (kind and kind[1] != "never")
+        assert calls or content == text or kind[1] != "never"
 
     hermes = '{"name": "f", "arguments": {"a": "x\\"", "b": [1]}}'
     glm = "f<arg_key>a</arg_key><arg_value>1</arg_value>"
     glm += "<arg_key>b</arg_key><arg_value>[1]</arg_value>"
-    texts = [f"<think>a</think> b <tool_call>{body}</tool_call>\n" for body in (glm, hermes)]
-    samples = [bytes([n, n]) + text.encode() for n in range(10) for text in (*texts, f"[{hermes}]")]
-    tags = [replies.THINK, replies.END_THINK, replies.CALL, replies.END_CALL, *Glm.tags]
+    coder = "<function=f>\n<parameter=a>\nx\n</parameter>\n</function>"
+    texts = [f"<think>a</think> b <tool_call>{body}</tool_call>\n" for body in (glm, hermes, coder)]
+    texts += [f"[{hermes}]", hermes, f"a[TOOL_CALLS][{hermes}]", '[TOOL_CALLS]f[ARGS]{"a": "x"}']
+    samples = [bytes([n, n]) + text.encode() for n in range(len(kinds)) for text in texts]
+    tags = [replies.THINK, replies.END_THINK, *(tag for each in formats for tag in each.tags)]
     return Target(check, samples, [*tags, '"parameters":', *JSON_WORDS])
 
 

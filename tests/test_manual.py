@@ -14,7 +14,7 @@ import typer
 import yaml
 
 from jaxbatch import InputError, SamplingParams
-from jaxbatch.config import IGNORED_VLLM_OPTIONS, EngineConfig, read_config_file
+from jaxbatch.config import EngineConfig, read_config_file
 from jaxbatch.frontends.cli import app
 from jaxbatch.models.families import FAMILIES
 from tests import tiny_models
@@ -159,10 +159,8 @@ def test_a_pages_links_lead_somewhere(path):
     assert [link for link in links if not leads(link)] == []
 
 
-def test_the_vllm_page_is_right_about_what_is_ignored_and_refused():
+def test_the_vllm_page_is_right_about_what_is_refused():
     text = (ROOT / "docs" / "vllm.md").read_text()
-    ignored = text.split("They are not flags.")[1].split("\n\n")[1]
-    assert set(re.findall(r"`(\w+)`", ignored)) == IGNORED_VLLM_OPTIONS
     refused = re.findall(r"^\| `((?:LLM|SamplingParams)\((\w+)=.*?)` \|", text, re.MULTILINE)
     assert len(refused) > 10
     names = {"LLM": lambda **options: EngineConfig(model="any", **options)}

@@ -43,8 +43,8 @@ def test_assignment_is_checked_and_numpy_numbers_are_numbers():
     ("options", "reason"),
     [
         ({"max_num_seq": 1}, "did you mean 'max_num_seqs'"),
-        ({"quantization": "awq"}, "unknown option 'quantization'"),
-        ({"dtype": "float16"}, "dtype='float16'.*'bfloat16'"),
+        ({"quantization": "awq"}, "^quantization='awq' is not supported: leave it out"),
+        ({"dtype": "int8"}, "dtype='int8'.*'bfloat16'"),
         ({"page_size": 0}, "page_size=0"),
         ({"gpu_memory_utilization": float("nan")}, "gpu_memory_utilization=nan"),
         ({"tensor_parallel_size": 0}, "tensor_parallel_size=0"),

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from jaxbatch.engine.detokenizer import TokenBytes
+from jaxbatch.engine.detokenizer import TextRules
 from jaxbatch.engine.text import Tokenizer
-from jaxbatch.engine.transcript import Transcript
+from jaxbatch.engine.transcript import Transcript, not_finite
 from jaxbatch.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
-from jaxbatch.plan import ChunkResult, Fork, Request, Scores
+from jaxbatch.plan import NOT_FINITE, ChunkResult, Fork, Request, Scores
 
 
 class Beam(NamedTuple):
@@ -29,8 +29,8 @@ class BeamTranscript(Transcript):
     """It is given a result for each beam in turn. Its samples stay empty until the search ends,
     and are then the best outputs, in order."""
 
-    def __init__(self, request: Request, text: str | None, token_bytes: TokenBytes | None) -> None:
-        super().__init__(request, text, token_bytes)
+    def __init__(self, request: Request, text: str | None, rules: TextRules | None) -> None:
+        super().__init__(request, text, rules)
         self.forks: list[Fork] = []  # for each sequence, after a whole step; none after the last
         self._width, self._length = request.params.n, 0
         self._beams = [Beam(0.0)]  # at first all sequences are alike, and one stands for them
@@ -38,6 +38,8 @@ class BeamTranscript(Transcript):
         self._ended: list[tuple[float, Beam]] = []  # the best first
 
     def record(self, index: int, result: ChunkResult) -> bool:
+        if NOT_FINITE in result.tokens:
+            raise not_finite()
         if index < len(self._beams):
             parent, (scores,) = self._beams[index], result.scores
             for rank, (token, logprob) in enumerate(zip(scores.top_ids, scores.top_logprobs), 1):

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.engine.cluster.follower import Follower
+from jaxbatch.engine.forks import refuse_if_forked
 from jaxbatch.engine.loop import StepLoop
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.runtime.new_weights import NewWeights
@@ -16,13 +17,15 @@ from jaxbatch.transport.link import LinkError
 Replace = Callable[[NewWeights], AbstractContextManager[Callable[[], None]]]
 """Makes new weights ready beside the old, and yields the call that switches to them."""
 
+_TAGS = ("weights", "kv_cache")
+
 
 class Sleeper(Protocol):
     """Holds memory on this process's devices. Either call may be repeated."""
 
     def sleep(self, weights_too: bool) -> None: ...
 
-    def wake_up(self) -> None: ...
+    def wake_up(self, weights_only: bool = False) -> None: ...
 
 
 class Custody:
@@ -42,7 +45,9 @@ class Custody:
         self._lock = threading.Lock()
 
     def check_awake(self) -> None:
+        refuse_if_forked()
         if self._asleep:
+            self._loop.check_open()
             raise InputError("the engine is asleep: call wake_up first")
 
     def update_weights(self, given: Any) -> None:
@@ -74,23 +79,45 @@ class Custody:
             self._loop.drain()
             self._loop.exclusively(free)
 
-    def wake_up(self) -> None:
+    def wake_up(self, tags: Any = None) -> None:
+        """The KV is of no use without the weights, so waking it wakes all."""
+        weights_only = False
+
+        def check() -> None:
+            nonlocal weights_only
+            if not isinstance(tags or [], list | tuple) or any(t not in _TAGS for t in tags or ()):
+                raise InputError(f"tags={tags!r:.80} must be a list of 'weights' and 'kv_cache'")
+            weights_only = bool(tags) and "kv_cache" not in tags
+
         def allocate() -> None:
             for sleeper in self._sleepers:
-                sleeper.wake_up()
+                sleeper.wake_up(weights_only)
 
         def wake() -> None:
             self._together("waking", allocate)
-            self._asleep = False
-            self._loop.release()
+            if not weights_only:
+                self._asleep = False
+                self._loop.release()
 
+        refuse_if_forked()
         with self._lock:
-            self._loop.agree("wake_up")
+            self._together(f"wake_up({tags or ''})", check)
             if self._asleep:
                 self._loop.exclusively(wake)
 
+    def reset_prefix_cache(self) -> None:
+        def forget() -> None:
+            self._loop.agree("all requests have ended")
+            self._loop.forget_pages()
+
+        with self._holding():
+            self._loop.agree("reset_prefix_cache")
+            self._loop.drain()
+            self._loop.exclusively(forget)
+
     @contextmanager
     def _holding(self) -> Iterator[None]:
+        refuse_if_forked()
         with self._lock:
             try:
                 self._loop.hold()

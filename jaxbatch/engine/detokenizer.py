@@ -3,7 +3,10 @@
 import codecs
 import re
 
+from jaxbatch.engine.reply_form import PLAIN, ReplyForm
+from jaxbatch.engine.stops import StopFinder, Stops
 from jaxbatch.engine.text import Tokenizer
+from jaxbatch.sampling_params import SamplingParams
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -21,13 +24,12 @@ class TokenBytes(dict[int, bytes]):
     """The bytes that each token adds to a text, worked out on first use."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.special_ids = tokenizer.special_ids
-        self._tokenizer = tokenizer
+        self.special_ids, self.tokenizer = tokenizer.special_ids, tokenizer
         # Decoded after another token, since some decoders strip a text's leading space.
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
 
     def __missing__(self, token: int) -> bytes:
-        spelling, decode = self._tokenizer.spelling(token), self._tokenizer.decode
+        spelling, decode = self.tokenizer.spelling(token), self.tokenizer.decode
         if spelling is None:  # the model's vocabulary is padded beyond the tokenizer's
             spelling = text = ""
         else:
@@ -40,21 +42,43 @@ class TokenBytes(dict[int, bytes]):
                 self[token] = bytes(_ALPHABET[letter] for letter in spelling)
         return self[token]
 
+    def at_start(self, token: int) -> bytes:
+        """As a text's first token."""
+        keeps_space = self.tokenizer.decode([token]).startswith(" ")
+        return self[token] if keeps_space else self[token].removeprefix(b" ")
+
+
+class TextRules:
+    """What the samples of a request have in common."""
+
+    def __init__(
+        self, token_bytes: TokenBytes, params: SamplingParams, form: ReplyForm = PLAIN
+    ) -> None:
+        tokenizer, self.token_bytes = token_bytes.tokenizer, token_bytes
+        self.skipped = token_bytes.special_ids if params.skip_special_tokens else set()
+        if form.tags:
+            self.skipped = self.skipped - {tokenizer.special_by_text.get(t) for t in form.tags}
+        self.stops = Stops(params, form, tokenizer, self.skipped) if params.stop else None
+        # A grammar has matched the first space too.
+        self.starts_text = form.starts_text and not params.structured_outputs
+        spaced = params.skip_special_tokens or params.spaces_between_special_tokens
+        self.unspaced = {} if spaced else tokenizer.added_texts
+
 
 class Detokenizer:
     """One sequence's text. It holds back half a character, and what may become a stop string."""
 
-    def __init__(self, token_bytes: TokenBytes, stop: list[str], skip_special: bool) -> None:
-        self._token_bytes, self._stop = token_bytes, stop
-        self._skipped = token_bytes.special_ids if skip_special else ()
+    def __init__(self, rules: TextRules) -> None:
+        self._rules, self._at_start, self._last = rules, rules.starts_text, -1
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
+        self._finder = rules.stops and StopFinder(rules.stops)
 
     def add_all(self, tokens: list[int], early: int) -> tuple[str, int, str | None]:
         """As `add`, up to a stop string, which the `early` first tokens cannot complete. Also
         returns how many tokens that takes."""
-        if not self._stop:
-            spelt = [self._token_bytes[token] for token in tokens if token not in self._skipped]
+        rules = self._rules
+        if not (self._finder or self._at_start or rules.unspaced):
+            spelt = [rules.token_bytes[token] for token in tokens if token not in rules.skipped]
             return self._utf8.decode(b"".join(spelt)), len(tokens), None
         text = ""
         for count, token in enumerate(tokens, 1):
@@ -66,26 +90,28 @@ class Detokenizer:
 
     def add(self, token: int, may_stop: bool) -> tuple[str, str | None]:
         """The text that the token releases, and the stop string that it completes, if any."""
-        if token in self._skipped:
+        rules = self._rules
+        if token not in rules.skipped:
+            new = self._utf8.decode(self._spell(token))
+        elif not (new := rules.stops.stand_ins.get(token, "") if rules.stops else ""):
             return "", None
-        new = self._utf8.decode(self._token_bytes[token])
-        if not self._stop:
+        if not self._finder:
             return new, None
-        text, seen = self._held + new, len(self._held)
-        if may_stop:
-            found = [(text.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self._stop]
-            if matches := [(at + len(stop), at, stop) for at, stop in found if at >= 0]:
-                _, at, stop = min(matches)  # the first to be complete, however the text is split
-                self._held = ""
-                self._utf8.reset()
-                return text[:at], stop
-        release = next(
-            at for at in range(len(text) + 1) if any(s.startswith(text[at:]) for s in self._stop)
-        )
-        self._held = text[release:]
-        return text[:release], None
+        text, stop = self._finder.add(new, may_stop)
+        if stop is not None:
+            self._utf8.reset()
+        return text, stop
 
     def flush(self) -> str:
         """What is still held, at the sequence's end."""
-        rest, self._held = self._held + self._utf8.decode(b"", final=True), ""
-        return rest
+        held = self._finder.flush() if self._finder else ""
+        return held + self._utf8.decode(b"", final=True)
+
+    def _spell(self, token: int) -> bytes:
+        rules, last, self._last = self._rules, self._last, token
+        if self._at_start:
+            self._at_start = False
+            return rules.token_bytes.at_start(token)
+        if token in rules.unspaced and last in rules.unspaced:
+            return rules.unspaced[token].encode()
+        return rules.token_bytes[token]

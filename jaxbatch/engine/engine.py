@@ -11,11 +11,14 @@ from jaxbatch.engine.beams import BeamTranscript
 from jaxbatch.engine.cluster.follower import Follower
 from jaxbatch.engine.cluster.joining import join_cluster
 from jaxbatch.engine.cluster.leader import Leader
+from jaxbatch.engine.constraints.masks import Constraints
 from jaxbatch.engine.custody import Custody
-from jaxbatch.engine.detokenizer import TokenBytes
-from jaxbatch.engine.grammars import Grammars, StructuredTranscript
+from jaxbatch.engine.detokenizer import TextRules, TokenBytes
+from jaxbatch.engine.forks import is_forked, refuse_if_forked
 from jaxbatch.engine.handle import Channel, RequestHandle
+from jaxbatch.engine.reply_form import PLAIN, ReplyForm
 from jaxbatch.engine.requests import CheckedRequest, RequestChecker, fingerprint
+from jaxbatch.engine.sampling_defaults import sampling_defaults
 from jaxbatch.engine.startup import Settled, settle
 from jaxbatch.engine.text import Tokenizer
 from jaxbatch.engine.transcript import Transcript
@@ -26,12 +29,14 @@ from jaxbatch.transport.link import LinkError
 
 class Engine:
     def __init__(self, config: EngineConfig) -> None:
+        refuse_if_forked()
         self._cluster = cluster = join_cluster(config)
         self.leads = cluster is None or cluster.index == 0
         with ExitStack() as on_failure, cluster.failing_together() if cluster else nullcontext():
             try:
                 settled = settle(config, cluster, on_failure)
                 self._read_tokenizer(config, settled)
+                self.sampling_defaults = sampling_defaults(config, settled.source.folder)
                 loaded = settled.load(self._transcript_of)
             except LinkError as error:
                 raise EngineError(str(error)) from error
@@ -42,10 +47,10 @@ class Engine:
         self._num_submitted = 0
         self._lock = threading.Lock()
 
-    def submit(self, request: CheckedRequest) -> RequestHandle:
-        channels = self.open([request])
+    def submit(self, requests: list[CheckedRequest]) -> list[RequestHandle]:
+        channels = self.open(requests)
         self.loop.submit(channels)
-        return RequestHandle(channels[0], self.loop.abort)
+        return [RequestHandle(channel, self.loop.abort) for channel in channels]
 
     def open(self, requests: list[CheckedRequest]) -> list[Channel]:
         """Requests of this process alone."""
@@ -54,6 +59,7 @@ class Engine:
 
     def open_together(self, check: Callable[[], list[CheckedRequest]]) -> list[Channel]:
         """Requests that every process makes. If one refuses its own, all raise."""
+        refuse_if_forked()
         if not isinstance(self.loop, Leader | Follower):
             return self.open(check())
         try:
@@ -80,19 +86,32 @@ class Engine:
             for channel in self.loop.abort(*(c.transcript.request.id for c in channels)):
                 channel.wait(patience)
 
+    def close(self, error: BaseException | None = None) -> None:
+        """`error`: what the caller's own code has raised."""
+        if is_forked():
+            return
+        try:
+            if error:
+                self.loop.abandon(error)
+            self.loop.close()
+        finally:
+            if grammars := self.checker.constraints.grammars:
+                grammars.close()
+
     def _read_tokenizer(self, config: EngineConfig, settled: Settled) -> None:
         source, capacity = settled.source, settled.capacity
         vocab_size, eos = source.config.vocab_size, source.eos_token_ids()
-        tokenizer = token_bytes = grammars = None
+        tokenizer = token_bytes = None
         if not config.skip_tokenizer_init:
-            tokenizer = Tokenizer(source.folder.path, capacity.max_model_len)
+            folder = source.folder.tokenizer_path(config)
+            tokenizer = Tokenizer(folder, capacity.max_model_len, config.chat_template)
             token_bytes = TokenBytes(tokenizer)
             eos |= {token for token in [tokenizer.inner.eos_token_id] if token in range(vocab_size)}
-            grammars = Grammars(tokenizer, vocab_size, eos)
+        constraints = Constraints(vocab_size, tokenizer, eos)
         self.checker = RequestChecker(
-            capacity, vocab_size, config.max_logprobs, eos, tokenizer, grammars
+            capacity, vocab_size, config.most_logprobs(vocab_size), eos, tokenizer, constraints
         )
-        self._transcript_of = partial(_open_transcript, token_bytes=token_bytes, grammars=grammars)
+        self._transcript_of = partial(_open_transcript, token_bytes, constraints)
 
     def _open(self, requests: list[CheckedRequest], first_id: int | None) -> list[Channel]:
         """`first_id`: that which process 0 gave to the first of the same requests."""
@@ -108,13 +127,20 @@ class Engine:
                 request = replace(
                     request, id=~(request.id * self._cluster.size + self._cluster.index)
                 )
-            channels.append(Channel(self._transcript_of(request, checked.text)))
+            channels.append(Channel(self._transcript_of(request, checked.text, checked.form)))
         return channels
 
 
 def _open_transcript(
-    request: Request, text: str | None, token_bytes: TokenBytes | None, grammars: Grammars | None
+    token_bytes: TokenBytes | None,
+    constraints: Constraints,
+    request: Request,
+    text: str | None = None,
+    form: ReplyForm = PLAIN,
 ) -> Transcript:
-    if grammars and request.params.structured_outputs:
-        return StructuredTranscript(request, text, token_bytes, grammars)
-    return (BeamTranscript if request.searches_beams else Transcript)(request, text, token_bytes)
+    params, rules = request.params, None
+    if token_bytes is not None and params.detokenize:
+        rules = TextRules(token_bytes, params, form)
+    if request.searches_beams:
+        return BeamTranscript(request, text, rules)
+    return Transcript(request, text, rules, constraints.of(params, form))

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from jaxbatch.engine.forks import refuse_if_forked
 from jaxbatch.engine.transcript import Transcript
-from jaxbatch.errors import EngineError, InputError
+from jaxbatch.errors import EngineError, InputError, RequestFailed
 from jaxbatch.outputs import CompletionOutput, RequestOutput
 from jaxbatch.plan import ChunkResult
 
@@ -28,20 +29,18 @@ class Channel:
             self._notify()
         return ended
 
-    def abort(self) -> list[int]:
-        """End the unfinished samples, and say which they were."""
+    def abort(self) -> None:
+        """End the unfinished samples."""
         with self.lock:
-            samples = self.transcript.samples
-            aborted = [i for i, sample in enumerate(samples) if sample.finish_reason is None]
-            for index in aborted:
-                samples[index].finish("abort")
-        return aborted
+            for sample in self.transcript.samples:
+                if sample.finish_reason is None:
+                    sample.finish("abort")
 
-    def reject(self, failure: BaseException) -> list[int]:
+    def reject(self, failure: BaseException) -> None:
         """As `abort`, but the caller gets an error."""
         with self.lock:
-            self.failure = failure
-            return self.abort()
+            self.failure = self.failure or failure
+            self.abort()
 
     def close(self, failure: BaseException | None = None) -> None:
         with self.lock:
@@ -54,6 +53,7 @@ class Channel:
     def wait(self, timeout: float | None = None) -> bool:
         """Until it is closed. It keeps no event, since a million requests may be waiting."""
         if not self.closed:
+            refuse_if_forked()
             ended = threading.Event()
             with self.listening(lambda: ended.set() if self.closed else None):
                 return self.closed or ended.wait(timeout)
@@ -63,7 +63,8 @@ class Channel:
         if isinstance(self.failure, InputError):
             raise InputError(*self.failure.args)
         if isinstance(self.failure, EngineError):
-            raise EngineError(*self.failure.args) from self.failure
+            kind = RequestFailed if isinstance(self.failure, RequestFailed) else EngineError
+            raise kind(*self.failure.args) from self.failure
         if self.failure is not None:
             raise EngineError(f"the engine failed: {self.failure!r}") from self.failure
 
@@ -155,12 +156,19 @@ class RequestHandle:
         return dict.fromkeys(range(len(self._channel.transcript.samples)), 0)
 
     def _read(self, cursors: dict[int, int]) -> tuple[list[CompletionOutput], bool]:
+        if not self.done():
+            refuse_if_forked()
         with self._channel.lock:
             self._channel.raise_failure()
-            deltas = [self._channel.transcript.completion(*cursor) for cursor in cursors.items()]
-            done = self.done()
+            transcript, done = self._channel.transcript, self.done()
+            samples = transcript.samples
+            deltas = [
+                transcript.completion(index, read)
+                for index, read in cursors.items()
+                if samples[index].finish_reason or len(samples[index].tokens) > read
+            ]
         for delta in deltas:
             cursors[delta.index] += len(delta.token_ids)
             if delta.finish_reason:
                 del cursors[delta.index]
-        return [delta for delta in deltas if delta.token_ids or delta.finish_reason], done
+        return deltas, done

@@ -1,22 +1,25 @@
 """The step loop: schedule, launch, commit. It runs in a thread while any request is open."""
 
+import math
 import threading
 from collections import ChainMap, Counter, deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import chain
 
 from jaxbatch.engine.beams import BeamTranscript
+from jaxbatch.engine.constraints.masks import Masked, make_masks
 from jaxbatch.engine.executor import Executor, Step
-from jaxbatch.engine.grammars import StructuredTranscript
 from jaxbatch.engine.handle import Channel
 from jaxbatch.engine.links.prefills import Prefills
 from jaxbatch.engine.links.rejoining import Unreachable
 from jaxbatch.engine.shutdown import close_at_exit
 from jaxbatch.engine.trace import Trace
-from jaxbatch.errors import EngineError, InputError
-from jaxbatch.plan import Chunk, ChunkResult, Plan
+from jaxbatch.engine.watchdog import Hang, watched, watching
+from jaxbatch.engine.waves import Waves
+from jaxbatch.errors import EngineError, InputError, RequestFailed
+from jaxbatch.plan import ChunkResult, Plan
 from jaxbatch.scheduler.scheduler import Scheduler
 from jaxbatch.speculation.speculator import Speculator
 from jaxbatch.transport.link import LinkError
@@ -34,7 +37,9 @@ class StepLoop:
         prefills: Prefills | None = None,
         trace: Trace | None = None,
         speculator: Speculator | None = None,
+        step_timeout: float = math.inf,
     ) -> None:
+        self._step_timeout, self._waves = step_timeout, Waves()
         self.scheduler, self.runtime = scheduler, runtime
         self._prefills, self._trace, self._speculator = prefills, trace, speculator
         self._news = prefills.news if prefills else threading.Event()
@@ -50,7 +55,7 @@ class StepLoop:
         self._held: dict[int, Channel] | None = None  # arrivals, between `hold` and `release`
         self._aborts: list[int] = []
         self._refusal: str | None = None
-        self._failed = False
+        self._failed = self._hung = False
         close_at_exit(self)
 
     def submit(self, channels: list[Channel]) -> None:
@@ -84,7 +89,8 @@ class StepLoop:
         def run() -> None:
             elsewhere = self._prefills.warmup() if self._prefills else ()
             drafter = self._speculator.warmup() if self._speculator else ()
-            for _ in chain(self.runtime.warmup(), drafter, elsewhere):
+            programs = chain(self.runtime.warmup(), drafter, elsewhere)
+            for _ in watched(programs, self._step_timeout, self._on_hang):
                 if interrupted.is_set() or self._refusal:
                     return
 
@@ -97,16 +103,27 @@ class StepLoop:
         storing the next. Ctrl-C calls `hurry`, and waits."""
 
         def run() -> None:
-            with self._runtime_lock:
-                self.check_open()
-                action()
+            try:
+                with self._runtime_lock:
+                    self.check_open()
+                    action()
+                done.set_result(None)
+            except BaseException as error:
+                done.set_exception(error)
+
+        def wait_for_it() -> None:
+            while not self._hung and wait([done], _POLL_SECONDS).not_done:
+                pass
 
         self.check_open()
-        with ThreadPoolExecutor(1) as worker:
-            try:
-                worker.submit(run).result()
-            finally:
-                hurry()
+        done = Future[None]()
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            wait_for_it()
+        finally:
+            hurry()
+            wait_for_it()
+        return done.result() if done.done() else self.check_open()
 
     def hold(self) -> None:
         """Later requests wait for `release`."""
@@ -117,8 +134,7 @@ class StepLoop:
         """Holds later requests, and waits for the others to end."""
         with self._lock:
             self._held, thread = self._held or {}, self._thread
-        while thread and thread is self._thread:  # after a failure it may never end
-            thread.join(_POLL_SECONDS)
+        self._join(thread)
 
     def release(self) -> None:
         with self._lock:
@@ -143,8 +159,7 @@ class StepLoop:
             self._refusal = self._refusal or "the engine is closed"
             self.abort(*self._open_channels())
             thread = self._thread
-        if thread:
-            thread.join()
+        self._join(thread)
         # After a failure, the thread may wait for good in a collective whose peer is gone.
         if self._runtime_lock.acquire(timeout=1 if self._failed else -1):
             for part in (self._prefills, self.runtime, self._speculator, self._trace):
@@ -175,6 +190,14 @@ class StepLoop:
         }
         return own | stats
 
+    def _join(self, thread: threading.Thread | None) -> None:
+        while thread and thread is self._thread:  # after a failure it may never end
+            thread.join(_POLL_SECONDS)
+
+    def _on_hang(self, hang: Hang) -> None:
+        self._refusal, self._hung = self._refusal or f"the engine failed: {hang}", True
+        self.fail(hang)
+
     def _open_channels(self) -> ChainMap[int, Channel]:
         return ChainMap(self._channels, self._arrivals, self._held or {})
 
@@ -185,9 +208,12 @@ class StepLoop:
     def _run(self) -> None:
         try:
             while self._take_mail():
-                with self._runtime_lock:
+                with self._runtime_lock, watching(self._step_timeout, self._on_hang):
                     busy = self._advance()
                 for request_id in self.scheduler.take_ended():
+                    if wave := self._waves.next(self._channels[request_id].transcript):
+                        self.scheduler.add(wave)
+                        continue
                     with self._lock:
                         self._channels.pop(request_id).close()
                 if not busy and self.scheduler.groups:  # they wait for another host
@@ -208,11 +234,11 @@ class StepLoop:
             self._channels |= arrivals
             aborts, self._aborts = self._aborts, []
         for channel in arrivals.values():
-            self.scheduler.add(channel.transcript.request)
+            self.scheduler.add(self._waves.first(channel.transcript.request))
         for request_id in aborts:
             if aborted := self._channels.get(request_id):
-                for index in aborted.abort():
-                    self.scheduler.finish(request_id, index)
+                aborted.abort()
+                self._finish(request_id)
         return True
 
     def _advance(self) -> bool:
@@ -248,18 +274,23 @@ class StepLoop:
         return True
 
     def _constrain(self, plan: Plan) -> Plan:
-        if not any(chunk.request.needs_tokens_on_host for chunk in plan.chunks):
+        wanted: dict[int, Masked] = {}  # by the chunk's place in the plan
+        for place, chunk in enumerate(plan.chunks):
+            if chunk.request.needs_tokens_on_host and chunk.samples:
+                transcript = self._channels[chunk.request.id].transcript
+                index = self._waves.sample(chunk.request.id, chunk.sample_index)
+                sample = transcript.samples[index]
+                if transcript.constraint and not sample.finish_reason:
+                    wanted[place] = Masked(transcript.constraint, index, sample.tokens, chunk)
+        if not wanted:
             return plan
-        return replace(plan, chunks=tuple(map(self._with_masks, plan.chunks)))
-
-    def _with_masks(self, chunk: Chunk) -> Chunk:
-        transcript = self._channels[chunk.request.id].transcript
-        if chunk.samples and isinstance(transcript, StructuredTranscript):
-            try:
-                return chunk._replace(allowed=transcript.allowed(chunk))
-            except InputError as error:
-                self._reject({chunk.request.id: error})
-        return chunk
+        chunks = list(plan.chunks)
+        for place, masks in zip(wanted, make_masks(list(wanted.values()))):
+            if isinstance(masks, Exception):
+                self._reject({chunks[place].request.id: masks})
+            else:
+                chunks[place] = chunks[place]._replace(allowed=masks)
+        return replace(plan, chunks=tuple(chunks))
 
     def _commit(self, step: Step) -> None:
         results = step.read()
@@ -277,24 +308,42 @@ class StepLoop:
     def _branch(self, request_id: int, candidates: list[ChunkResult]) -> None:
         channel = self._channels[request_id]
         assert isinstance(channel.transcript, BeamTranscript)
-        for index, result in enumerate(candidates):
-            channel.record(index, result)
+        try:
+            for index, result in enumerate(candidates):
+                channel.record(index, result)
+        except Exception as error:
+            return self._reject({request_id: error})
         self.generated_tokens += len(candidates)
         if forks := channel.transcript.forks:
             return self.scheduler.branch(request_id, forks)
-        for index in range(len(candidates)):
-            self.scheduler.finish(request_id, index)
+        self._finish(request_id)
 
-    def _record(self, request_id: int, index: int, result: ChunkResult) -> None:
-        channel = self._channels[request_id]
-        if (sample := channel.transcript.samples[index]).finish_reason is not None:
+    def _record(self, request_id: int, sequence: int, result: ChunkResult) -> None:
+        channel, index = self._channels[request_id], self._waves.sample(request_id, sequence)
+        transcript = channel.transcript
+        if (sample := transcript.samples[index]).finish_reason is not None:
             return  # planned before the sample was known to have ended
-        before, ended = len(sample.tokens), channel.record(index, result)
+        if transcript.num_cached_tokens is None:
+            transcript.num_cached_tokens = self.scheduler.groups[request_id].num_cached_tokens
+        before = len(sample.tokens)
+        try:
+            ended = channel.record(index, result)
+        except Exception as error:
+            return self._reject({request_id: error})
         self.generated_tokens += len(sample.tokens) - before
         if ended:
-            self.scheduler.finish(request_id, index)
+            self.scheduler.finish(request_id, sequence)
 
     def _reject(self, failures: Mapping[int, Exception]) -> None:
+        """Whatever goes wrong in the host's work for one request ends that request alone."""
         for request_id, failure in failures.items():
-            for index in self._channels[request_id].reject(failure):
-                self.scheduler.finish(request_id, index)
+            if not isinstance(failure, InputError | EngineError):
+                cause, failure = failure, RequestFailed(f"the request failed: {failure!r}")
+                failure.__cause__ = cause
+            self._channels[request_id].reject(failure)
+            self._finish(request_id)
+
+    def _finish(self, request_id: int) -> None:
+        group = self.scheduler.groups.get(request_id)
+        for sequence in group.unfinished if group else ():
+            self.scheduler.finish(request_id, sequence.index)

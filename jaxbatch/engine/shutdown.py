@@ -5,6 +5,8 @@ import sys
 import weakref
 from typing import Any
 
+from jaxbatch.engine.forks import is_forked
+
 # In order, so that the processes of a cluster wait for each other in the same engine.
 _OPEN: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 
@@ -16,7 +18,7 @@ def close_at_exit(loop: Any) -> None:
 
 
 def _close_all() -> None:
-    for loop in list(_OPEN):
+    for loop in [] if is_forked() else list(_OPEN):
         if uncaught := getattr(sys, "last_exc", None):
             loop.abandon(uncaught)
         try:

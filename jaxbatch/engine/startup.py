@@ -35,14 +35,20 @@ from jaxbatch.speculation.setup import SpeculationSetup
 
 # The options that may differ between the processes of a mesh.
 _LOCAL_OPTIONS = {
+    "chat_template",
     "compilation_cache",
     "coordinator_address",
     "devices",
+    "download_dir",
+    "generation_config",
     "gpu_memory_utilization",
+    "hf_token",
     "link_secret",
     "model",
     "num_processes",
     "process_id",
+    "step_timeout",
+    "tokenizer",
     "trace_file",
 }
 
@@ -107,7 +113,9 @@ def _lead(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) 
             on_failure.callback(speculator.close)
             sleepers.append(speculator.drafter)
         scheduler = Scheduler(capacity, config.enable_prefix_caching, handoffs, speculator)
-        parts = scheduler, executor, prefills, trace, speculator
+        # Over links each host watches its own steps, and so its error names it.
+        timeout = config.step_timeout * (len(config.workers) + 2 if config.workers else 1)
+        parts = scheduler, executor, prefills, trace, speculator, timeout
         loop = Leader(cluster, transcript_of, *parts) if cluster else StepLoop(*parts)
         return Loaded(loop, sleepers, replacers)
 
@@ -134,7 +142,7 @@ def _over_links(
         cluster.gather(asdict(hosts.capacity))
 
     def start(runtime: Runtime) -> tuple[Executor, list[Replace]]:
-        chain = Chain(runtime, hosts.roster, remotes, config.num_micro_batches)
+        chain = Chain(runtime, hosts.roster, remotes, config)
         return chain, [chain.replacing]
 
     return Layers(hosts.setup, hosts.capacity, start)
@@ -157,7 +165,8 @@ def _mirror(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Se
     def load(_: TranscriptOf) -> Loaded:
         mirror = Mirror(runtime := Runtime(setup, config))
         on_failure.callback(mirror.close)
-        return Loaded(Follower(cluster, mirror, mirror.close), [runtime], [_replacer(runtime)])
+        follower = Follower(cluster, mirror, mirror.close, config.step_timeout)
+        return Loaded(follower, [runtime], [_replacer(runtime)])
 
     return Settled(setup.source, setup.capacity, load)
 
@@ -171,7 +180,8 @@ def _work(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Sett
     capacity = Capacity(**cluster.gather(None)[0])
 
     def load(_: TranscriptOf) -> Loaded:  # new weights come over its link
-        return Loaded(Follower(cluster, None, worker.close), [worker.resident], [])
+        follower = Follower(cluster, None, worker.close, config.step_timeout)
+        return Loaded(follower, [worker.resident], [])
 
     return Settled(worker.source, capacity, load)
 
@@ -182,7 +192,8 @@ def _replacer(runtime: Runtime) -> Replace:
 
 def _agreed_setup(config: EngineConfig, cluster: Cluster, setup: Setup) -> Setup:
     """Refuses processes that differ, and takes the smallest of their pools."""
-    own = config.model_dump(exclude=_LOCAL_OPTIONS) | setup.fingerprint()
+    commits = cluster.gather(setup.source.folder.commit)
+    own = config.model_dump(exclude=_LOCAL_OPTIONS) | setup.fingerprint(commits)
     own["speculative_config"] = config.speculative_config and config.speculative_config.shared
     own |= {"the attention": setup.attention.name, "JAX's version": jax.__version__}
     own["the use of the GPU kernel for top-k and top-p"] = setup.cut_search is not None

@@ -1,6 +1,7 @@
 """Text in: prompts and conversations to token ids."""
 
 import copy
+import os
 import re
 import secrets
 from collections.abc import Mapping
@@ -8,7 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jaxbatch.errors import InputError
+from jaxbatch.errors import ContextOverflow, InputError
+
+
+class TemplateRefusal(InputError):
+    """A chat template has raised."""
 
 
 class Tokenizer:
@@ -18,7 +23,8 @@ class Tokenizer:
     may change its settings.
     """
 
-    def __init__(self, folder: Path, max_tokens: int) -> None:
+    def __init__(self, folder: Path, max_tokens: int, chat_template: str | None = None) -> None:
+        """`chat_template`: a text or a file, in place of the folder's."""
         from transformers import AutoTokenizer
 
         remedy = "to work with token ids alone, pass skip_tokenizer_init=True"
@@ -30,24 +36,32 @@ class Tokenizer:
             )
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"cannot load the tokenizer in {folder}: {error}; {remedy}") from error
+        if chat_template:
+            self.inner.chat_template = _read_template(chat_template)
         self._max_tokens = max_tokens
         _settle(self.inner, as_text=False)
         added = self.inner.added_tokens_decoder
         self.special_ids = {i for i, token in added.items() if token.special}
-        self._special_by_text = {added[i].content: i for i in self.special_ids}
-        longest_first = sorted(self._special_by_text, key=len, reverse=True)
+        self.added_texts = {i: token.content for i, token in added.items()}
+        self.special_by_text = {added[i].content: i for i in self.special_ids}
+        longest_first = sorted(self.special_by_text, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def encode(
-        self, text: str, add_special_tokens: bool = True, as_text: bool = False
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        as_text: bool = False,
+        truncated: bool = False,
     ) -> list[int]:
-        """`as_text`: even the spelling of a special token is ordinary text."""
+        """`as_text`: even the spelling of a special token is ordinary text. `truncated`: the
+        caller keeps only as many of the last tokens as fit."""
         # Tokenising is slow, so a text that cannot possibly fit is refused by its length.
         if len(text) > 16 * self._max_tokens and len(text) > self._longest_token * self._max_tokens:
-            raise InputError(
-                f"a prompt of {len(text)} characters cannot fit in "
-                f"max_model_len={self._max_tokens} tokens: shorten it"
-            )
+            if not truncated:
+                size = f"more tokens than that, since {len(text)} characters cannot fit"
+                raise ContextOverflow.of(self._max_tokens, size)
+            text = text[-2 * self._longest_token * self._max_tokens :]
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -56,19 +70,16 @@ class Tokenizer:
             text, add_special_tokens=add_special_tokens, split_special_tokens=as_text, verbose=False
         )
 
-    def encode_chat(self, messages: Any, **options: Any) -> tuple[str, list[int]]:
+    def encode_chat(
+        self, messages: list[dict[str, Any]], truncated: bool = False, /, **options: Any
+    ) -> tuple[str, list[int]]:
         """The rendered conversation and its ids. Messages and tools cannot write special tokens."""
-        if not isinstance(messages, list | tuple) or not messages:
-            raise InputError(f"a conversation must be a list of messages, not {messages!r:.80}")
-        if not (options.get("chat_template") or self.inner.chat_template):
-            raise InputError("the model has no chat template: pass chat_template, or use generate")
-
         # While the template runs, a special token's spelling in a message hides behind its id.
         mark = str(10**18 + secrets.randbelow(10**18))  # digits survive a change of case
 
         def hide(value: Any) -> Any:
             if isinstance(value, str):
-                return self._special.sub(lambda m: f"{mark}{self._special_by_text[m[0]]};", value)
+                return self._special.sub(lambda m: f"{mark}{self.special_by_text[m[0]]};", value)
             if isinstance(value, Mapping):
                 return {hide(key): hide(item) for key, item in value.items()}
             return [hide(item) for item in value] if isinstance(value, list | tuple) else value
@@ -76,21 +87,32 @@ class Tokenizer:
         def reveal(text: str) -> str:
             return re.sub(rf"{mark}(\d+);", lambda m: self.spelling(int(m[1])) or "", text)
 
-        conversation = hide([_plain_message(message) for message in messages])
+        conversation = hide(messages)
         options |= {name: hide(options[name]) for name in ("tools", "documents") if name in options}
         try:
             rendered = self.inner.apply_chat_template(conversation, tokenize=False, **options)
         except Exception as error:  # a template can raise anything
-            raise InputError(f"the chat template refused the conversation: {error}") from error
+            raise TemplateRefusal(
+                f"the chat template refused the conversation: {error!s:.500}"
+            ) from error
         if mark not in rendered:
-            return rendered, self.encode(rendered, add_special_tokens=False)
+            return rendered, self.encode(rendered, False, truncated=truncated)
         ids = []
         for index, part in enumerate(self._special.split(rendered)):
             if index % 2:
-                ids.append(self._special_by_text[part])
+                ids.append(self.special_by_text[part])
             else:
-                ids += self.encode(reveal(part), add_special_tokens=False, as_text=True)
+                ids += self.encode(reveal(part), False, as_text=True, truncated=truncated)
         return reveal(rendered), ids
+
+    def split_special(self, text: str) -> list[str]:
+        """Every second part spells a special token."""
+        return self._special.split(text)
+
+    def template_source(self) -> str:
+        """Of all its chat templates together, to see what they mention."""
+        named = self.inner.chat_template or ""
+        return "".join(named.values()) if isinstance(named, dict) else named
 
     def decode(self, tokens: list[int]) -> str:
         return self.inner.decode(tokens, clean_up_tokenization_spaces=False)
@@ -125,7 +147,7 @@ def _settle(inner: Any, as_text: bool) -> Any:
     return inner
 
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
 
 
 def read_vocabulary(folder: Path) -> dict[str, int] | None:
@@ -135,17 +157,10 @@ def read_vocabulary(folder: Path) -> dict[str, int] | None:
     return Tokenizer(folder, max_tokens=1).inner.get_vocab()
 
 
-def _plain_message(message: Any) -> dict[str, Any]:
-    """The message, with OpenAI's list of text parts joined into one string."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f"a message must be a dict with a role and content, not {message!r:.80}")
-    content = message.get("content")
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "\n".join(part["text"] for part in content)
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str):
-        raise InputError(f"a message's content must be text, not {content!r:.80}")
-    return {**message, "content": content}
+def _read_template(given: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(os.path.expanduser(given)).read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(f"chat_template is no Jinja template, and no file: {error}") from None

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
-from jaxbatch.engine.detokenizer import Detokenizer, TokenBytes
+from jaxbatch.engine.constraints.masks import Constraint
+from jaxbatch.engine.detokenizer import Detokenizer, TextRules
+from jaxbatch.errors import RequestFailed
 from jaxbatch.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
-from jaxbatch.plan import ChunkResult, Request, Scores
+from jaxbatch.plan import NOT_FINITE, ChunkResult, Request, Scores
 
 
 @dataclass(slots=True)
@@ -24,17 +26,18 @@ class Sample:
 
 
 class Transcript:
-    def __init__(self, request: Request, text: str | None, token_bytes: TokenBytes | None) -> None:
-        self.request, self._text, self._token_bytes = request, text, token_bytes
-        params = request.params
-        self.samples = [
-            Sample(
-                None
-                if token_bytes is None
-                else Detokenizer(token_bytes, params.stop, params.skip_special_tokens)
-            )
-            for _ in range(params.n)
-        ]
+    def __init__(
+        self,
+        request: Request,
+        text: str | None = None,
+        rules: TextRules | None = None,
+        constraint: Constraint | None = None,
+    ) -> None:
+        """Without `rules`, the samples have no text."""
+        self.request, self._text, self._rules, self.constraint = request, text, rules, constraint
+        n = request.params.n
+        self.samples = [Sample(Detokenizer(rules) if rules else None) for _ in range(n)]
+        self.num_cached_tokens: int | None = None  # known from the first result on
         self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
 
     def record(self, index: int, result: ChunkResult) -> bool:
@@ -44,15 +47,23 @@ class Transcript:
             target = request.prompt[len(self._prompt_logprobs)]
             self._prompt_logprobs.append(self._entry(target, scores, params.prompt_logprobs or 0))
         sample, tokens = self.samples[index], result.tokens
-        before = len(sample.tokens)
+        before, failed = len(sample.tokens), NOT_FINITE in tokens
+        tokens = tokens[: tokens.index(NOT_FINITE)] if failed else tokens
         self._add(sample, tokens[: request.max_tokens - before])
+        if failed and sample.finish_reason is None:
+            raise not_finite()
         if params.logprobs is not None:
             for token, scores in zip(sample.tokens[before:], result.scores):
                 sample.logprobs.append(self._entry(token, scores, params.logprobs))
+        if self.constraint and sample.finish_reason:
+            self.constraint.release(index)
         return sample.finish_reason is not None
 
     def release(self) -> None:
         """The request has ended. Drop what its results do not need."""
+        if self.constraint:
+            self.constraint.release()
+        self.constraint = None
 
     def completion(self, index: int, start: int = 0) -> CompletionOutput:
         """A sample from its token `start` on."""
@@ -74,6 +85,7 @@ class Transcript:
             list(request.prompt),
             None if request.params.prompt_logprobs is None else list(self._prompt_logprobs),
             [self.completion(index) for index in range(len(self.samples))],
+            num_cached_tokens=self.num_cached_tokens or 0,
         )
 
     def _add(self, sample: Sample, tokens: list[int]) -> None:
@@ -82,9 +94,10 @@ class Transcript:
         end = len(tokens)
         if not stops.isdisjoint(tokens):
             end = next(index for index, token in enumerate(tokens) if token in stops)
-        if sample.detokenizer and end:
+        shown = tokens[: end + params.include_stop_str_in_output]
+        if sample.detokenizer and shown:
             early = params.min_tokens - len(sample.tokens)
-            text, count, stop = sample.detokenizer.add_all(tokens[:end], early)
+            text, count, stop = sample.detokenizer.add_all(shown, early)
             sample.pieces += [text] + [""] * (count - 1)
             if stop is not None:
                 sample.tokens += tokens[:count]
@@ -96,6 +109,8 @@ class Transcript:
             sample.finish("length")
 
     def _entry(self, token: int, scores: Scores, num_top: int) -> dict[int, Logprob]:
+        if math.isnan(scores.logprob):
+            raise not_finite()
         entry = {token: Logprob(scores.logprob, scores.rank, self._spell(token))}
         for rank, (other, logprob) in enumerate(zip(scores.top_ids[:num_top], scores.top_logprobs)):
             if other != token and logprob > -math.inf:
@@ -103,6 +118,13 @@ class Transcript:
         return entry
 
     def _spell(self, token: int) -> str | None:
-        if self._token_bytes is None:
+        if self._rules is None:
             return None
-        return self._token_bytes[token].decode(errors="replace")
+        return self._rules.token_bytes[token].decode(errors="replace")
+
+
+def not_finite() -> RequestFailed:
+    return RequestFailed(
+        "the model's logits hold NaN or have overflowed for this request: "
+        "check the weights and the config"
+    )

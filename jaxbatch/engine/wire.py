@@ -18,6 +18,9 @@ def write_request(request: Request) -> dict[str, Any]:
         "stop_token_ids": sorted(request.stop_token_ids),
         "needs_tokens_on_host": request.needs_tokens_on_host,
         "length_penalty": request.length_penalty,
+        "cache_salt": request.cache_salt,
+        "wave_size": request.wave_size,
+        "first_sample": request.first_sample,
     }
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxbatch.config import EngineConfig
+from jaxbatch.engine.constraints.masks import Constraints
 from jaxbatch.engine.requests import RequestChecker
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import AttentionSpec
@@ -53,13 +54,16 @@ def plan_of(workload: Workload, setup: Setup, config: EngineConfig, params: Samp
     count = min(-(-count // capacity.num_stages), budget // size)
 
     # Text costs the device nothing, and a grammar only its masks.
-    plain = params.model_copy(update={"stop": [], "structured_outputs": None, "max_tokens": 1})
-    checker = RequestChecker(capacity, vocab_size, config.max_logprobs, frozenset(), None)
+    without: dict[str, Any] = {"stop": [], "bad_words": [], "structured_outputs": None}
+    plain = params.model_copy(update=without | {"max_tokens": 1, "n": 1})
+    constraints = Constraints(vocab_size, None, frozenset())
+    most = config.most_logprobs(vocab_size)
+    checker = RequestChecker(capacity, vocab_size, most, frozenset(), None, constraints)
     request = checker.check({"prompt_token_ids": [0] * context}, plain).numbered(0, 0)
     start, pages = context - size, (0,) * -(-context // capacity.page_size)
     scored = range(start, context - 1) if params.prompt_logprobs is not None else range(0)
     chunk = Chunk(request, 0, 0, start, (0,) * size, pages, True, None, scored)
-    if params.structured_outputs:
+    if params.is_constrained:
         chunk = chunk._replace(allowed=np.ones((1, -(-vocab_size // 8)), np.uint8))
     return Plan(tuple(chunk._replace(seat=seat) for seat in range(count)))
 

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+import warnings
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -12,12 +13,14 @@ from typing import Annotated, Any
 import typer
 
 from jaxbatch.config import EngineConfig
+from jaxbatch.engine.watchdog import Hang
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.frontends import bench as workloads
 from jaxbatch.frontends.batch.command import batch
 from jaxbatch.frontends.estimate import estimate
 from jaxbatch.frontends.flags import ConfigFile, engine_options, given, with_flags
 from jaxbatch.frontends.server.command import serve
+from jaxbatch.frontends.vllm_flags import Command
 from jaxbatch.llm import LLM
 from jaxbatch.sampling_params import SamplingParams
 
@@ -29,17 +32,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _CONVERT_OPTIONS = {
+    "download_dir",
     "dtype",
     "hf_overrides",
+    "hf_token",
     "load_format",
     "model",
     "revision",
     "seed",
     "skip_tokenizer_init",
+    "tokenizer",
+    "tokenizer_revision",
 }
 
 
-@app.command()
+@app.command(cls=Command)
 @with_flags(EngineConfig, skip={"skip_tokenizer_init"})
 @with_flags(SamplingParams, skip={"seed", "max_tokens"})
 def generate(
@@ -59,10 +66,12 @@ def generate(
 ) -> None:
     """Answer prompts."""
     # --seed is the engine's, so that equal prompts still get different samples.
-    params = SamplingParams(max_tokens=max_tokens, **given(SamplingParams, flags | {"seed": None}))
+    chosen = given(SamplingParams, flags | {"seed": None, "max_tokens": max_tokens})
+    SamplingParams(**chosen)
     options = engine_options(config, flags)
     prompts = prompts or _read_prompts()
     with LLM(**options) as llm:
+        params = SamplingParams(**llm._engine.sampling_defaults | chosen)
         progress = sys.stderr.isatty()
         if llm.get_tokenizer().chat_template if chat is None else chat:
             conversations = [[{"role": "user", "content": prompt}] for prompt in prompts]
@@ -77,12 +86,13 @@ def generate(
             print(f"> {prompt}\n{output.text}\n" if prompts[1:] or params.n > 1 else output.text)
 
 
-app.command()(batch)
-app.command()(serve)
-app.command()(estimate)
+app.command(cls=Command)(batch)
+app.command("run-batch", cls=Command, hidden=True)(batch)  # as vLLM calls it
+app.command(cls=Command)(serve)
+app.command(cls=Command)(estimate)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_flags(EngineConfig)
 def bench(
     config: ConfigFile = None,
@@ -96,7 +106,7 @@ def bench(
     print(json.dumps(report))
 
 
-@app.command()
+@app.command(cls=Command)
 @with_flags(EngineConfig)
 def convert(
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
@@ -105,8 +115,8 @@ def convert(
 ) -> None:
     """Write a model as a self-contained Orbax checkpoint, which loads into any mesh.
 
-    Only --model, --revision, --hf-overrides, --dtype (auto keeps each tensor's type),
-    --load-format, --seed and --skip-tokenizer-init have an effect.
+    Only the flags that find the model and its tokenizer have an effect, and --hf-overrides,
+    --dtype (auto keeps each tensor's type), --load-format, --seed and --skip-tokenizer-init.
     """
     ignored = EngineConfig.model_fields.keys() - _CONVERT_OPTIONS
     options = {k: v for k, v in engine_options(config, flags).items() if k not in ignored}
@@ -118,7 +128,7 @@ def convert(
     convert_model(checked, output, check_tokenizer=lambda folder: Tokenizer(folder, max_tokens=1))
 
 
-@app.command()
+@app.command(cls=Command)
 @with_flags(EngineConfig)
 def worker(
     listen: Annotated[str, typer.Option(help="HOST:PORT. Beyond loopback it needs a secret.")],
@@ -136,7 +146,13 @@ def worker(
     logging.getLogger("jaxbatch").setLevel(logging.INFO)
     with closing(Worker(checked, listen, checked.secret)) as own:
         print(f"listening on {listen.rpartition(':')[0]}:{own.port}", flush=True)
-        own.serve()
+        try:
+            own.serve()
+        except EngineError as error:
+            if not isinstance(own.broken, Hang):
+                raise
+            print(f"error: {error}", file=sys.stderr, flush=True)
+            os._exit(1)  # JAX's own exit would wait for the device
 
 
 def _read_prompts() -> list[str]:
@@ -152,6 +168,7 @@ def _read_prompts() -> list[str]:
 def main() -> None:
     # Or transformers announces that PyTorch is missing, which jaxbatch does not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    warnings.formatwarning = lambda message, *where, **more: f"warning: {message}\n"
     try:
         app()
     except (InputError, EngineError) as error:

@@ -18,6 +18,8 @@ Command = Callable[..., None]
 ConfigFile = Annotated[
     Path | None, typer.Option(help="A YAML file of engine options. Flags override it.")
 ]
+# The options read these themselves, since they take other spellings too, such as half and 32k.
+_AS_TEXT = {"attention_backend", "dtype", "load_format", "max_model_len", "max_num_batched_tokens"}
 
 
 def with_flags(options: type[Options], skip: Collection[str] = ()) -> Any:
@@ -32,9 +34,12 @@ def with_flags(options: type[Options], skip: Collection[str] = ()) -> Any:
             kind, text = _flag_type(field.annotation), field.description or ""
             if kind is dict:
                 kind, text = str, f"{text} As JSON."
+            metavar = None
+            if name in _AS_TEXT:
+                kind, metavar = str, f"<{'|'.join(get_args(kind)) or 'int'}>"
             if isinstance(field.default, str | int | float):
                 text += f"  [default: {field.default}]"
-            option = typer.Option(help=text)
+            option = typer.Option(help=text, metavar=metavar)
             annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
             parameters.append(
                 inspect.Parameter(
@@ -62,7 +67,10 @@ def given(options: type[Options], flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def engine_options(config: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
-    options = (read_config_file(config) if config else {}) | given(EngineConfig, flags)
+    return require_model((read_config_file(config) if config else {}) | given(EngineConfig, flags))
+
+
+def require_model(options: dict[str, Any]) -> dict[str, Any]:
     if "model" not in options:
         raise InputError("no model is named: give --model, or --config with a file that has one")
     return options

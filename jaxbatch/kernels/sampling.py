@@ -174,17 +174,24 @@ def _scramble(x: jax.Array) -> jax.Array:
 
 
 def argmax(logits: jax.Array, shards: Shards = WHOLE) -> jax.Array:
-    """Of [rows, vocabulary]. A reduction that carries an index is slow on a CPU, so a plain one
-    first finds the block that holds the peak."""
+    return argmax_and_peak(logits, shards)[0]
+
+
+def argmax_and_peak(logits: jax.Array, shards: Shards = WHOLE) -> tuple[jax.Array, jax.Array]:
+    """Of [rows, vocabulary]. The peak of a row that holds a NaN is not finite.
+
+    A reduction that carries an index is slow on a CPU, so a plain one first finds the peak's block.
+    """
     rows, size = logits.shape
     blocks = logits.reshape(rows, -1, math.gcd(size, 256))
     block = jnp.argmax(peaks := blocks.max(-1), axis=1)
     within = jnp.argmax(blocks[jnp.arange(rows), block], axis=1)
-    ids = (block * blocks.shape[-1] + within).astype(jnp.int32)
+    ids, peak = (block * blocks.shape[-1] + within).astype(jnp.int32), peaks.max(-1)
     if not shards.axes:
-        return ids
-    peak = jnp.nan_to_num(peaks.max(-1, keepdims=True), nan=-jnp.inf)
-    return shards.best(peak, shards.first(size) + ids[:, None], 1)[1][:, 0]
+        return ids, peak
+    peak = jnp.where(jnp.isnan(peak), jnp.inf, peak)
+    peak, ids = shards.best(peak[:, None], shards.first(size) + ids[:, None], 1)
+    return ids[:, 0], peak[:, 0]
 
 
 def score(
@@ -200,7 +207,7 @@ def score(
         top_logits, top_ids = shards.best(top_logits, shards.first(size) + top_ids, num_top)
     columns = shards.local(tokens, size)[:, None]
     chosen = shards.sum(jnp.take_along_axis(logits, columns, axis=1, mode="fill", fill_value=0))
-    peak = top_logits[:, :1]
+    peak = top_logits.max(1, keepdims=True)  # with a slice, XLA on a CPU would sort the whole row
     normaliser = peak + jnp.log(shards.sum(jnp.exp(logits - peak).sum(1, keepdims=True)))
     rank = shards.sum((logits > chosen).sum(1)) + 1
     return (chosen - normaliser)[:, 0], rank, top_ids, top_logits - normaliser

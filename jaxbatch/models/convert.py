@@ -34,15 +34,14 @@ def convert_model(
 ) -> None:
     """`check_tokenizer` raises unless a folder's tokenizer loads."""
     with staged(output) as folder:
-        source = ModelSource.open(config.model, config.revision, config.hf_overrides)
+        source = ModelSource.of(config)
         described = source.describe(jnp.dtype("float32"))
         (folder / "config.json").write_text(_config_text(source, config))
-        patterns = ["generation_config.json"]
         source.eos_token_ids()  # raises if that file is not valid
+        _copy(source.folder.path, ["generation_config.json"], folder)
         if not config.skip_tokenizer_init:
-            check_tokenizer(source.folder.path)
-            patterns += TOKENIZER_FILES
-        _copy(source.folder.path, patterns, folder)
+            check_tokenizer(tokenizer := source.folder.tokenizer_path(config))
+            _copy(tokenizer, TOKENIZER_FILES, folder)
 
         weights = source.weights(described, config.seed if config.load_format == "dummy" else None)
         dtype = None if config.dtype == "auto" else jnp.dtype(config.dtype)

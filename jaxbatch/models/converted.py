@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch.errors import InputError
-from jaxbatch.models.weights import TYPE_NAMES, Part, StoredWeights
+from jaxbatch.models.weights import TYPE_NAMES, Part, StoredWeights, refuse_non_finite
 
 
 def array_spec(folder: Path) -> dict[str, Any]:
@@ -46,7 +46,8 @@ class Converted(StoredWeights):
         folder, array = self._arrays[name]
         wanted = array[part]
         with _reading(folder):
-            return wanted.read().result()
+            values = wanted.read().result()
+        return refuse_non_finite(name, values)
 
 
 @contextmanager

@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import re
 from typing import Any
 
-from jaxbatch.errors import InputError
+from jaxbatch.errors import InputError, warn
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.models.glm5_next import Glm5Next
 from jaxbatch.models.llama import Llama
@@ -21,26 +22,23 @@ FAMILIES: dict[str, type[CausalLM]] = {
 
 # Keys that every family reads, though not every config class declares them.
 _SHARED_KEYS = {"head_dim", "partial_rotary_factor", "quantization_config", "torch_dtype"}
-# Keys that say nothing about the forward pass. So do those that begin with "_" or "unsloth".
-_METADATA_KEYS = {
-    "attn_implementation",
-    "do_sample",
-    "gradient_checkpointing",
-    "is_llama_config",
-    "max_length",
-    "max_new_tokens",
-    "max_sequence_length",
-    "model_type",
-    "output_past",
-    "pretraining_tp",
-    "repetition_penalty",
-    "temperature",
-    "tokenizer_class",
-    "top_k",
-    "top_p",
-    "transformers.js_config",
-    "use_flash_attn",
-}
+# Of the keys that a family does not read, these would change the arithmetic of a model that did.
+_ARITHMETIC_KEY = re.compile(
+    r"(rope|rotary|alibi)_.*|.*(softcap|softcapping|_multiplier)|alibi|sliding_window|layer_types"
+    r"|attention_chunk_size|is_causal|use_bidirectional_attention|per_layer_config|clip_qkv"
+    r"|num_kv_shared_layers|compression_config|quantization"
+)
+# And these are known to say nothing about it, as are those of a generation config.
+_METADATA_KEY = re.compile(
+    r"_.*|unsloth.*|.*token_id|.*attn_implementation|use_flash_att.*|auto_map|model_name|model_type"
+    r"|gradient_checkpointing|is_llama_config|max_sequence_length|output_past|pretraining_tp"
+    r"|tokenizer_class|transformers.js_config"
+)
+# Far above any model's. Without them, a slip in config.json would take minutes to refuse.
+_MOST = {"num_hidden_layers": 2048} | dict.fromkeys(
+    ("num_experts", "num_local_experts", "n_routed_experts", "num_attention_heads", "head_dim"),
+    16384,
+)
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -86,27 +84,17 @@ def parse_config(values: dict[str, Any], overrides: dict[str, Any]) -> tuple[typ
         )
     family = FAMILIES[model_type]
     config_class = family.config_class or CONFIG_MAPPING[family.text_model_type or model_type]
-    if values.get("architectures") not in (None, [family.architecture]):
-        raise InputError(
-            f"architectures={values['architectures']} is not implemented, "
-            f"only {family.architecture}"
-        )
+    # Trainers rename the class, as in FSDPLlamaForCausalLM. transformers goes by the model_type.
+    named = values.get("architectures") or []
+    if not all(str(name).endswith((family.architecture, "ForCausalLM")) for name in named):
+        raise InputError(f"architectures={named} is not implemented, only {family.architecture}")
     if family.text_model_type:
         values = _text_values(values)
+    for key, most in _MOST.items():
+        if isinstance(size := values.get(key), int | float) and size > most:
+            raise InputError(f"config.json sets {key}={size}, which must be at most {most}")
     known = {field.name for field in dataclasses.fields(config_class)}
-    known |= _SHARED_KEYS | _METADATA_KEYS | family.extra_keys
-    unknown = {
-        key: value
-        for key, value in values.items()
-        if (value is False if key == "is_causal" else value)
-        and key not in known
-        and not key.startswith(("_", "unsloth"))
-    }
-    if unknown:
-        raise InputError(
-            f"config.json sets {unknown}, which is not implemented for {model_type}; if it does "
-            f"not affect the model's output, pass hf_overrides={dict.fromkeys(unknown)}"
-        )
+    values = _without_unread(values, known | _SHARED_KEYS | family.extra_keys, model_type)
     try:
         config = config_class(**copy.deepcopy(values))
     except Exception as error:  # transformers' validators raise many types
@@ -121,6 +109,25 @@ def parse_config(values: dict[str, Any], overrides: dict[str, Any]) -> tuple[typ
             f"of num_key_value_heads={config.num_key_value_heads}"
         )
     return family, config
+
+
+def _without_unread(values: dict[str, Any], read: set[str], model_type: str) -> dict[str, Any]:
+    from transformers import GenerationConfig
+
+    unread = {
+        key: value
+        for key, value in values.items()
+        if key not in read and (value is False if key == "is_causal" else value)
+    }
+    if refused := {key: unread[key] for key in unread if _ARITHMETIC_KEY.fullmatch(key)}:
+        raise InputError(
+            f"config.json sets {refused}, which is not implemented for {model_type}; if it does "
+            f"not affect the model's output, pass hf_overrides={dict.fromkeys(refused)}"
+        )
+    generation = vars(GenerationConfig())
+    if odd := [key for key in unread if key not in generation and not _METADATA_KEY.fullmatch(key)]:
+        warn(f"config.json sets {odd}, which a {model_type} model does not read")
+    return {key: value for key, value in values.items() if key not in unread}
 
 
 def overridden(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

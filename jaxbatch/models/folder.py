@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
+from jaxbatch.models.hub import HubRepo, hub_options
 
 # What `jaxbatch convert` writes. Released folders must stay readable: see docs/models.md.
 FORMAT_VERSION = 1
@@ -20,11 +22,15 @@ TOKENIZER_FILES = [
     "chat_template.*",
     "merges.txt",
     "special_tokens_map.json",
+    "tekken.json",
     "tokenizer*",
     "vocab.json",
 ]
-_SMALL_FILES = [
-    *TOKENIZER_FILES,
+QUANTIZATION_FILES = ["hf_quant_config.json", "quant_config.json", "quantize_config.json"]
+# If a repository has these, they decide the results. Offline, other files may be missing.
+_NEEDED_BY_TOKENIZER = ["chat_template.jinja", "tokenizer.json", "tokenizer_config.json"]
+_NEEDED_BY_MODEL = [
+    *QUANTIZATION_FILES,
     MARKER,
     "config.json",
     "generation_config.json",
@@ -37,19 +43,39 @@ class ModelFolder:
     """Weights are downloaded last, so that a model that will be refused is refused quickly."""
 
     path: Path
-    hub_name: str | None = None
-    revision: str | None = None
+    repo: HubRepo | None = None
 
     @classmethod
-    def open(cls, model: str, revision: str | None = None) -> "ModelFolder":
-        path = Path(model).expanduser()
+    def open(
+        cls,
+        name: str,
+        revision: str | None = None,
+        hub_options: dict[str, Any] | None = None,
+        needed: list[str] = _NEEDED_BY_MODEL,
+    ) -> "ModelFolder":
+        path = Path(name).expanduser()
         if os.path.isdir(path):
             if path.resolve().name.endswith(PARTIAL):
                 raise InputError(f"{path} is an unfinished conversion: run jaxbatch convert again")
             return cls(path)
-        if os.path.exists(path) or model.startswith(("/", ".", "~")):
-            raise InputError(f"model={model!r} is not a folder: give a model's folder or hub name")
-        return cls(_download(model, revision, _SMALL_FILES), model, revision)
+        if os.path.exists(path) or name.startswith(("/", ".", "~")):
+            raise InputError(f"{name!r} is not a folder: give a model's folder or hub name")
+        repo = HubRepo(name, revision, hub_options or {})
+        path = repo.download(needed, optional=TOKENIZER_FILES)
+        return cls(path, repo.pinned(path))
+
+    @property
+    def commit(self) -> str | None:
+        return self.repo.commit if self.repo else None
+
+    def tokenizer_path(self, config: EngineConfig) -> Path:
+        """Of the tokenizer that goes with this model."""
+        if config.tokenizer not in (None, config.model) or config.tokenizer_revision:
+            name, revision = config.tokenizer or config.model, config.tokenizer_revision
+            return self.open(name, revision, hub_options(config), _NEEDED_BY_TOKENIZER).path
+        if self.repo and not all((self.path / name).exists() for name in _NEEDED_BY_TOKENIZER):
+            self.repo.download(_NEEDED_BY_TOKENIZER)  # raises if an offline cache lacks one
+        return self.path
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -85,8 +111,8 @@ class ModelFolder:
         if (sizes := self.converted_sizes()) is None:
             return None
         path = self.path
-        if self.hub_name and not all((path / name).exists() for name in sizes):
-            path = _download(self.hub_name, self.revision, [f"{ORBAX}/*"])
+        if self.repo and not all((path / name).exists() for name in sizes):
+            path = self.repo.download([f"{ORBAX}/*"])
         for name, size in sizes.items():
             if not os.path.isfile(file := path / name):
                 raise InputError(f"{file} is missing: copy or convert the model again")
@@ -97,28 +123,22 @@ class ModelFolder:
                 )
         return [(path / name).parent for name in sizes if name.endswith("/zarr.json")]
 
-    def weight_files(self) -> list[Path]:
-        names, index = ["model.safetensors"], "model.safetensors.index.json"
-        if (self.path / index).exists() and not (self.path / names[0]).exists():
-            files = self.read_json(index).get("weight_map")
-            if not isinstance(files, dict):
-                raise InputError(f"{self.path / index} has no weight_map")
-            names = sorted(set(map(str, files.values())))
-        path = self.path
-        if self.hub_name and not all((path / name).exists() for name in names):
-            path = _download(self.hub_name, self.revision, names)
+    def weight_names(self) -> list[str]:
+        """Of the safetensors files."""
+        whole, index = "model.safetensors", "model.safetensors.index.json"
+        if (self.path / whole).exists() or not (self.path / index).exists():
+            return [whole]
+        files = self.read_json(index).get("weight_map")
+        if not isinstance(files, dict):
+            raise InputError(f"{self.path / index} has no weight_map")
+        return sorted(set(map(str, files.values())))
+
+    def weight_files(self, names: list[str] | None = None) -> list[Path]:
+        """Downloads them. Default: all."""
+        path, names = self.path, self.weight_names() if names is None else names
+        if self.repo and not all((path / name).exists() for name in names):
+            path = self.repo.download(names)
         for name in names:
             if not (path / name).is_file():
                 raise InputError(f"{path / name} is missing; weights must be in safetensors files")
         return [path / name for name in names]
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # the hub's client raises its HTTP library's types too
-        raise InputError(
-            f"model={name!r} is not a folder, and it could not be fetched from the hub: {error}"
-        ) from error

@@ -8,13 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxbatch.config import EngineConfig
+from jaxbatch.errors import InputError
 from jaxbatch.models.causal_lm import CausalLM
+from jaxbatch.models.checkpoint import Checkpoint
 from jaxbatch.models.converted import Converted
 from jaxbatch.models.experts import spread_experts
 from jaxbatch.models.families import parse_config
-from jaxbatch.models.folder import ModelFolder
+from jaxbatch.models.folder import QUANTIZATION_FILES, ModelFolder
 from jaxbatch.models.fp8 import BlockScaling
-from jaxbatch.models.weights import Checkpoint, DummyWeights, Weights, describe
+from jaxbatch.models.hub import hub_options
+from jaxbatch.models.weights import DummyWeights, Weights, describe
 
 
 @dataclass(frozen=True)
@@ -25,14 +29,24 @@ class ModelSource:
     scaling: BlockScaling | None = None
 
     @classmethod
+    def of(cls, config: EngineConfig) -> "ModelSource":
+        return cls.open(config.model, config.revision, config.hf_overrides, hub_options(config))
+
+    @classmethod
     def open(
-        cls, model: str, revision: str | None = None, overrides: dict[str, Any] | None = None
+        cls,
+        model: str,
+        revision: str | None = None,
+        overrides: dict[str, Any] | None = None,
+        hub_options: dict[str, Any] | None = None,
     ) -> "ModelSource":
-        folder = ModelFolder.open(model, revision)
+        folder = ModelFolder.open(model, revision, hub_options)
         folder.converted_sizes()  # a newer format is refused before its config is interpreted
         values, overrides = folder.read_json("config.json"), overrides or {}
         nested = text if isinstance(text := values.get("text_config"), dict) else {}
         scaling = BlockScaling.parse((nested | values | overrides).get("quantization_config"))
+        if scaling is None:
+            _refuse_quantization_files(folder)
         return cls(folder, *parse_config(values, overrides), scaling)
 
     def eos_token_ids(self) -> frozenset[int]:
@@ -56,18 +70,21 @@ class ModelSource:
         folder, index = self.folder, "model.safetensors.index.json"
         if (sizes := folder.converted_sizes()) is not None:
             return [Path(file).parent.name for file in sizes]
-        if (whole := folder.path / "model.safetensors").exists():
-            return Checkpoint([whole]).names
+        if (folder.path / "model.safetensors").exists():
+            return Checkpoint(folder).names
         names = (
             folder.read_json(index).get("weight_map") if (folder.path / index).exists() else None
         )
         return names if isinstance(names, dict) else None
 
-    def weights(self, described: CausalLM, dummy_seed: int | None = None) -> Weights:
+    def weights(
+        self, described: CausalLM, dummy_seed: int | None = None, partly: bool = False
+    ) -> Weights:
+        """`partly`: only some layers will be read, so not every file is downloaded."""
         if dummy_seed is not None:
             return DummyWeights(dummy_seed)
         arrays = self.folder.converted_arrays()
-        checkpoint = Checkpoint(self.folder.weight_files()) if arrays is None else Converted(arrays)
+        checkpoint = Checkpoint(self.folder, partly) if arrays is None else Converted(arrays)
         checkpoint.check(described, self.scaling.block if self.scaling else None)
         return checkpoint
 
@@ -84,3 +101,16 @@ class ModelSource:
         return jax.tree.map(
             lambda t: jnp.asarray(weights.read(t, t.whole), t.held or dtype), described
         )
+
+
+def _refuse_quantization_files(folder: ModelFolder) -> None:
+    """Some tools declare their format in a file beside config.json."""
+    for name in QUANTIZATION_FILES:
+        values = folder.read_json(name) if (folder.path / name).exists() else {}
+        nested = own if isinstance(own := values.get("quantization"), dict) else values
+        declared = {key: nested[key] for key in ("quant_algo", "bits", "w_bit") if nested.get(key)}
+        if declared:
+            raise InputError(
+                f"{name} declares the quantisation {declared}, which is not implemented: use a "
+                "checkpoint that is unquantised, or in FP8 blocks"
+            )

@@ -11,6 +11,9 @@ import numpy as np
 
 from jaxbatch.errors import InputError
 
+# Left in a config by a trainer, or by a change of rope_type.
+_WITHOUT_EFFECT = ("finetuned", "original_max_position_embeddings")
+
 
 class Rotation(NamedTuple):
     cos: jax.Array  # [..., tokens, 1, dim / 2]
@@ -48,8 +51,9 @@ class Rope:
         for key, value in (numbers | {"rope_theta": theta}).items():
             if not (isinstance(value, int | float) and 0 < value < math.inf):
                 raise InputError(f"RoPE's {key}={value!r} must be a positive number")
-        if options.get("partial_rotary_factor") == 1:
-            del options["partial_rotary_factor"]
+        for key in ("partial_rotary_factor", "extrapolation_factor"):
+            if options.get(key) == 1:
+                del options[key]
         max_positions = config.max_position_embeddings
         if kind == "linear":
             max_positions = int(max_positions * max(options["factor"], 1))
@@ -62,6 +66,7 @@ class Rope:
         exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
         base = 1 / (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
         frequencies, magnitude = _SCALINGS[kind](base, theta, options)
+        options = {key: value for key, value in options.items() if key not in _WITHOUT_EFFECT}
         if options:
             raise InputError(
                 f"with rope_type={kind!r}, {options} is not implemented; "
@@ -99,7 +104,7 @@ def _yarn(base: np.ndarray, theta: float, options: dict[str, Any]) -> tuple[np.n
     some, every = options.pop("mscale", 0), options.pop("mscale_all_dim", 0)
     default = magnitude_for(some) / magnitude_for(every) if some and every else magnitude_for(1)
     frequencies = (1 - stretched) * base + stretched * base / factor
-    return frequencies, options.pop("attention_factor", default)
+    return frequencies, options.pop("attention_factor", default) * options.pop("attn_factor", 1)
 
 
 _SCALINGS: dict[str, Scaling] = {

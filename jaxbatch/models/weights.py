@@ -1,12 +1,10 @@
-"""Where weights come from: safetensors files, or a seed."""
+"""A model's tensors, and what every source of their values has in common."""
 
 import hashlib
-import json
 import math
 import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from numpy.lib.stride_tricks import sliding_window_view
-from safetensors import SafetensorError, safe_open
 
 from jaxbatch.errors import InputError
 from jaxbatch.models.axes import Blocks, Dimension, full_shape
@@ -25,8 +22,8 @@ FP8 = "float8_e4m3fn"
 SCALES = "_scale_inv"  # after an FP8 matrix's name. Despite the name, they multiply.
 _FP8_NAME = "F8_E4M3"
 _FLOAT_TYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
-_READABLE_TYPES = _FLOAT_TYPES | {_FP8_NAME: jnp.float8_e4m3fn}
-TYPE_NAMES = {jnp.dtype(dtype).name: name for name, dtype in _READABLE_TYPES.items()}
+READABLE_TYPES = _FLOAT_TYPES | {_FP8_NAME: jnp.float8_e4m3fn}
+TYPE_NAMES = {jnp.dtype(dtype).name: name for name, dtype in READABLE_TYPES.items()}
 
 Part = tuple[slice, ...]  # of a tensor, in the model's layout: in bounds, not empty, with step 1
 
@@ -116,6 +113,19 @@ def corner_hash(described: CausalLM, weights: Weights) -> str:
     return digest.hexdigest()[:16]
 
 
+def refuse_non_finite(name: str, array: np.ndarray) -> np.ndarray:
+    """By their bits, which is many times quicker than `np.isfinite` for the narrow types."""
+    signed, unsigned = (array.view(f"{kind}{array.itemsize}") for kind in "iu")
+    infinity = int(np.float32(np.inf).astype(array.dtype).view(signed.dtype))  # NaNs lie above it
+    sign = 1 << 8 * array.itemsize - 1
+    if int(signed.max()) >= infinity or int(unsigned.max()) >= sign + infinity:
+        raise InputError(
+            f"{name} holds NaN or infinity: use a checkpoint from before its training diverged, "
+            "or download it again"
+        )
+    return array
+
+
 class StoredWeights(SplitWeights):
     """Files of tensors with the names and the layout of a Hugging Face checkpoint.
 
@@ -134,6 +144,10 @@ class StoredWeights(SplitWeights):
         `block` is the outputs and inputs that share a scale, if the config allows FP8.
         Many checkpoints leave out the predictor that their config names. Then the model loses it.
         """
+        embedding = plain_name(model.tensor_name(("embed_tokens", "weight")))
+        tied = all(tensor.name != "lm_head.weight" for tensor in jax.tree.leaves(model))
+        if tied and embedding not in self._entries and "lm_head.weight" in self._entries:
+            self._entries[embedding] = self._entries.pop("lm_head.weight")  # either name will do
         self._block, unused = block, dict(self._entries)
         if unused.keys().isdisjoint(tensor.name for tensor in jax.tree.leaves(model.predictor)):
             model.predictor = None
@@ -206,38 +220,6 @@ class StoredWeights(SplitWeights):
     @abstractmethod
     def _read(self, name: str, part: Part = (slice(None),)) -> np.ndarray:
         """In the files' layout."""
-
-
-class Checkpoint(StoredWeights):
-    """Safetensors files. Only their headers are read until a tensor is asked for."""
-
-    def __init__(self, files: list[Path]) -> None:
-        self._places: dict[str, tuple[Path, int, Header]] = {}  # with the offset of its bytes
-        for file in files:
-            try:
-                safe_open(file, "numpy")  # validates the header against the file's size
-                with file.open("rb") as stream:
-                    header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-                    start = stream.tell()
-            except (SafetensorError, OSError) as error:
-                raise InputError(
-                    f"{file} is truncated or corrupt ({error}): download or copy it again"
-                ) from None
-            header.pop("__metadata__", None)
-            for name, found in header.items():
-                offset = start + found["data_offsets"][0]
-                self._places[name] = file, offset, (tuple(found["shape"]), found["dtype"])
-        super().__init__({name: place[2] for name, place in self._places.items()})
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._places)
-
-    def _read(self, name: str, part: Part = (slice(None),)) -> np.ndarray:
-        # safetensors cannot give NumPy FP8, and would parse a long header for every expert.
-        # Mapped each time, so that the file does not stay in the process's memory.
-        file, offset, (shape, dtype) = self._places[name]
-        return np.array(np.memmap(file, _READABLE_TYPES[dtype], "r", offset, shape)[part])
 
 
 class DummyWeights(SplitWeights):

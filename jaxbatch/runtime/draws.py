@@ -13,7 +13,7 @@ from jax import lax
 from jaxbatch.kernels import sampling
 from jaxbatch.kernels.sampling import CutSearch
 from jaxbatch.models.causal_lm import Ends
-from jaxbatch.plan import Chunk
+from jaxbatch.plan import NOT_FINITE, Chunk
 from jaxbatch.runtime import vocabulary
 from jaxbatch.runtime.mesh import from_all_replicas
 from jaxbatch.runtime.programs import Programs
@@ -99,8 +99,10 @@ def draw(
     logits: jax.Array, packed: jax.Array, last_tokens: jax.Array, *, random: bool
 ) -> tuple[jax.Array, jax.Array]:
     rows = Rows.view(packed)
-    tokens = sampling.argmax(with_noise(logits, rows) if random else logits, vocabulary.shards())
-    return from_all_replicas(tokens), last_tokens.at[rows.seat].set(tokens, mode="drop")
+    logits = with_noise(logits, rows) if random else logits
+    tokens, peaks = sampling.argmax_and_peak(logits, vocabulary.shards())
+    reported = jnp.where(jnp.isfinite(peaks), tokens, NOT_FINITE)
+    return from_all_replicas(reported), last_tokens.at[rows.seat].set(tokens, mode="drop")
 
 
 def score(logits: jax.Array, tokens: jax.Array, *, num_top: int) -> DeviceScores:

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbatch.errors import InputError
 from jaxbatch.models.weights import FP8, Weights
 from jaxbatch.runtime.arrays import ArrayWeights
 from jaxbatch.runtime.gpu_layout import Merged
@@ -62,20 +61,12 @@ class Loader:
         wide = [jnp.dtype(_fixed_type(leaf) or self.dtype) for leaf in leaves]
         if not isinstance(weights, ArrayWeights):
             exact = all(t in (w, self._held_type(x)) for x, t, w in zip(leaves, types, wide))
-            return list(map(self._finite_from_host, leaves, types if exact else wide))
+            return list(map(self._from_host, leaves, types if exact else wide))
         weights.home = self.mesh.device
         try:
             return list(map(self._from_device, leaves, types if weights.fit_bfloat16 else wide))
         finally:
             weights.drop_copies()
-
-    def _finite_from_host(self, leaf: Leaf, dtype: np.dtype) -> jax.Array:
-        array = self._from_host(leaf, dtype)
-        if not all(map(_all_finite, self.mesh.blocks(array).values())):
-            first, *others = tensors_of(leaf)
-            also = ", or a tensor that is held with it," * bool(others)
-            raise InputError(f"{first.name}{also} holds NaN or infinity")
-        return array
 
     def _from_host(self, leaf: Leaf, dtype: np.dtype) -> jax.Array:
         read = partial(self._read, leaf, dtype)
@@ -138,11 +129,6 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     room = np.zeros(size + _XLA_ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _XLA_ALIGNMENT
     return room[start : start + size].view(dtype).reshape(shape)
-
-
-@jax.jit
-def _all_finite(block: jax.Array) -> jax.Array:
-    return jnp.isfinite(block).all()
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4))

@@ -13,6 +13,7 @@ from flax import nnx
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.models.causal_lm import CausalLM
+from jaxbatch.models.hub import hub_options
 from jaxbatch.models.loading import ModelSource
 from jaxbatch.models.weights import Weights, corner_hash
 from jaxbatch.runtime.arrays import ArrayWeights, ModelArrays, NamedArrays
@@ -37,7 +38,9 @@ class NewWeights:
             weights = NamedArrays(given)
             weights.check(model, source.scaling.block if source.scaling else None)
         elif isinstance(given, str | os.PathLike) and os.fspath(given):
-            other = ModelSource.open(os.fspath(given), None, config.hf_overrides)
+            other = ModelSource.open(
+                os.fspath(given), None, config.hf_overrides, hub_options(config)
+            )
             _refuse_other_config(source, other)
             weights = other.weights(model)
         else:

@@ -4,11 +4,12 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src import compilation_cache as cache_internals  # no public call names an entry
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxbatch.runtime.mesh import Mesh
@@ -48,6 +49,7 @@ _GPU_MESH_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
 }
 _LOWERING = threading.RLock()
+_read_entry = cache_internals.get_executable_and_time
 
 
 class Flat:
@@ -160,3 +162,15 @@ def enable_disk_cache() -> None:
     # JAX skips programs that compile within a second, which is most of ours.
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    cache_internals.get_executable_and_time = _read_or_remove
+
+
+def _read_or_remove(cache_key: str, *args: Any, **options: Any) -> Any:
+    """JAX never writes over an entry. One that a crash has cut short would warn at every start."""
+    try:
+        return _read_entry(cache_key, *args, **options)
+    except Exception:
+        with suppress(OSError):
+            Path(jax.config.jax_compilation_cache_dir, f"{cache_key}-cache").unlink()
+            return None, None
+        raise

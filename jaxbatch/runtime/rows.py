@@ -127,7 +127,8 @@ def _options(request: Request) -> list[bytes]:
         params.frequency_penalty,
         params.presence_penalty,
     )
-    keys = (hashlib.sha256(f"{request.seed:x} {i}".encode()).digest()[:8] for i in range(params.n))
+    samples = range(request.first_sample, request.first_sample + params.n)
+    keys = (hashlib.sha256(f"{request.seed:x} {i}".encode()).digest()[:8] for i in samples)
     known = _KNOWN_OPTIONS[request] = [key + shared for key in keys]
     return known
 

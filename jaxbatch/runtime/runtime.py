@@ -54,7 +54,7 @@ class Runtime:
                 self.forward.ends,
                 capacity,
                 setup.source.config.vocab_size,
-                config.max_logprobs,
+                config.most_logprobs(setup.source.config.vocab_size),
                 config.logprobs_mode == "processed_logprobs",
                 setup.cut_search,
             )
@@ -120,8 +120,10 @@ class Runtime:
             self._sampler.free()
         self.forward.sleep(weights_too)
 
-    def wake_up(self) -> None:
-        if self._asleep:
+    def wake_up(self, weights_only: bool = False) -> None:
+        if weights_only:
+            self.forward.weights.restore()
+        elif self._asleep:
             self.forward.wake_up()
             if self._sampler:
                 self._sampler.allocate()

@@ -20,6 +20,7 @@ from jaxbatch.runtime.sampled import Draw, Drawn, Sampled
 from jaxbatch.runtime.shards import block_shape
 
 SCORE_ROWS = 64  # prompt tokens scored at a time, which bounds the memory of their logits
+_USUAL_LOGPROBS = 20  # up to so many have a program of their own, however many are allowed
 
 
 class Sampler:
@@ -37,7 +38,8 @@ class Sampler:
         self._programs, self._capacity, num_seats = programs, capacity, capacity.num_seats
         self._buckets = bucket_sizes(capacity.max_rows, capacity.buckets[0])
         self._num_seats, self._vocab_size = num_seats, vocab_size
-        self._top_sizes = (1, min(max_logprobs, vocab_size))
+        most = min(max(max_logprobs, 1), vocab_size)
+        self._top_sizes = (1, min(_USUAL_LOGPROBS, most), most)[: 2 + (most > _USUAL_LOGPROBS)]
         self._processed_logprobs, self._cut_search = processed_logprobs, cut_search
         self.allocate()
 
@@ -102,7 +104,7 @@ class Sampler:
         for num_top in self._top_sizes:
             self._score_block(activations, np.zeros((1, SCORE_ROWS, 2), np.int32), num_top)
         for size in self._buckets:
-            for everything, num_top in zip((False, True), self._top_sizes):
+            for everything, num_top in zip((False, True, True), self._top_sizes):
                 links = Links(everything, everything, everything, everything, num_top)
                 rows = self._mesh.spread(self.pack((Plan(),), size)[:, None])
                 masks = self._masks((Plan(),), size) if everything else None

@@ -1,7 +1,7 @@
 """Settles what the config leaves open, before the weights are loaded."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -100,7 +100,10 @@ class Setup:
             return memory.choose_num_pages(config, capacity, footprint, free)
 
         choose_num_pages(size_of(narrowest_blocks(described, mesh.sizes)))  # before any download
-        weights = source.weights(model, config.seed if config.load_format == "dummy" else None)
+        own_stages = {place.stage for place in mesh.local}
+        partly = len(layers) < len(model.layers) or len(own_stages) < mesh.sizes.stage
+        dummy_seed = config.seed if config.load_format == "dummy" else None
+        weights = source.weights(model, dummy_seed, partly)
         _predictor(config, model)  # again, since the checkpoint may lack what the config names
         loader = Loader(weights, mesh, dtype)
         footprint = memory.Footprint(size_of(loader.blocks(described)), working, page_bytes)
@@ -157,14 +160,20 @@ class Setup:
     def with_num_pages(self, num_pages: int) -> "Setup":
         return replace(self, capacity=replace(self.capacity, num_pages=num_pages))
 
-    def fingerprint(self) -> dict[str, Any]:
-        """What must be equal on hosts that work together, as JSON."""
-        own = {WEIGHTS_HASH: self.weights_hash(), "dtype": self.dtype.name}
+    def fingerprint(self, commits: Iterable[str | None]) -> dict[str, Any]:
+        """What must be equal on hosts that work together, as JSON.
+
+        If the others' `commits` on the hub are ours, that stands for the weights' hash, for which
+        each would have to download every file.
+        """
+        commit = self.source.folder.commit
+        same = commit and all(other == commit for other in commits)
+        own = {WEIGHTS_HASH: commit if same else self.weights_hash(), "dtype": self.dtype.name}
         return self.source.fingerprint() | own
 
 
 def open_model(config: EngineConfig) -> ModelSource:
-    return ModelSource.open(config.model, config.revision, config.hf_overrides)
+    return ModelSource.of(config)
 
 
 def overlap_from(config: EngineConfig) -> int | None:

@@ -16,6 +16,7 @@ class Sequence:
 
     index: int
     tokens: list[int]
+    salt: bytes = b""  # begins its digests
     num_pending: int = 0
     num_computed: int = 0
     num_computed_before: int = 0  # the most that it had computed when it was preempted
@@ -52,7 +53,7 @@ class Sequence:
         digests = self._digests
         for index in range(len(digests), page + 1):
             tokens = array("i", self.tokens[index * page_size : (index + 1) * page_size])
-            digests.append(hashlib.sha256((digests[-1] if index else b"") + tokens).digest())
+            digests.append(hashlib.sha256((digests[-1] if index else self.salt) + tokens).digest())
         return digests[page]
 
 
@@ -71,11 +72,15 @@ class Group:
     num_reported: int = 0  # those of them that have been committed
     away: bool = False  # another host is computing the prompt
     replica: int = 0  # the one that admitted it last
+    num_cached_tokens: int | None = None  # of the prompt, when it was first admitted
     turn_end: int = 0  # the length that its sequences may reach in the present turn
 
     @classmethod
     def of(cls, request: Request) -> "Group":
-        return cls(request, [Sequence(i, list(request.prompt)) for i in range(request.params.n)])
+        salt = request.cache_salt.encode(errors="surrogatepass")
+        salt = salt and hashlib.sha512(salt).digest() + b"."  # of a length that no tokens have
+        samples = range(request.params.n)
+        return cls(request, [Sequence(i, list(request.prompt), salt) for i in samples])
 
     def afresh(self) -> "Group":
         """With only what has been committed, and holding nothing."""
@@ -83,6 +88,7 @@ class Group:
             Sequence(
                 s.index,
                 s.tokens,
+                s.salt,
                 num_computed_before=max(s.num_computed_before, s.num_computed),
                 finished=s.finished,
             )

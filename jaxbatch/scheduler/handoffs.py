@@ -36,7 +36,7 @@ class Handoffs:
     def offer(self, group: Group) -> bool:
         """Take a group that has its pages, unless it has begun here or has little left to do."""
         leader, length = group.sequences[0], len(group.request.prompt)
-        if group.request.searches_beams or group.request.params.structured_outputs:
+        if group.request.needs_tokens_on_host:
             return False  # its first token is not one that another host can sample
         begun = group.num_scored or leader.chunks_in_flight or leader.num_computed_before
         least = self._page_size if leader.num_computed else 1

@@ -35,6 +35,8 @@ class Reservations:
         leader.num_cached_pages = len(hits)
         leader.num_computed = len(hits) * self._page_size
         self.prefix_hit_tokens += leader.num_computed
+        if group.num_cached_tokens is None:
+            group.num_cached_tokens = min(leader.num_computed, len(group.request.prompt))
         self.extend(group, leader)
         self.seat(group)
         if self._has_slots and self._prefix_caching:

@@ -56,8 +56,11 @@ class DraftModel(Drafter):
         for copy in self._copies:
             copy.forward.sleep(weights_too)
 
-    def wake_up(self) -> None:
+    def wake_up(self, weights_only: bool = False) -> None:
         for copy in self._copies:
+            if weights_only:
+                copy.forward.weights.restore()
+                continue
             copy.forward.wake_up()
             copy.pages.clear()
 

@@ -52,7 +52,7 @@ class Drafter(ABC):
     def sleep(self, weights_too: bool) -> None:  # noqa: B027 (most hold nothing on a device)
         pass
 
-    def wake_up(self) -> None:  # noqa: B027
+    def wake_up(self, weights_only: bool = False) -> None:  # noqa: B027
         pass
 
     def close(self) -> None:  # noqa: B027

@@ -26,7 +26,9 @@ Vocabulary = Callable[[Path], dict[str, int] | None]  # of the tokenizer in a fo
 
 _SHARED_OPTIONS = {
     "dtype",
+    "download_dir",
     "gpu_memory_utilization",
+    "hf_token",
     "load_format",
     "max_num_batched_tokens",
     "max_num_seqs",
@@ -60,6 +62,7 @@ class SpeculationSetup:
             **config.model_dump(include=_SHARED_OPTIONS),
         )
         draft = open_model(draft_config)
+        draft_config.revision = draft.folder.commit or options.revision  # it is opened again
         _refuse_other_tokens(open_model(config), draft, vocabulary)
         # Before its setup, whose refusals would advise changes that cannot help.
         if draft.describe(jnp.dtype("float32")).has_slots():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxbatch import LLM, InputError, SamplingParams
-from jaxbatch.engine.grammars import StructuredTranscript
+from jaxbatch.engine.constraints.masks import Constraint
 from tests import tiny_models
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import greedy, ids, mesh, run, tokens_of
@@ -158,7 +158,8 @@ def test_a_structure_may_spell_added_and_special_tokens(tmp_path):
         ({"regex": "a" * (1 << 20)}, "over the limit"),
         ({"regex": "(a"}, "cannot be followed"),
         ({"json": {"type": "colour"}}, "colour"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"not": {"type": "array"}}}, "not"),
+        ({"grammar": "start: missing"}, "missing"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "nsatisfiable"),
     ],
 )
@@ -175,15 +176,12 @@ def test_a_structure_needs_a_tokenizer_and_eos(llm):
 
 
 def test_a_matcher_that_fails_midway_ends_its_request_alone(spelt, alone, monkeypatch):
-    caught_up = StructuredTranscript._caught_up
+    query = Constraint.query
 
-    def failing(transcript, index):
-        matcher = caught_up(transcript, index)
-        if len(transcript.samples[index].tokens) == 3:
-            matcher.consume_token(0)
-        return matcher
+    def failing(constraint, index, output, chunk):
+        return query(constraint, index, [*output, 0] if len(output) == 3 else output, chunk)
 
-    monkeypatch.setattr(StructuredTranscript, "_caught_up", failing)
+    monkeypatch.setattr(Constraint, "query", failing)
     bad, good = (spelt.submit(ids(PROMPTS[i]), PARAMS[i]) for i in (0, 3))
     with pytest.raises(InputError, match="cannot be followed"):
         bad.result()

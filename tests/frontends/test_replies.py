@@ -2,16 +2,19 @@ import json
 from bisect import bisect_left
 from contextlib import suppress
 from itertools import pairwise
-from unittest.mock import Mock
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxbatch.frontends.openai.replies import ForcedCallsParser, ReplyParser
-from jaxbatch.frontends.openai.tool_formats import Glm, Hermes, format_of, read_json
+from jaxbatch.frontends.openai.call_lists import ForcedCalls, Llama3, Mistral
+from jaxbatch.frontends.openai.calls_json import read_json
+from jaxbatch.frontends.openai.parsers import format_of
+from jaxbatch.frontends.openai.replies import ReplyParser
+from jaxbatch.frontends.openai.tool_formats import Glm, Hermes, Qwen3Coder
 
-seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=1000, derandomize=True, deadline=None, database=None)
 SCHEMAS = {
     "f": {
         "properties": {
@@ -24,7 +27,8 @@ SCHEMAS = {
         "$defs": {"Code": {"enum": ["1", "2"]}},
     }
 }
-GLM, HERMES = Glm(SCHEMAS), Hermes(SCHEMAS)
+GLM, HERMES, CODER = Glm(SCHEMAS), Hermes(SCHEMAS), Qwen3Coder(SCHEMAS)
+LLAMA, MISTRAL, FORCED = Llama3(SCHEMAS), Mistral(SCHEMAS), ForcedCalls(SCHEMAS)
 
 
 def glm(name, /, **arguments):
@@ -34,6 +38,11 @@ def glm(name, /, **arguments):
 
 def hermes(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def coder(name, /, **arguments):
+    pairs = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{pairs}</function>\n</tool_call>"
 
 
 def parse(deltas, tool_format, reasoning="possible"):
@@ -46,7 +55,9 @@ def parse(deltas, tool_format, reasoning="possible"):
     )
 
 
-both = pytest.mark.parametrize(("tool_format", "call"), [(GLM, glm), (HERMES, hermes)])
+both = pytest.mark.parametrize(
+    ("tool_format", "call"), [(GLM, glm), (HERMES, hermes), (CODER, coder)]
+)
 
 
 @both
@@ -91,10 +102,10 @@ def test_a_good_call_is_found_after_a_mention_of_a_value_or_an_open_quote():
 
 
 def test_a_model_that_opens_calls_in_a_loop_has_each_tag_read_once():
-    tool_format, text = Mock(wraps=GLM), "<tool_call>f<arg_key>k</arg_key><arg_value>" * 50
-    tool_format.raw_values = GLM.raw_values
-    assert parse([text], tool_format) == ("", text, [])
-    assert tool_format.ends_in_value.call_count == 49
+    text = "<tool_call>f<arg_key>k</arg_key><arg_value>" * 50
+    with patch.object(GLM, "ends_in_value", wraps=GLM.ends_in_value) as ends_in_value:
+        assert parse([text], GLM) == ("", text, [])
+    assert ends_in_value.call_count == 49
 
 
 def test_a_value_of_any_depth_gives_a_call_or_text():
@@ -191,9 +202,11 @@ FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", *Glm.tags),
     *("<", "</t", "<tool_", "call>", " ", "\n", "f", "text", "é", '"', "{", "}", "\\"),
     *('{"name": "f"}', glm("f", text="1"), glm("g"), hermes("f", text="</think>")),
+    *(coder("f", text="1"), "<function=f>", "<parameter=text>", "</parameter>", "</function>"),
+    *(*Llama3.tags, *Mistral.tags, '{"name": "f", "parameters": {}}', "[", "]", ",", ";"),
 ]
 texts = st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join)
-formats = st.sampled_from([GLM, HERMES, None])
+formats = st.sampled_from([GLM, HERMES, CODER, LLAMA, MISTRAL, FORCED, None])
 
 
 @seeded
@@ -212,15 +225,53 @@ def test_a_reply_without_a_call_loses_no_character(text, tool_format):
     assert calls or content == text
 
 
-def test_forced_calls_come_at_the_end_or_stay_text():
-    text, parser = '[{"name": "f", "arguments": {"text": "<tool_call>"}}]', ForcedCallsParser()
-    assert not parser.feed(text[:9], False).content
-    (call,) = parser.feed(text[9:], True).calls
-    assert (call.name, call.arguments) == ("f", '{"text": "<tool_call>"}')
-    for other in (text[:-1], "1", "[]", "{}"):
-        assert ForcedCallsParser().feed(other, True).content == other
+ONE, TWO = ("f", {"text": 'a"}] <tool_call>'}), ("f", {"count": 2})
+
+
+def as_json(call, key="arguments"):
+    return json.dumps({"name": call[0], key: call[1]})
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "text", "content"),
+    [
+        (FORCED, f"[{as_json(ONE)}, {as_json(TWO)}]", ""),
+        (LLAMA, f"{as_json(ONE, 'parameters')}; {as_json(TWO, 'parameters')}", ""),
+        (LLAMA, f"So:<|python_tag|>{as_json(ONE, 'parameters')}\n{as_json(TWO)}", "So:"),
+        (MISTRAL, f"So: [TOOL_CALLS] [{as_json(ONE)}, {as_json(TWO)}]", "So:"),
+        (MISTRAL, "".join(f"[TOOL_CALLS]{n}[ARGS]{json.dumps(a)}" for n, a in (ONE, TWO)), ""),
+        (MISTRAL, "".join(f"[TOOL_CALLS]{n}{json.dumps(a)}" for n, a in (ONE, TWO)), ""),
+    ],
+)
+def test_calls_that_follow_each_other_as_json(tool_format, text, content):
+    assert parse([text], tool_format) == ("", content, [ONE, TWO])
+    assert parse([*text, ""], tool_format) == ("", content, [ONE, TWO])
+
+
+@pytest.mark.parametrize("text", ['{"name": "Ada", "parameters": {}}', '{"name": "f"}', "{ no"])
+def test_an_answer_in_json_is_no_call_of_llamas(text):
+    assert parse([*text, ""], LLAMA) == ("", text, [])
+
+
+def test_forced_calls_that_are_cut_off_keep_the_whole_ones():
+    text = f"[{', '.join([as_json(ONE)] * 5)}]"
+    assert parse([text[:-9]], FORCED) == ("", "", [ONE] * 4)
+    assert parse([text[:20]], FORCED) == ("", text[:20], [])
+
+
+def test_qwen3_coder_spells_values_as_python_does():
+    text = coder("f", text="True\n", count=3, flag=True, maybe="null")
+    arguments = {"text": "True\n", "count": 3, "flag": True, "maybe": None}
+    assert parse([text], CODER)[2] == [("f", arguments)]
 
 
 def test_the_chat_template_tells_the_format():
-    templates = [glm("f", a=1), hermes("f"), "<tool_call><function=f>", "{{ messages }}"]
-    assert list(map(format_of, templates)) == ["glm", "hermes", "none", "none"]
+    templates = {
+        glm("f", a=1): "glm",
+        hermes("f"): "hermes",
+        coder("f"): "qwen3_coder",
+        "[AVAILABLE_TOOLS][TOOL_CALLS]": "mistral",
+        '<|start_header_id|>{"name": function name, "parameters": dictionary}': "llama3_json",
+        "<|start_header_id|>{{ messages }}": "none",
+    }
+    assert {template: format_of(template) for template in templates} == templates

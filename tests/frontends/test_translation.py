@@ -82,6 +82,7 @@ def test_a_reply_with_special_tags_ends_where_it_is_told_to(reciter, fields, con
     assert choice["message"] == {
         "role": "assistant",
         "reasoning_content": "Look it up.",
+        "reasoning": "Look it up.",
         "content": content,
     }
     assert choice["finish_reason"] == reason
@@ -112,11 +113,11 @@ def test_a_users_text_cannot_write_a_special_token(reciter):
     assert ids.count(turn) == 1
 
 
-def test_a_constraint_closes_the_reasoning_that_the_template_opens(reciter):
-    fields = {"structured_outputs": {"choice": ["no"]}}
-    llm = reciter("glm", special_tags=False)
-    assert llm.get_tokenizer().decode(prompt_of(llm, **fields)).endswith("<think></think>")
-    assert chat(llm, **fields)["message"] == {"role": "assistant", "content": "no"}
+@pytest.mark.parametrize("special_tags", [True, False])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_structure_binds_the_answer_and_leaves_the_reasoning_free(reciter, name, special_tags):
+    message = chat(reciter(name, special_tags), guided_choice=["no"])["message"]
+    assert (message["reasoning"], message["content"]) == ("Look it up.", "no")
 
 
 def test_parts_of_a_character_are_spelt_as_bytes_at_its_offset(reciter):
@@ -173,8 +174,8 @@ def assistant(**fields):
         ({"temperature": -1}, "temperature=-1"),
         ({"temperature": float("nan")}, "temperature=nan"),
         ({"best_of": 3}, "best_of=3 is not supported"),
-        ({"functions": [{}]}, "'functions' is not supported"),
-        ({"n": 3}, "max_num_seqs"),
+        ({"functions": [{}]}, "functions=.* is not supported: use tools"),
+        ({"n": 10**6}, "n=1000000"),
         ({"max_completion_tokens": 0}, "max_completion_tokens=0"),
         ({"top_logprobs": 2}, "top_logprobs needs logprobs"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
@@ -194,7 +195,7 @@ def assistant(**fields):
         ({"tools": [WEATHER, WEATHER]}, "'weather' twice"),
         ({"tool_choice": "required"}, "no such tool"),
         ({"tool_choice": "any"}, "tool_choice='any'"),
-        ({"tools": [WEATHER], "response_format": {"type": "json_object"}}, "no room for a tool"),
+        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "only one of"),
         ({"response_format": {"type": "xml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema"}}, "json_schema is required"),
         ({"reasoning_effort": "low"}, "no reasoning_effort"),

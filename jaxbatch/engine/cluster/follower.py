@@ -7,9 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from jaxbatch.engine.cluster.mirror import Mirror
-from jaxbatch.engine.cluster.processes import Cluster
+from jaxbatch.engine.cluster.processes import WIND_DOWN_SECONDS, Cluster
 from jaxbatch.engine.handle import Channel, OpenChannels
 from jaxbatch.engine.shutdown import close_at_exit
+from jaxbatch.engine.watchdog import watching
 from jaxbatch.engine.wire import read_result, write_request
 from jaxbatch.errors import EngineError, reported
 
@@ -17,10 +18,13 @@ from jaxbatch.errors import EngineError, reported
 class Follower:
     """Stands where process 0 has its step loop. Its thread lives until process 0 has closed."""
 
-    def __init__(self, cluster: Cluster, mirror: Mirror | None, free: Callable[[], None]) -> None:
+    def __init__(
+        self, cluster: Cluster, mirror: Mirror | None, free: Callable[[], None], step_timeout: float
+    ) -> None:
         """Without a `mirror`, this process is a worker. Waits until the others have loaded."""
         cluster.gather(None)
         self._cluster, self._mirror, self._free = cluster, mirror, free
+        self._step_timeout = step_timeout
         (self._leader,) = cluster.peers
         self._notes = self._leader.notes()
         (_, self._stats), _ = next(self._notes)
@@ -100,11 +104,17 @@ class Follower:
                 self._refusal = "the engine is closed"
                 self.abort(*self._channels)
                 self._leader.post("closing")
-            self._changed.wait_for(lambda: self._ended)
+            self._changed.wait_for(lambda: self._ended or self.failure)
+            # Longer than process 0 waits, whose report would be the better one.
+            patience = 2 * min(self._step_timeout, WIND_DOWN_SECONDS)
+            if late := not self._changed.wait_for(lambda: self._ended, patience):
+                self._end(None)
         self._leader.link.close()
         self._thread.join(1)  # after a failure it may wait for good, in a collective
         if not self._thread.is_alive():
             self._free()
+        if late:
+            raise EngineError(f"{self._leader.link.peer} did not wind down within {patience:g} s")
 
     def abandon(self, error: BaseException) -> None:
         """The thread follows on, until process 0 has wound down."""
@@ -123,27 +133,31 @@ class Follower:
             raise EngineError(self._refusal)
 
     def _follow(self) -> None:
-        mirror = self._mirror
         try:
             for note, arrays in self._notes:
-                match note:
-                    case ["step", plans] if mirror:
-                        mirror.step(plans, arrays)
-                    case ["warm", first] if mirror:
-                        mirror.warm(first)
-                    case ["failed", reason]:
-                        raise EngineError(reason)
-                    case ["closed"]:
-                        if mirror:
-                            mirror.wait()
-                        return self._end(None)
-                    case _:
-                        if mirror and note[0] == "end" and len(self._channels) == 1:
-                            mirror.wait()  # no work outlives the last request
-                        with self._changed:
-                            self._replay(note)
+                with watching(2 * self._step_timeout, self.fail):
+                    self._obey(note, arrays)
+                if note == ["closed"]:
+                    return self._end(None)
         except BaseException as error:
             self.fail(self._cluster.blame(error))
+
+    def _obey(self, note: list[Any], arrays: list[Any]) -> None:
+        mirror = self._mirror
+        match note:
+            case ["step", plans] if mirror:
+                mirror.step(plans, arrays)
+            case ["warm", first] if mirror:
+                mirror.warm(first)
+            case ["failed", reason]:
+                raise EngineError(reason)
+            case ["closed"] if mirror:
+                mirror.wait()
+            case _:
+                if mirror and note[0] == "end" and len(self._channels) == 1:
+                    mirror.wait()  # no work outlives the last request
+                with self._changed:
+                    self._replay(note)
 
     def _replay(self, note: list[Any]) -> None:
         match note:
@@ -151,8 +165,9 @@ class Follower:
                 self._channels[request_id].record(index, read_result(result))
             case ["abort", request_id]:
                 self._channels[request_id].abort()
-            case ["end", request_id, stats, reason]:
+            case ["end", request_id, stats, num_cached_tokens, reason]:
                 self._stats = stats
+                self._channels[request_id].transcript.num_cached_tokens = num_cached_tokens
                 self._channels.pop(request_id).close(reason and reported(*reason))
             case ["agreed", first]:
                 open_channels, call = self._calls.popleft()

@@ -1,19 +1,21 @@
 """Process 0 of a cluster: it alone schedules, and it tells the others its plans and results."""
 
+import math
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from jaxbatch.engine.cluster.processes import Cluster, Peer
+from jaxbatch.engine.cluster.processes import WIND_DOWN_SECONDS, Cluster, Peer
 from jaxbatch.engine.handle import Channel, OpenChannels
 from jaxbatch.engine.loop import StepLoop
 from jaxbatch.engine.transcript import Transcript
+from jaxbatch.engine.watchdog import Hang, watching
 from jaxbatch.engine.wire import read_request
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.plan import ChunkResult, Request
 
-TranscriptOf = Callable[[Request, str | None], Transcript]
+TranscriptOf = Callable[[Request], Transcript]
 
 
 class Relay(Channel):
@@ -24,17 +26,18 @@ class Relay(Channel):
         self._peers, self._loop = peers, loop
 
     def record(self, index: int, result: ChunkResult) -> bool:
+        ended = super().record(index, result)  # if this fails, the others hear only of the end
         self._post("record", index, result)
-        return super().record(index, result)
+        return ended
 
-    def abort(self) -> list[int]:
+    def abort(self) -> None:
         self._post("abort")
-        return super().abort()
+        super().abort()
 
     def close(self, failure: BaseException | None = None) -> None:
         if failure is None:
             reason = self.failure and (isinstance(self.failure, InputError), str(self.failure))
-            self._post("end", self._loop.stats(), reason)
+            self._post("end", self._loop.stats(), self.transcript.num_cached_tokens, reason)
         super().close(failure)
 
     def _post(self, kind: str, *values: Any) -> None:
@@ -115,9 +118,14 @@ class Leader(StepLoop):
                 self.abort(*(number for number in self._open_channels() if number >= 0))
         for left in self._left.values():
             left.wait()
-        super().close()
+        patience = min(self._step_timeout, WIND_DOWN_SECONDS) if self._refusal else math.inf
+        hung_before = self._hung
+        with watching(patience, self._on_hang):
+            super().close()
         self._tell("closed")
         self._cluster.close()
+        if self._hung and not hung_before:
+            raise EngineError(f"the last steps did not end within {patience:g} s{self._others()}")
 
     def fail(self, failure: BaseException) -> None:
         if not self._failed:
@@ -127,6 +135,13 @@ class Leader(StepLoop):
         for peer in self._cluster.peers:
             self._leave(peer)
         self._cluster.close()  # which reaches even those that are stuck in a collective
+
+    def _on_hang(self, hang: Hang) -> None:
+        super()._on_hang(Hang(f"{hang}{self._others()}"))
+
+    def _others(self) -> str:
+        """A collective does not say for whom it waits."""
+        return f", here or on {' or '.join(peer.link.peer for peer in self._cluster.peers)}"
 
     def abandon(self, error: BaseException) -> None:
         self._wind_down(EngineError(self._cluster.report(error)))
@@ -155,7 +170,7 @@ class Leader(StepLoop):
             for note, _ in peer.notes():
                 match note:
                     case ["submit", request]:
-                        transcript = self._transcript_of(read_request(request), None)
+                        transcript = self._transcript_of(read_request(request))
                         self.submit([Relay(transcript, [peer], self)])
                     case ["abort", request_ids]:
                         self.abort(*request_ids)

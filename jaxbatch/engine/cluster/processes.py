@@ -20,6 +20,7 @@ from jaxbatch.transport.frames import Message
 from jaxbatch.transport.link import Link, LinkError, Listener, connect, is_loopback, parse_address
 
 JOIN_SECONDS = 60
+WIND_DOWN_SECONDS = 60  # for the steps that have begun, once a script has raised
 _SECRET_WORDS = 8
 
 

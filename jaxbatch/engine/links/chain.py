@@ -53,7 +53,7 @@ class ChainSetup:
 
         setup = Setup.of(config, lambda model: ranges(model)[0], drafter)
         terms = {
-            remote.address: layer_terms(config, setup, layers)
+            remote.address: layer_terms(config, setup, remote, layers)
             for remote, layers in zip(remotes, ranges(setup.model)[1:])
         }
         pages = [configure(remote, terms[remote.address]) for remote in remotes]
@@ -75,15 +75,18 @@ class Round:
 
 class Chain:
     def __init__(
-        self, runtime: Runtime, roster: Roster, remotes: list[Remote], fixed_depth: int | None
+        self, runtime: Runtime, roster: Roster, remotes: list[Remote], config: EngineConfig
     ) -> None:
-        self._runtime, self._dialer, self._fixed_depth = runtime, roster.dialer, fixed_depth
+        self._runtime, self._dialer = runtime, roster.dialer
+        self._fixed_depth = config.num_micro_batches
         self._depth = Depth(runtime.capacity.num_stages + sum(r.num_stages for r in remotes))
         self._compilations = [0] * len(remotes)
         self._between_workers = Counter[str]()  # bytes, in this session
         self._earlier = Counter[str]()
         self._loss: BaseException | None = None  # that the loop has yet to hear of
-        self._hosts = Rejoining(roster, partial(ChainSession, runtime), remotes)
+        self._hosts = Rejoining(
+            roster, partial(ChainSession, runtime, config.step_timeout), remotes
+        )
 
     @property
     def depth(self) -> int:

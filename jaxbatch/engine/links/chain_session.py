@@ -16,7 +16,7 @@ from jaxbatch.transport.link import LinkError
 
 
 class ChainSession:
-    def __init__(self, runtime: Runtime, remotes: list[Remote]) -> None:
+    def __init__(self, runtime: Runtime, step_timeout: float, remotes: list[Remote]) -> None:
         self.failure: BaseException | None = None
         self._remotes, self._plans = remotes, PlanStream()
         self._lock = threading.Lock()  # guards the failure and the futures
@@ -29,7 +29,7 @@ class ChainSession:
             neighbours = {"before": before and before.address, "after": after and after.address}
             remote.send("start", session=name, **neighbours)
             remote.expect("started")
-        self._station = Station(runtime, remotes[0].link, self._fail)
+        self._station = Station(runtime, remotes[0].link, self._fail, step_timeout)
         for index, remote in enumerate(remotes):
             threading.Thread(target=self._listen, args=(index, remote), daemon=True).start()
 

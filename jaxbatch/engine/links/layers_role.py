@@ -22,7 +22,9 @@ class LayersRole:
         engine: Link,
         start: dict[str, Any],
         fail: Callable[[BaseException], None],
+        step_timeout: float,
     ) -> None:
+        self._step_timeout = step_timeout
         self.session: str = start["session"]
         self._runtime, self._engine, self._start, self._fail = runtime, engine, start, fail
         self._plans = PlanStream()
@@ -37,7 +39,7 @@ class LayersRole:
             onward.peer, onward.compression = f"worker {after}", self._engine.compression
             onward.on_failure(self._fail)
             onward.send(Message("neighbour", {"session": self.session}))
-        self._station = Station(self._runtime, onward, self._fail)
+        self._station = Station(self._runtime, onward, self._fail, self._step_timeout)
         try:
             self._engine.send(Message("started", {}))
             self._take(self._engine)

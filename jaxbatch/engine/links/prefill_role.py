@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from jaxbatch.config import EngineConfig
 from jaxbatch.engine.handle import Channel
 from jaxbatch.engine.loop import StepLoop
 from jaxbatch.engine.transcript import Transcript
@@ -77,7 +78,7 @@ class Reply(Channel):
     """Sends the first token and the prompt's scores, behind the last page."""
 
     def __init__(self, request: Request, exporter: Exporter) -> None:
-        super().__init__(Transcript(request, None, None))
+        super().__init__(Transcript(request))
         self._exporter, self._ticket = exporter, request.id
         self._scores: list[Scores] = []
 
@@ -93,16 +94,17 @@ class Reply(Channel):
     def close(self, failure: BaseException | None = None) -> None:
         super().close(failure)
         self._exporter.next_page.pop(self._ticket, None)
-        if failure:
-            self._exporter.fail(failure)
+        if self.failure:
+            self._exporter.fail(self.failure)
 
 
 def serve_prefills(
-    runtime: Runtime, prefix_caching: bool, link: Link, fail: Callable[[BaseException], None]
+    runtime: Runtime, config: EngineConfig, link: Link, fail: Callable[[BaseException], None]
 ) -> None:
     """Until the link ends."""
     exporter = Exporter(runtime, link, fail)
-    loop = StepLoop(Scheduler(runtime.capacity, prefix_caching), exporter)
+    scheduler = Scheduler(runtime.capacity, config.enable_prefix_caching)
+    loop = StepLoop(scheduler, exporter, step_timeout=config.step_timeout)
 
     def warm_up() -> None:
         try:

@@ -27,7 +27,7 @@ class Prefills:
     ) -> None:
         self.news = threading.Event()
         self._config, self._dialer, self._remotes = config, dialer, remotes
-        self._terms = prefill_terms(config, setup)
+        self._terms = prefill_terms(config, setup, remotes)
         self._num_pages = min(configure(remote, self._terms) for remote in remotes)
         self.handoffs = Handoffs(config.page_size, self._num_pages)
         self._hosts: list[Rejoining[PrefillSession]] = []

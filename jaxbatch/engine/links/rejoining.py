@@ -38,6 +38,7 @@ class Rejoining[S: Session]:
         self.roster, self.rejoins = roster, 0
         self._start, self._timeout = start, roster.timeout
         self._problem: BaseException | None = None
+        self._loss: BaseException | None = None  # of the last session
         self._loading: list[Remote] = []  # back, and not yet ready: that is not timed
         self._losses, self._waited, self._asked = 0, 0.0, 0.0
         self._closed = threading.Event()
@@ -49,7 +50,7 @@ class Rejoining[S: Session]:
             return None
         logger.warning("%s; waiting up to %g s for it", failure, self._timeout)
         self.session.close()
-        self.session, self._problem = None, failure
+        self.session, self._problem, self._loss = None, failure, failure
         self._losses, self._waited = self._losses + 1, 0.0
         self._reopen_later()
         return failure
@@ -83,9 +84,10 @@ class Rejoining[S: Session]:
         elif not self._loading:
             self._waited += passed
         if self._waited > self._timeout:
+            reasons = dict.fromkeys(str(each) for each in (self._loss, self._problem) if each)
             raise Unreachable(
                 f"a worker did not return within worker_timeout={self._timeout:g} s: "
-                f"{self._problem}"
+                f"{'; then '.join(reasons)}"
             )
         return None
 

@@ -2,7 +2,7 @@
 
     engine                             worker
     hello {engine}                ->
-                                  <-   hello {stages, shards}
+                                  <-   hello {stages, shards, commit}
     configure {layers, options}   ->
                                   <-   accepted {num_pages, weights}, and loads
     start {...}                   ->
@@ -23,7 +23,7 @@ from jaxbatch.errors import EngineError, InputError, reported
 from jaxbatch.transport.frames import Message
 from jaxbatch.transport.link import Link, RefusedError, connect
 
-VERSION = 2  # of the messages between an engine and its workers
+VERSION = 3  # of the messages between an engine and its workers
 
 
 class Remote:
@@ -33,6 +33,7 @@ class Remote:
         self.send("hello", engine=engine, version=VERSION)
         mesh = self.expect("hello")
         self.num_stages, self.num_shards = mesh["stages"], mesh["shards"]
+        self.commit: str | None = mesh["commit"]  # of its model on the hub
 
     def send(self, kind: str, /, **fields: Any) -> None:
         self.link.send(Message(kind, fields))

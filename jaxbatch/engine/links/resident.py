@@ -44,7 +44,7 @@ class Resident:
 
     def load(self, config: EngineConfig, terms: Terms, accept: Callable[[int], None]) -> Runtime:
         """Calls `accept` with the pool's pages once nothing is refused, before it loads."""
-        offered = terms["offered"] | {"num_pages": None, "compression": None}
+        offered = terms["offered"] | dict.fromkeys(("num_pages", "compression", "step_timeout"))
         wanted = terms | {"offered": offered, "weights": None}
         if self.version and not terms["weights"]:  # this engine wants the checkpoint's
             self.unload()
@@ -60,7 +60,7 @@ class Resident:
         theirs = {name: terms["fingerprint"].get(name) for name in shape}
         refuse_differences(theirs, shape, "the engine", "the worker")
         setup = Setup.of(config, terms["layers"] and (lambda _: range(*terms["layers"])))
-        own = setup.fingerprint()
+        own = setup.fingerprint([terms["fingerprint"][WEIGHTS_HASH]])
         if terms["weights"]:  # they will be replaced, and a trainer may have saved over the files
             own[WEIGHTS_HASH], self.version = terms["fingerprint"][WEIGHTS_HASH], "unchecked"
         refuse_differences(terms["fingerprint"], own, "the engine", "the worker")
@@ -77,9 +77,9 @@ class Resident:
         if runtime := self._runtime:
             runtime.sleep(weights_too)
 
-    def wake_up(self) -> None:
+    def wake_up(self, weights_only: bool = False) -> None:
         if runtime := self._runtime:
-            runtime.wake_up()
+            runtime.wake_up(weights_only)
 
     def unload(self) -> None:
         if self._runtime:

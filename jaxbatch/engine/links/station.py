@@ -3,10 +3,12 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from jaxbatch.engine.watchdog import Hang, watched, watching
 from jaxbatch.engine.wire import PlanStream
 from jaxbatch.plan import Plan, Plans
 from jaxbatch.runtime.launch import Launch
@@ -49,12 +51,17 @@ class Station:
     """Its thread only queues work on the devices. The link's thread waits for the output."""
 
     def __init__(
-        self, runtime: Runtime, onward: Link, fail: Callable[[BaseException], None]
+        self,
+        runtime: Runtime,
+        onward: Link,
+        fail: Callable[[BaseException], None],
+        step_timeout: float,
     ) -> None:
         self._runtime, self._onward, self._fail = runtime, onward, fail
         self._inbox = SimpleQueue[Parcel | Callable[[], None] | None]()
         self._last_done = 0.0
-        self._stopping = False
+        self._step_timeout = step_timeout
+        self._stopping = self._hung = False
         self._thread = threading.Thread(target=self._run, name="jaxbatch-station", daemon=True)
         self._thread.start()
 
@@ -64,7 +71,8 @@ class Station:
 
     def warm_up(self, then: Callable[[], None]) -> None:
         def run() -> None:
-            if not any(self._stopping for _ in self._runtime.warmup()):
+            programs = watched(self._runtime.warmup(), self._step_timeout, self._on_hang)
+            if not any(self._stopping for _ in programs):
                 then()
 
         self.put(run)
@@ -73,15 +81,25 @@ class Station:
         """Close the link onward first, in case it is full."""
         self._stopping = True
         self._inbox.put(None)
-        self._thread.join()
-        self._runtime.clear()
+        while self._thread.is_alive() and not self._hung:
+            self._thread.join(0.1)
+        if not self._hung:
+            self._runtime.clear()
+
+    def _watching(self) -> AbstractContextManager[None]:
+        return watching(self._step_timeout, self._on_hang)
+
+    def _on_hang(self, hang: Hang) -> None:
+        self._hung = True
+        self._fail(hang)
 
     def _run(self) -> None:
         launch: Launch | None = None
         try:
             while not self._stopping:
                 if launch and any(launch.tags[:-1]) and self._inbox.empty():
-                    launch.wait()  # the next micro-batch has until now to share the next step
+                    with self._watching():
+                        launch.wait()  # the next micro-batch has until now to share the next step
                     if self._inbox.empty():
                         launch = self._step(None)
                 elif isinstance(work := self._inbox.get(), Parcel):
@@ -89,15 +107,17 @@ class Station:
                 elif work:
                     work()
             if launch:
-                launch.wait()
+                with self._watching():
+                    launch.wait()
         except BaseException as failure:
             self._fail(failure)
 
     def _step(self, parcel: Parcel | None) -> Launch:
-        if parcel:
-            launch = self._runtime.launch(parcel.plans, parcel.activations, tag=parcel)
-        else:
-            launch = self._runtime.launch((Plan(),) * self._runtime.capacity.num_replicas)
+        with self._watching():
+            if parcel:
+                launch = self._runtime.launch(parcel.plans, parcel.activations, tag=parcel)
+            else:
+                launch = self._runtime.launch((Plan(),) * self._runtime.capacity.num_replicas)
         if leaving := launch.tags[-1]:
             self._onward.send(partial(self._finish, leaving, launch))
         return launch
@@ -105,6 +125,8 @@ class Station:
     def _finish(self, parcel: Parcel, launch: Launch) -> Message:
         fields: dict[str, Any]
         try:
+            with self._watching():
+                launch.wait()
             if launch.sampled:
                 kind, fields, arrays = "results", {"results": [r for _, r in launch.read()]}, []
             else:

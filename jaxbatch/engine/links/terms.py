@@ -12,24 +12,24 @@ from jaxbatch.runtime.setup import Setup
 Terms = dict[str, Any]  # as JSON
 
 
-def prefill_terms(config: EngineConfig, setup: Setup) -> Terms:
+def prefill_terms(config: EngineConfig, setup: Setup, remotes: list[Remote]) -> Terms:
     """It has a scheduler of its own, so it may size its steps itself."""
     return {
         "required": _required(config, setup),
         "offered": _offered(config) | _step_sizes(setup),
-        "fingerprint": setup.fingerprint(),
+        "fingerprint": setup.fingerprint(remote.commit for remote in remotes),
         "moves_pages": True,
         "layers": None,
     }
 
 
-def layer_terms(config: EngineConfig, setup: Setup, layers: range) -> Terms:
+def layer_terms(config: EngineConfig, setup: Setup, remote: Remote, layers: range) -> Terms:
     """It runs the engine's plans, so it needs room for whatever they name."""
     planned = config.model_dump(include={"data_parallel_size", "num_host_pages"})
     return {
         "required": _required(config, setup) | planned | _step_sizes(setup),
         "offered": _offered(config),
-        "fingerprint": setup.fingerprint(),
+        "fingerprint": setup.fingerprint([remote.commit]),
         "moves_pages": setup.moves_pages,
         "layers": (layers.start, layers.stop),
     }
@@ -47,7 +47,8 @@ def _required(config: EngineConfig, setup: Setup) -> dict[str, Any]:
 
 
 def _offered(config: EngineConfig) -> dict[str, Any]:
-    return config.model_dump(include={"num_pages", "enable_prefix_caching", "compression"})
+    names = {"num_pages", "enable_prefix_caching", "compression", "step_timeout"}
+    return config.model_dump(include=names)
 
 
 def _step_sizes(setup: Setup) -> dict[str, int]:

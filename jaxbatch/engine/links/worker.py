@@ -12,6 +12,7 @@ from jaxbatch.engine.links.prefill_role import serve_prefills
 from jaxbatch.engine.links.remote import VERSION
 from jaxbatch.engine.links.resident import Resident
 from jaxbatch.engine.links.updates import receive_weights
+from jaxbatch.engine.watchdog import Hang
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.runtime.runtime import Runtime
 from jaxbatch.runtime.setup import open_model
@@ -26,8 +27,10 @@ logger = logging.getLogger(__name__)
 
 class Worker:
     def __init__(self, config: EngineConfig, address: str, secret: bytes | None) -> None:
-        self._config, self._secret = config, secret
         self.source = open_model(config)  # refuses a wrong name now
+        self._commit = self.source.folder.commit  # every session gets this one
+        config = config.model_copy(update={"revision": self._commit or config.revision})
+        self._config, self._secret = config, secret
         try:
             self._listener = Listener(address, secret)
         except LinkError as error:
@@ -37,7 +40,7 @@ class Worker:
         self.resident = Resident(config)
         self._engine: tuple[str, Link] | None = None
         self._role: LayersRole | None = None
-        self._broken: BaseException | None = None
+        self.broken: BaseException | None = None
 
     def serve(self) -> None:
         """Until it is closed. Raises if a device fails."""
@@ -45,15 +48,16 @@ class Worker:
             while True:
                 link = self._listener.accept()
                 threading.Thread(target=self._greet, args=(link,), daemon=True).start()
-        if self._broken:
-            raise EngineError(f"a device has failed: {self._broken}")
+        if self.broken:
+            raise EngineError(f"a device has failed: {self.broken}")
 
     def close(self) -> None:
         self._listener.close()
         if engine := self._engine:
             engine[1].close(0)
-        with self._busy:
-            self.resident.unload()
+        if not isinstance(self.broken, Hang):
+            with self._busy:
+                self.resident.unload()
 
     def _greet(self, link: Link) -> None:
         try:
@@ -81,7 +85,7 @@ class Worker:
 
     def _serve(self, link: Link) -> None:
         stages, shards = self._config.pipeline_parallel_size, self._config.tensor_parallel_size
-        link.send(Message("hello", {"stages": stages, "shards": shards}))
+        link.send(Message("hello", {"stages": stages, "shards": shards, "commit": self._commit}))
         terms = link.receive().fields
         config = self.resident.config_for(terms)
         link.compression = config.compression
@@ -101,14 +105,14 @@ class Worker:
                 self.resident.distrust()
             _report(link, error)
             link.close(1)
-            if isinstance(error, jax.errors.JaxRuntimeError):  # only a new process resets a card
-                self._broken = error
+            if isinstance(error, jax.errors.JaxRuntimeError | Hang):
+                self.broken = error  # only a new process resets a card
                 self._listener.close()
 
         if terms["layers"] is None:
-            serve_prefills(runtime, config.enable_prefix_caching, link, fail)
+            serve_prefills(runtime, config, link, fail)
         else:
-            self._role = LayersRole(runtime, link, start, fail)
+            self._role = LayersRole(runtime, link, start, fail, config.step_timeout)
             self._role.serve(self._secret)
 
     def _update(self, runtime: Runtime, link: Link, version: str) -> None:

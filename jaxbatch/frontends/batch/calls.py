@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxbatch.errors import InputError
+from jaxbatch.frontends.batch.columns import ENVELOPE, is_wrapped
 from jaxbatch.frontends.batch.identity import row_seed
 from jaxbatch.frontends.batch.input import Entry
 from jaxbatch.frontends.openai.call import Call
 from jaxbatch.frontends.openai.translation import CHAT, COMPLETIONS, Translator
 
 PLAIN_MAX_TOKENS = 256
-_ENVELOPE = {"method", "url", "body"}
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,15 @@ class Calls:
     translator: Translator
     seed: int
     defaults: dict[str, Any]  # sampling fields, for rows that lack them
+    plain_max_tokens: int = PLAIN_MAX_TOKENS
 
     def read(self, entry: Entry) -> Call:
         if entry.problem:
             raise InputError(entry.problem)
         fields, defaults = _without_nulls(entry.fields), self.defaults
-        if _ENVELOPE.isdisjoint(fields):
+        if not is_wrapped(fields):
             url, body = _endpoint(fields), fields
-            defaults = {"max_tokens": PLAIN_MAX_TOKENS} | defaults
+            defaults = {"max_tokens": self.plain_max_tokens} | defaults
         else:
             url, body = _unwrap(fields)
         seed = row_seed(self.seed, entry.custom_id)
@@ -35,10 +36,10 @@ class Calls:
 
 
 def _unwrap(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    if extra := fields.keys() - _ENVELOPE:
+    if extra := fields.keys() - ENVELOPE:
         raise InputError(
             f"the field {min(extra)!r:.80} is not supported beside method, url and body: "
-            "move it into the body, or leave it out"
+            "move it into the body, leave it out, or name it in --keep-columns"
         )
     if str(method := fields.get("method", "POST")).upper() != "POST":
         raise InputError(f"method={reprlib.repr(method)}: should be 'POST'")

@@ -1,5 +1,6 @@
 """`jaxbatch batch`."""
 
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -11,13 +12,15 @@ import typer
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import EngineError
-from jaxbatch.frontends.batch.calls import Calls
+from jaxbatch.frontends.batch.calls import PLAIN_MAX_TOKENS, Calls
+from jaxbatch.frontends.batch.columns import Columns
 from jaxbatch.frontends.batch.identity import identify_job, identify_model
 from jaxbatch.frontends.batch.input import Input
 from jaxbatch.frontends.batch.job import Job
 from jaxbatch.frontends.batch.output import OutputError, open_output
 from jaxbatch.frontends.flags import ConfigFile, engine_options, given, with_flags
-from jaxbatch.frontends.openai.translation import ReasoningParser, ToolCallParser, Translator
+from jaxbatch.frontends.openai import parsers
+from jaxbatch.frontends.openai.translation import Translator
 from jaxbatch.frontends.processes import follow, on_process_0
 from jaxbatch.llm import LLM
 from jaxbatch.sampling_params import SamplingParams
@@ -30,7 +33,7 @@ _SAMPLING_FLAGS = {"temperature", "top_k", "top_p"}
 @with_flags(SamplingParams, skip=SamplingParams.model_fields.keys() - _SAMPLING_FLAGS)
 def batch(
     input_file: Annotated[
-        Path, typer.Option("--input", "-i", help="OpenAI batch rows, or rows with a prompt.")
+        Path, typer.Option("--input", "-i", help="Rows, as JSON, CSV or Parquet.")
     ],
     output_file: Annotated[
         Path, typer.Option("--output", "-o", help="A new file, or this job's own to resume.")
@@ -39,8 +42,16 @@ def batch(
     max_tokens: Annotated[
         int | None, typer.Option(help="Most tokens in a sample. Default: 256 in plain rows.")
     ] = None,
-    tool_call_parser: ToolCallParser = "auto",
-    reasoning_parser: ReasoningParser = "auto",
+    prompt_column: Annotated[
+        str | None, typer.Option(help="The column with the text or the messages.")
+    ] = None,
+    id_column: Annotated[str | None, typer.Option(help="Default: custom_id.")] = None,
+    keep_columns: Annotated[
+        list[str] | None,
+        typer.Option(help="Columns to carry to the output, with commas between them, or all."),
+    ] = None,
+    tool_call_parser: parsers.ToolCallParser = None,
+    reasoning_parser: parsers.ReasoningParser = None,
     **flags: Any,
 ) -> None:
     """Answer a file of requests. Run it again to resume.
@@ -49,21 +60,29 @@ def batch(
     """
     defaults = given(SamplingParams, flags | {"seed": None, "max_tokens": max_tokens})
     SamplingParams(**defaults)
-    parsers = {"tool_call_parser": tool_call_parser, "reasoning_parser": reasoning_parser}
-    chosen: dict[str, Any] = {name: value for name, value in parsers.items() if value != "auto"}
+    named = {
+        "tool_call_parser": parsers.tool_call_parser_name(tool_call_parser or "auto"),
+        "reasoning_parser": parsers.reasoning_parser_name(reasoning_parser or "auto"),
+    }
+    chosen: dict[str, Any] = {name: value for name, value in named.items() if value != "auto"}
+    kept = {name.strip() for names in keep_columns or () for name in names.split(",")} - {""}
+    columns = Columns(prompt_column, id_column, tuple(sorted(kept)))
     options = engine_options(config, flags)
     checked = EngineConfig(**options)
     with ExitStack() as stack:
         with on_process_0(checked) as leads:
             if leads:
-                source = Input(input_file)
-                identity = identify_job(source.digest, checked, defaults | chosen)
+                source = Input(input_file, columns)
+                if not (os.path.exists(output_file) and os.path.getsize(output_file)):
+                    source.check_columns()  # a job that has begun can always be resumed
+                identity = identify_job(source.digest, checked, defaults | chosen | columns.chosen)
                 output = stack.enter_context(open_output(output_file, source, identity))
         llm = stack.enter_context(LLM(**options))
         if not leads:
             with _caught_signals():  # process 0 gets them too, and stops the job
                 return follow(llm)
-        calls = Calls(Translator(llm, checked.model, **chosen), checked.seed, defaults)
+        most = llm._engine.sampling_defaults.get("max_tokens", PLAIN_MAX_TOKENS)
+        calls = Calls(Translator(llm, checked.model, **chosen), checked.seed, defaults, most)
         try:
             output.begin(identify_model(llm, checked))
             with _caught_signals() as signals:

@@ -50,7 +50,8 @@ def identify_model(llm: LLM, config: EngineConfig) -> str:
     shape = {key: value for key, value in stored.items() if not key.startswith(_IGNORED_KEYS)}
     tokenizer = engine.checker.tokenizer
     text = tokenizer and [tokenizer.inner.get_vocab(), tokenizer.inner.chat_template]
-    return _digest([shape, engine.weights_hash(), text, sorted(engine.checker.eos_token_ids)])
+    parts = [shape, engine.weights_hash(), text, sorted(engine.checker.eos_token_ids)]
+    return _digest([*parts, engine.sampling_defaults] if engine.sampling_defaults else parts)
 
 
 def row_seed(engine_seed: int, custom_id: object) -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxbatch.errors import InputError
+from jaxbatch.frontends.batch.columns import Columns, unknown_columns
 from jaxbatch.frontends.batch.rows import Row, plain_number, read_rows
 
 CustomId = str | int | float
@@ -24,15 +25,19 @@ class Entry:
     number: int  # from 1; unlike its line, the same however the file is saved
     line: int
     custom_id: CustomId | None  # None if it cannot be read
-    fields: dict[str, Any]  # all the others
+    fields: dict[str, Any]  # of the request
     problem: str | None
+    kept: dict[str, Any]  # columns for the output
 
 
 class Input:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, columns: Columns | None = None) -> None:
         if os.path.exists(path) and not os.path.isfile(path):
             raise InputError(f"the input {path} is read twice, so it must be a regular file")
-        self.path = path
+        self.path, self._columns = path, columns or Columns()
+        self._missing = self._columns.names  # until a row has them
+        self._unknown: list[str] = []  # the columns of a row that no request has
+        self._num_with_unknown = 0
         self._checksums = array("I")
         self._repeats: dict[int, int] = {}  # by row number: the line that had its id first
         digest, any_object, first_problem = hashlib.sha256(), False, ""
@@ -42,7 +47,12 @@ class Input:
             self._checksums.append(zlib.crc32(row.content))
             any_object |= row.fields is not None
             first_problem = first_problem or f"line {row.line}: {row.problem}"
-            if (custom_id := _custom_id(row, number)) is None:
+            given_id, fields, _ = self._columns.split(row.fields or {})
+            self._missing -= (row.fields or {}).keys()
+            if unknown := unknown_columns(fields):
+                self._unknown = self._unknown or unknown
+                self._num_with_unknown += 1
+            if (custom_id := _custom_id(row, given_id, number)) is None:
                 continue
             if str(custom_id) in lines:
                 self._repeats[number] = lines[str(custom_id)]
@@ -54,6 +64,17 @@ class Input:
                 'give it lines such as {"prompt": "Hello"}'
             )
         self.digest = digest.hexdigest()
+
+    def check_columns(self) -> None:
+        """Refuses the input if its columns would make errors of most rows."""
+        if self._missing:
+            raise InputError(f"the input {self.path} has no column {min(self._missing)!r}")
+        if 2 * self._num_with_unknown > len(self):
+            raise InputError(
+                f"the input {self.path} has the columns {self._unknown!r:.300}, which mean nothing "
+                "to a request: carry them to the output with --keep-columns all, and name the "
+                "prompt's and the id's with --prompt-column and --id-column"
+            )
 
     def __len__(self) -> int:
         return len(self._checksums)
@@ -69,19 +90,19 @@ class Input:
             yield self._entry(row, number)
 
     def _entry(self, row: Row, number: int) -> Entry:
-        custom_id, fields, problem = _custom_id(row, number), dict(row.fields or {}), row.problem
-        given = fields.pop("custom_id", None)
+        given, fields, kept = self._columns.split(row.fields or {})
+        custom_id, problem = _custom_id(row, given, number), row.problem
         if custom_id is None:
             problem = problem or f"custom_id must be a string or a number, not {given!r:.60}"
         elif first := self._repeats.get(number):
             problem = f"custom_id {custom_id!r:.80} is already used on line {first}: change one"
-        return Entry(number, row.line, custom_id, fields, problem)
+        return Entry(number, row.line, custom_id, fields, problem, {} if row.problem else kept)
 
 
-def _custom_id(row: Row, number: int) -> CustomId | None:
+def _custom_id(row: Row, given: Any, number: int) -> CustomId | None:
     if row.fields is None:
         return None
-    if (given := row.fields.get("custom_id")) is None:
+    if given is None:
         return f"row-{number}"
     if row.problem:  # which may lie in the id itself
         try:

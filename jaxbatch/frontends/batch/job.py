@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from jaxbatch.engine.handle import RequestHandle
-from jaxbatch.errors import EngineError, InputError
+from jaxbatch.errors import EngineError, InputError, RequestFailed, warn
 from jaxbatch.frontends.batch.calls import Calls
 from jaxbatch.frontends.batch.input import Entry, Input
 from jaxbatch.frontends.batch.output import SYNC_SECONDS, Output
@@ -70,6 +70,8 @@ class Job:
             except Exception as error:  # even a defect must not stop every run at the same row
                 self._output.add_error(entry, error)
                 continue
+            for warning in call.warnings:
+                warn(warning)
             handles = call.submit()
             self._open.append(OpenRow(entry, call, handles, handles))
             if (room := room - len(handles)) <= 0:
@@ -87,6 +89,8 @@ class Job:
             try:
                 results = _results(row)
                 body = row.call.response(results)
+            except RequestFailed as error:
+                self._output.add_error(row.entry, error)
             except EngineError as error:
                 failure = error
             except Exception as error:  # such as a grammar that reaches its limits

@@ -11,14 +11,14 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from jaxbatch.errors import InputError
+from jaxbatch.errors import InputError, RequestFailed
 from jaxbatch.frontends.batch.identity import ANY_VERSION, FORMAT_VERSION, Identity, parse_row_id
 from jaxbatch.frontends.batch.input import Entry, Input
 
 SYNC_SECONDS = 5  # of results that a power cut can undo
 _OTHERS = {
     "input": "another input",
-    "settings": "other settings (the seed, logprobs_mode, or the sampling or parser flags)",
+    "settings": "other settings (the seed, logprobs_mode, or flags for sampling, parsers, columns)",
     "model": "another model",
 }
 
@@ -60,7 +60,8 @@ class Output:
 
     def add_error(self, entry: Entry, error: Exception) -> None:
         mistake = isinstance(error, InputError)
-        code, cause = ("invalid_request", str(error)) if mistake else ("server_error", repr(error))
+        code = "invalid_request" if mistake else "server_error"
+        cause = str(error) if isinstance(error, InputError | RequestFailed) else repr(error)
         message = f"line {entry.line}: {cause}".encode(errors="backslashreplace").decode()
         self._add(entry, None, {"code": code, "message": message, "line": entry.line})
 
@@ -75,7 +76,9 @@ class Output:
 
     def _add(self, entry: Entry, response: Any, error: Any) -> None:
         ids = {"id": self._identity.row_id(entry.number), "custom_id": entry.custom_id}
-        self._append(json.dumps(ids | {"response": response, "error": error}).encode() + b"\n")
+        kept = {"columns": entry.kept} if entry.kept else {}
+        row = ids | {"response": response, "error": error} | kept
+        self._append(json.dumps(row).encode() + b"\n")
         self._count(entry.number, error)
 
     def _count(self, number: int, error: Any) -> None:

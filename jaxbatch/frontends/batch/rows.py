@@ -1,29 +1,27 @@
-"""Cuts a file into rows of JSON, however it was saved, in bounded memory."""
+"""Cuts a file into rows, however it was saved, in bounded memory."""
 
-import codecs
-import gzip
 import io
 import json
 import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 from jaxbatch.errors import InputError
+from jaxbatch.frontends.batch import tables
+from jaxbatch.frontends.batch.files import UNDECODABLE, is_parquet, open_text
 
 MAX_CHARACTERS = 2**24
 MAX_DEPTH = 64  # far below any recursion limit, so that no verdict depends on the stack
 _CHUNK = 2**16
 
-# Stands for bytes that are not text, which then spoil only their row. No codec yields it.
-_UNDECODABLE = "\udcff"
-codecs.register_error("jaxbatch.mark", lambda error: (_UNDECODABLE, error.end))
-
 # Not where a list is only the first of several lines.
 _ARRAY = re.compile(r"\s*\[(?!.*\][ \t]*\n\s*[{\[])")
 _INDENTED_OBJECTS = re.compile(r'\s*(?=\{[ \t]*\n[ \t]+")')
+_TABLE_NAME = re.compile(r".*\.[ct]sv(\.\w+)?", re.IGNORECASE)
 _GAP = re.compile(r"[\s,]*")
 
 
@@ -37,20 +35,28 @@ class Row:
 
 def read_rows(path: Path) -> Iterator[Row]:
     try:
-        with path.open("rb") as file:
-            data = gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
-            encoding = json.detect_encoding(data.peek(4))
-            with io.TextIOWrapper(data, encoding, "jaxbatch.mark") as text:
-                head = text.read(_CHUNK)
-                if opening := _ARRAY.match(head) or _INDENTED_OBJECTS.match(head):
-                    pieces = _values(text, head, opening.end(), opening.re is _ARRAY)
-                else:
-                    text.seek(0)
-                    pieces = _lines(text)
-                yield from (_parse(*piece) for piece in pieces)
+        if is_parquet(path):
+            yield from starmap(_of_table, tables.parquet_rows(path))
+            return
+        with open_text(path) as text:
+            head = text.read(_CHUNK)
+            if opening := _ARRAY.match(head) or _INDENTED_OBJECTS.match(head):
+                yield from starmap(_parse, _values(text, head, opening.end(), opening.re is _ARRAY))
+                return
+        with open_text(path) as text:
+            if _TABLE_NAME.fullmatch(path.name) and not head.lstrip().startswith("{"):
+                yield from starmap(_of_table, tables.csv_rows(text, MAX_CHARACTERS))
+            else:
+                yield from starmap(_parse, _lines(text))
     except (OSError, EOFError, zlib.error, InputError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read the input {path}: {reason}") from None
+
+
+def _of_table(line: int, cells: dict[str, Any] | str) -> Row:
+    if isinstance(cells, str):
+        return Row(line, cells.encode(), None, cells)
+    return _parse(line, json.dumps(cells, ensure_ascii=False, default=str))
 
 
 def _lines(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
@@ -119,7 +125,7 @@ def _parse(line: int, text: str) -> Row:
         problem = f"{error.object[error.start]!r} is half of a surrogate pair, and no character"
     except ValueError as error:
         problem = "the row holds NaN or an infinite number" if fields else str(error)
-    if _UNDECODABLE in text:
+    if UNDECODABLE in text:
         problem = "the row holds bytes that are not valid text: save the file as UTF-8"
     return Row(line, re.sub(r"\s+", "", text).encode(errors="replace"), fields, problem)
 

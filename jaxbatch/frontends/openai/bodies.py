@@ -1,6 +1,5 @@
-"""The fields of OpenAI's request bodies: which are read, which are ignored and which refused."""
+"""The fields of OpenAI's request bodies."""
 
-import difflib
 import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -9,39 +8,21 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 
 from jaxbatch.errors import InputError
 from jaxbatch.sampling_params import SamplingParams
-from jaxbatch.validation import Integer, Options
+from jaxbatch.validation import Integer, Options, remedy_for_unknown
+from jaxbatch.vllm_arguments import without_vllm_arguments
 
-MAX_PROMPTS = 2048
+MAX_PROMPTS, MAX_MESSAGES, MAX_TOOLS = 2048, 1 << 16, 4096
 # The engine's one thread looks for every stop string after every token.
-MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_STOPS, MAX_BAD_WORDS, MAX_STOP_LENGTH = 64, 4096, 256
 
 # These mean the same in a body as in `SamplingParams`, which checks them.
 _SAMPLING = SamplingParams.model_fields.keys() - {"max_tokens", "logprobs", "prompt_logprobs"}
-_IGNORED = {
-    "metadata",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "request_id",
-    "safety_identifier",
-    "service_tier",
-    "spaces_between_special_tokens",
-    "store",
-    "user",
-}
-# Features that are missing, each with the value that does not ask for it.
-_NEUTRAL = {
-    "best_of": 1,
-    "echo": False,
-    "include_stop_str_in_output": False,
-    "length_penalty": 1,
-    "modalities": ["text"],
-    "priority": 0,
-    "suffix": "",
-    "use_beam_search": False,
-    "verbosity": "medium",
+_GUIDED = {  # vLLM's earlier spelling of `structured_outputs`
+    f"guided_{key}": key for key in ("json", "regex", "choice", "grammar", "whitespace_pattern")
 }
 Count = Annotated[Integer, Field(ge=0)]
+CountOrAll = Annotated[Integer, Field(ge=-1)]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 
 class StreamOptions(BaseModel):
@@ -66,33 +47,46 @@ class Body(Options):
     response_format: ResponseFormat = ResponseFormat(type="text")
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    prompt_logprobs: CountOrAll | None = None
+    cache_salt: str = Field(default="", max_length=1024)
+
+    @classmethod
+    def field_names(cls) -> set[str]:
+        return cls.model_fields.keys() | _SAMPLING | _GUIDED.keys()
 
     @classmethod
     def read(cls, body: Any) -> tuple[Self, dict[str, Any]]:
         """The body, and its keywords for `SamplingParams`. A null is as good as no field."""
         if not isinstance(body, Mapping):
             raise InputError(f"the body must be a JSON object, not {reprlib.repr(body)}")
-        own, sampling = {}, {}
-        for name, value in body.items():
-            if value is None or name in _IGNORED:
+        if body.get("best_of") == body.get("n"):  # it picks all of its samples
+            body = {**body, "best_of": None}
+        own, sampling, guided, known = {}, {}, {}, cls.field_names()
+        for name, value in without_vllm_arguments("request", body, known).items():
+            if value is None:
                 continue
             if name in cls.model_fields:
                 own[name] = value
             elif name in _SAMPLING:
                 sampling[name] = value
-            elif name not in _NEUTRAL:
-                close = difflib.get_close_matches(
-                    name[:80], [*cls.model_fields, *_SAMPLING], 1, 0.75
-                )
-                remedy = f"did you mean {close[0]!r}?" if close else "leave it out"
+            elif name in _GUIDED:
+                guided[_GUIDED[name]] = value
+            else:
+                remedy = remedy_for_unknown(name, known)
                 raise InputError(f"the field {name!r:.80} is not supported: {remedy}")
-            elif value != _NEUTRAL[name]:
-                raise InputError(f"{name}={reprlib.repr(value)} is not supported: leave it out")
         checked = cls(**own)
-        if (schema := checked.schema_asked_for()) is not None:
-            if "structured_outputs" in sampling:
-                raise InputError("give response_format or structured_outputs, not both")
-            sampling["structured_outputs"] = {"json": schema}
+        if checked.stream and checked.prompt_logprobs is not None:
+            raise InputError("prompt_logprobs cannot be streamed: leave stream out")
+        schema, spacing = checked.schema_asked_for(), guided.pop("whitespace_pattern", None)
+        structures = [sampling.get("structured_outputs"), guided or None]
+        structures.append(None if schema is None else {"json": schema})
+        match [structure for structure in structures if structure is not None]:
+            case [_, _, *_]:
+                raise InputError(
+                    "give only one of response_format, structured_outputs and guided_*"
+                )
+            case [dict(structure)]:
+                sampling["structured_outputs"] = {"whitespace_pattern": spacing} | structure
         return checked, sampling
 
     def schema_asked_for(self) -> dict[str, Any] | None:
@@ -107,7 +101,7 @@ class Body(Options):
 class CompletionBody(Body):
     prompt: list[Any]  # of texts, or of lists of token ids
     max_tokens: Count = 16
-    logprobs: Count | None = None
+    logprobs: CountOrAll | None = None
     echo: bool = False
     add_special_tokens: bool = True
 
@@ -129,7 +123,7 @@ class CompletionBody(Body):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.max_tokens == 0 and not self.echo:
+        if self.max_tokens == 0 and not self.echo and self.prompt_logprobs is None:
             raise ValueError("max_tokens=0 asks for nothing: raise it, or set echo")
         if self.stream and self.echo and self.logprobs is not None:
             raise ValueError("echo with logprobs cannot be streamed: leave stream out")
@@ -137,15 +131,17 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]] = Field(min_length=1)
+    messages: Objects = Field(min_length=1, max_length=MAX_MESSAGES)
     max_tokens: Integer | None = Field(default=None, ge=1)
     max_completion_tokens: Integer | None = Field(default=None, ge=1)
     logprobs: bool = False
-    top_logprobs: Count = 0
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    top_logprobs: CountOrAll = 0
+    tools: Objects = Field(default_factory=list, max_length=MAX_TOOLS)
+    documents: Objects | None = None
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    include_reasoning: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -159,8 +155,10 @@ class ChatBody(Body):
 
 def sampling_params(**values: Any) -> SamplingParams:
     params = SamplingParams(**values)
-    if len(params.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in params.stop):
-        raise InputError(
-            f"stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters"
-        )
+    for name, most in (("stop", MAX_STOPS), ("bad_words", MAX_BAD_WORDS)):
+        texts = getattr(params, name)
+        if len(texts) > most or any(len(text) > MAX_STOP_LENGTH for text in texts):
+            raise InputError(
+                f"{name} takes at most {most} strings of at most {MAX_STOP_LENGTH} characters"
+            )
     return params

@@ -1,12 +1,13 @@
 """A checked request body: it starts its prompts, and shapes what they return."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from jaxbatch.engine.handle import RequestHandle
 from jaxbatch.engine.requests import CheckedRequest
+from jaxbatch.frontends.openai import logprobs
 from jaxbatch.frontends.openai.bodies import Body, ChatBody
 from jaxbatch.frontends.openai.choices import Choice, PromptLogprobs
 from jaxbatch.outputs import CompletionOutput, RequestOutput
@@ -23,41 +24,41 @@ class Call:
     body: Body
     requests: list[CheckedRequest]  # one a prompt
     new_choice: Callable[[int, int], Choice]  # given the indices of its prompt and its sample
+    warnings: tuple[str, ...]
     created: int = field(default_factory=lambda: int(time.time()))
 
     def submit(self) -> list[RequestHandle]:
         """Starts all of the prompts, or none."""
-        handles = []
-        try:
-            for request in self.requests:
-                handles.append(self.engine.submit(request))
-        except BaseException:
-            for handle in handles:
-                handle.abort()
-            raise
-        return handles
+        return self.engine.submit(self.requests)
 
     def response(self, results: Sequence[RequestOutput]) -> dict[str, Any]:
         """The whole body, from the results of the handles in their order."""
         answer = Answer(self, streamed=False)
-        choices = [
-            answer.choice(prompt, output, result.prompt_logprobs)
-            for prompt, result in enumerate(results)
-            for output in result.outputs
-        ]
-        return answer.envelope(choices) | {"usage": answer.usage()}
+        return answer.whole(list(answer.choices(results)), results)
 
 
 class Answer:
     """A response in the making."""
 
-    def __init__(self, call: Call, streamed: bool) -> None:
+    def __init__(self, call: Call, streamed: bool, cached_tokens: bool = False) -> None:
+        """`cached_tokens`: the usage says how many of the prompts' tokens were."""
+        self._cached_tokens = cached_tokens
         self._call, self._chat = call, isinstance(call.body, ChatBody)
         chat_kind = "chat.completion.chunk" if streamed else "chat.completion"
         self._kind = chat_kind if self._chat else "text_completion"
         self._with_ids = call.body.return_token_ids or call.engine.checker.tokenizer is None
         self._choices: dict[int, Choice] = {}
         self._num_tokens = self._num_envelopes = 0
+
+    def choices(self, results: Sequence[RequestOutput]) -> Iterator[dict[str, Any]]:
+        for prompt, result in enumerate(results):
+            scores = {} if self._chat else self._prompt_scores(result)
+            for output in result.outputs:
+                yield self.choice(prompt, output, result.prompt_logprobs) | scores
+
+    def whole(self, choices: list[Any], results: Sequence[RequestOutput]) -> dict[str, Any]:
+        scores = self._prompt_scores(results[0]) if self._chat else {}
+        return self.envelope(choices) | scores | {"usage": self.usage(results)}
 
     def choice(
         self, prompt: int, delta: CompletionOutput, prompt_logprobs: PromptLogprobs = None
@@ -69,6 +70,7 @@ class Answer:
         delta = self._choices[index].visible(delta)
         self._num_tokens += len(delta.token_ids)
         choice = {"index": index} | self._choices[index].add(delta, prompt_logprobs)
+        choice["stop_reason"] = delta.stop_reason
         if self._with_ids:
             choice["token_ids"] = delta.token_ids
             if first and not self._chat:
@@ -81,13 +83,22 @@ class Answer:
         body |= {"model": call.model_name, "choices": choices}
         if self._with_ids and self._chat and not self._num_envelopes:
             body["prompt_token_ids"] = list(call.requests[0].prompt)
+        if call.warnings and not self._num_envelopes:
+            body["warnings"] = list(call.warnings)
         self._num_envelopes += 1
         return body
 
-    def usage(self) -> dict[str, int]:
+    def usage(self, results: Sequence[RequestOutput]) -> dict[str, Any]:
         num_prompt = sum(len(request.prompt) for request in self._call.requests)
+        details = {"cached_tokens": sum(result.num_cached_tokens for result in results)}
         return {
             "prompt_tokens": num_prompt,
             "completion_tokens": self._num_tokens,
             "total_tokens": num_prompt + self._num_tokens,
-        }
+        } | ({"prompt_tokens_details": details} if self._cached_tokens else {})
+
+    def _prompt_scores(self, result: RequestOutput) -> dict[str, Any]:
+        if (num_top := self._call.body.prompt_logprobs) is None:
+            return {}
+        tokens, entries = result.prompt_token_ids, result.prompt_logprobs or ()
+        return {"prompt_logprobs": logprobs.prompt_logprobs(tokens, entries, num_top)}

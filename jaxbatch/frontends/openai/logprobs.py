@@ -1,8 +1,8 @@
-"""Logprobs in OpenAI's two shapes."""
+"""Logprobs in OpenAI's two shapes, and in vLLM's for prompts."""
 
 import codecs
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from jaxbatch.engine.detokenizer import TokenBytes
@@ -33,7 +33,7 @@ class Speller:
 
 
 def chat_logprobs(
-    speller: Speller, tokens: list[int], entries: list[Entry], num_top: int
+    speller: Speller, tokens: list[int], entries: list[Entry], num_top: int | None
 ) -> dict[str, Any]:
     def describe(token: int, entry: Entry) -> dict[str, Any]:
         return {
@@ -65,6 +65,25 @@ def completion_logprobs(
         "top_logprobs": [entry and top(entry) for entry in entries],
         "text_offset": offsets,
     }
+
+
+def prompt_logprobs(
+    tokens: Sequence[int], entries: Sequence[Entry | None], num_top: int
+) -> list[dict[str, Any] | None]:
+    """In vLLM's shape."""
+
+    def describe(token: int, entry: Entry) -> dict[str, Any]:
+        return {
+            str(other): asdict(logprob) | {"logprob": _finite(logprob)}
+            for other, logprob in trimmed(entry, token, num_top).items()
+        }
+
+    return [describe(token, entry) if entry else None for token, entry in zip(tokens, entries)]
+
+
+def trimmed(entry: Entry, token: int, num_top: int) -> Entry:
+    """With only the token itself and so many of the likeliest. -1: all."""
+    return {t: x for t, x in entry.items() if t == token or num_top < 0 or x.rank <= num_top}
 
 
 class Offsets:

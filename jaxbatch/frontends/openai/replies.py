@@ -1,13 +1,14 @@
 """Splits a reply into reasoning, content and tool calls, alike for any cut into deltas."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
 
-from jaxbatch.frontends.openai.tool_formats import ToolCall, ToolFormat, call_of, read_json
+from jaxbatch.engine.reply_form import END_THINK, THINK, Reasoning
+from jaxbatch.frontends.openai.call_lists import CallList
+from jaxbatch.frontends.openai.calls_json import ToolCall
+from jaxbatch.frontends.openai.tool_formats import CALL, END_CALL, TaggedFormat, ToolFormat
 
-THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
-Reasoning = Literal["never", "possible", "open"]  # open: the prompt has ended with THINK
+_LONGEST_TAG = 16
+_GROWTH = 64  # an open call is read again once it has grown by one part in so many
 
 
 @dataclass
@@ -24,11 +25,17 @@ class ReplyParser:
     next to either. A call that is malformed or cut off stays text."""
 
     def __init__(self, tool_format: ToolFormat | None, reasoning: Reasoning) -> None:
-        self._format, self._plain = tool_format, tool_format is None and reasoning == "never"
+        self._format = tool_format if isinstance(tool_format, TaggedFormat) else None
+        self._list = tool_format if isinstance(tool_format, CallList) else None
+        self._plain = tool_format is None and reasoning == "never"
         self._may_think = reasoning != "never"  # only at the start; a model may repeat the tag
         self._thinking = self._marked_up = reasoning == "open"
         self._unread = ""
         self._call: str | None = None  # the text of the open call
+        # In a `CallList`, the open call is all that is unread.
+        self._listing = bool(self._list and self._list.untagged)
+        self._listed = False  # this list has had a call
+        self._num_unseen = 0  # characters since `begun` last looked
         self._spaces = {"reasoning": "", "content": ""}
         self._begun: set[str] = set()
         self._new = Reply()
@@ -38,12 +45,46 @@ class ReplyParser:
             return Reply(content=text)
         self._new = Reply()
         self._unread += text
+        self._num_unseen += len(text)
         if self._read_start(last):
-            while self._read_tag(last):
+            while (self._read_list if self._in_list else self._read_tag)(last):
                 pass
         if last and not self._marked_up:
             self._new.content += self._spaces["content"]
         return self._new
+
+    def begun(self) -> ToolCall | None:
+        """The open call, as far as its arguments are certain. None if there is no news of it."""
+        tool_format = self._format or self._list
+        text = self._unread if self._in_list else self._call
+        if not (tool_format and text) or self._num_unseen * _GROWTH < len(text):
+            return None
+        self._num_unseen = 0
+        call = tool_format.begun(text)
+        return call if call and call.name in tool_format.schemas else None
+
+    @property
+    def _in_list(self) -> bool:
+        return self._listing and not self._thinking
+
+    def _read_list(self, last: bool) -> bool:
+        """Reads one call, or leaves the list. False if it cannot yet tell which."""
+        assert self._list is not None
+        text, opening = self._unread, self._list.opening
+        if self._list.may_be_call(text):
+            if found := self._list.take(text):
+                self._new.calls.append(found[0])
+                self._unread, self._listed, self._marked_up = text[found[1] :], True, True
+                return True
+            if not last:
+                return False
+        if self._listed:
+            self._unread = self._list.leftover(text)
+        elif text.startswith(opening):  # which was only text
+            self._unread = text.removeprefix(opening)
+            self._add(opening)
+        self._listing = self._listed = False
+        return True
 
     def _read_start(self, last: bool) -> bool:
         """False while it is open whether the reply begins with THINK."""
@@ -60,6 +101,8 @@ class ReplyParser:
         """Reads up to the next tag. False if there is none yet."""
         tags = [END_THINK] * self._thinking + [CALL] * (self._format is not None)
         tags += [END_CALL] * (self._call is not None)
+        if self._list and self._list.opening and not self._thinking:
+            tags.append(self._list.opening)
         text = self._unread
         if found := [(at, tag) for tag in tags if (at := text.find(tag)) >= 0]:
             at, tag = min(found)
@@ -67,9 +110,9 @@ class ReplyParser:
             self._add(text[:at])
             self._on_tag(tag)
             return True
-        at = text.rfind("<")  # which a tag has only at its start
-        if last or at < 0 or not any(tag.startswith(text[at:]) for tag in tags):
-            at = len(text)
+        near_end = () if last else range(len(text))[-_LONGEST_TAG:]
+        starts = (at for at in near_end if any(tag.startswith(text[at:]) for tag in tags))
+        at = next(starts, len(text))
         self._unread = text[at:]
         self._add(text[:at])
         if last and self._call is not None:
@@ -81,8 +124,10 @@ class ReplyParser:
         if self._call is None or self._format is None:
             if tag == CALL:
                 self._call = ""
-            else:
+            elif tag == END_THINK:
                 self._thinking = False
+            else:
+                self._unread, self._listing = tag + self._unread, True
         elif self._format.ends_in_value(self._call):
             self._call += tag
         elif tag == END_CALL and (call := self._format.read(self._call)):
@@ -116,19 +161,3 @@ class ReplyParser:
         if visible:
             self._begun.add(part)
             setattr(self._new, part, getattr(self._new, part) + visible)
-
-
-class ForcedCallsParser:
-    """Reads a reply that a constraint has made a JSON list of calls. One cut off stays text."""
-
-    def __init__(self) -> None:
-        self._text = ""
-
-    def feed(self, text: str, last: bool) -> Reply:
-        self._text += text
-        if not last:
-            return Reply()
-        with suppress(ValueError):
-            if (values := read_json(self._text)) and isinstance(values, list):
-                return Reply(calls=[call_of(value) for value in values])
-        return Reply(content=self._text)

@@ -1,28 +1,42 @@
-"""How models spell a tool call between its two tags."""
+"""The formats in which each tool call stands between two tags."""
 
-import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-Schema = Mapping[str, Any]
+from jaxbatch.frontends.openai.argument_types import Schema, argument_types, typed
+from jaxbatch.frontends.openai.calls_json import (
+    ToolCall,
+    begun_call,
+    begun_json_call,
+    call_of,
+    read_json,
+)
 
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: str  # a JSON object
+CALL, END_CALL = "<tool_call>", "</tool_call>"
 
 
 class ToolFormat(ABC):
-    tags: tuple[str, ...] = ()  # those within a call
-    raw_values = False  # whether a value can spell a whole call
+    opening: str = CALL
+    tags: tuple[str, ...] = ()  # all that it reads
 
     def __init__(self, schemas: Mapping[str, Schema]) -> None:
         """`schemas`: of each tool's parameters, by its name."""
-        self._schemas = schemas
+        self.schemas = schemas
+
+    @abstractmethod
+    def begun(self, text: str) -> ToolCall | None:
+        """What is certain of a call that begins so, if it turns out well formed."""
+
+    def untagged_schema(self) -> dict[str, Any] | None:
+        """Of a call that needs no opening tag."""
+        return None
+
+
+class TaggedFormat(ToolFormat):
+    tags: tuple[str, ...] = (CALL, END_CALL)
+    raw_values = False  # whether a value can spell a whole call
 
     @abstractmethod
     def read(self, text: str) -> ToolCall | None:
@@ -33,7 +47,7 @@ class ToolFormat(ABC):
         """Whether a tag after this beginning of a call is only part of an argument."""
 
 
-class Hermes(ToolFormat):
+class Hermes(TaggedFormat):
     """{"name": NAME, "arguments": {...}}, as Qwen writes it too."""
 
     def read(self, text: str) -> ToolCall | None:
@@ -42,130 +56,79 @@ class Hermes(ToolFormat):
         except ValueError:
             return None
 
+    def begun(self, text: str) -> ToolCall | None:
+        return begun_json_call(text)
+
     def ends_in_value(self, text: str) -> bool:
         unescaped = re.sub(r"\\.", "", text)
         return text.lstrip().startswith("{") and unescaped.count('"') % 2 == 1
 
 
-class Glm(ToolFormat):
-    """NAME<arg_key>K</arg_key><arg_value>V</arg_value>..., with strings raw and the rest JSON."""
+class _RawValues(TaggedFormat):
+    """A name, and then a key and a value for each argument. Strings are raw, and the rest JSON."""
 
-    tags = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
     raw_values = True
-    _NAME = re.compile(r"\s*([\w.:/-]+)\s*")
-    _ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.S)
-    _BEGINNING = re.compile(rf"{_NAME.pattern}<arg_key>")
+    _NAME: re.Pattern[str]
+    _KEY: re.Pattern[str]  # up to where the value begins
+    _END = re.compile(r"\s*")
+    _VALUE_TAGS: tuple[str, str]
 
     def read(self, text: str) -> ToolCall | None:
-        if not (name := self._NAME.match(text)):
-            return None
-        schema, arguments, at = self._schemas.get(name[1], {}), {}, name.end()
-        while argument := self._ARGUMENT.match(text, at):
-            key, at = argument[1].strip(), argument.end()
-            arguments[key] = _typed(argument[2], _types(schema, key))
+        call, at = self._read_whole_arguments(text)
         try:
-            return call_of({"name": name[1], "arguments": arguments}) if at == len(text) else None
+            return call_of(call) if self._END.fullmatch(text, at) else None
         except ValueError:
             return None
 
+    def begun(self, text: str) -> ToolCall | None:
+        call, at = self._read_whole_arguments(text)
+        if call and (key := self._KEY.match(text, at)):
+            types = argument_types(self.schemas.get(call["name"], {}), key[1].strip())
+            # The text may end in a part of the closing tag.
+            value = text[key.end() : -len(self._VALUE_TAGS[1]) - 1]
+            if types == {"string"} and value:
+                call["arguments"][key[1].strip()] = self._value(value, types)
+        return begun_call(call)
+
     def ends_in_value(self, text: str) -> bool:
-        begun = self._BEGINNING.match(text)  # or its tags are only mentioned
-        return bool(begun) and text.rfind("<arg_value>") > text.rfind("</arg_value>")
+        name = self._NAME.match(text)
+        begun = name and self._KEY.match(text, name.end())  # or its tags are only mentioned
+        return bool(begun) and text.rfind(self._VALUE_TAGS[0]) > text.rfind(self._VALUE_TAGS[1])
+
+    def _read_whole_arguments(self, text: str) -> tuple[dict[str, Any], int]:
+        """The call so far, and where the rest of the text begins."""
+        if not (name := self._NAME.match(text)):
+            return {}, 0
+        schema, arguments, at = self.schemas.get(name[1], {}), {}, name.end()
+        closing = self._VALUE_TAGS[1]
+        while (key := self._KEY.match(text, at)) and (end := text.find(closing, key.end())) >= 0:
+            types = argument_types(schema, key[1].strip())
+            arguments[key[1].strip()] = self._value(text[key.end() : end], types)
+            at = end + len(closing)
+        return {"name": name[1], "arguments": arguments}, at
+
+    def _value(self, text: str, types: set[str]) -> Any:
+        return typed(text, types)
 
 
-FORMATS: dict[str, type[ToolFormat]] = {"glm": Glm, "hermes": Hermes}
+class Glm(_RawValues):
+    """NAME<arg_key>K</arg_key><arg_value>V</arg_value>..."""
+
+    _VALUE_TAGS = "<arg_value>", "</arg_value>"
+    tags = (CALL, END_CALL, "<arg_key>", "</arg_key>", *_VALUE_TAGS)
+    _NAME = re.compile(r"\s*([\w.:/-]+)")
+    _KEY = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>")
 
 
-def format_of(template: str) -> str:
-    """The format that a chat template teaches, or "none"."""
-    if "<arg_key>" in template:
-        return "glm"
-    # Qwen3-Coder has the same outer tags, around XML.
-    return "hermes" if "<tool_call>" in template and "<function=" not in template else "none"
+class Qwen3Coder(_RawValues):
+    """<function=NAME><parameter=K>V</parameter>...</function>, with each on a line of its own."""
 
+    _VALUE_TAGS = "<parameter=", "</parameter>"
+    _NAME = re.compile(r"\s*<function=([^<>\n]+)>")
+    _KEY = re.compile(r"\s*<parameter=([^<>\n]*)>")
+    _END = re.compile(r"\s*</function>\s*")
 
-def read_json(text: str) -> Any:
-    """Raises ValueError also for what Python reads but cannot write as JSON in UTF-8."""
-    try:
-        value = json.loads(text, strict=False)  # models leave line breaks in strings
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    _write_json(value).encode()
-    return value
-
-
-def _write_json(value: Any) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-
-
-def call_of(value: Any) -> ToolCall:
-    """From an object with a name and arguments. Raises ValueError."""
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str) or not value["name"]:
-        raise ValueError("a call needs a name")
-    arguments = value.get("arguments", value.get("parameters"))
-    if isinstance(arguments, str):
-        arguments = read_json(arguments)
-    if not isinstance(arguments, dict | None):
-        raise ValueError("a call's arguments must be an object")
-    return ToolCall(value["name"], _write_json(arguments or {}))
-
-
-_JSON_TYPES = {
-    type(None): {"null"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    str: {"string"},
-    list: {"array"},
-    dict: {"object"},
-}
-
-
-def _typed(text: str, types: set[str]) -> Any:
-    try:
-        value = read_json(text)
-    except ValueError:
-        return text
-    if isinstance(value, str):  # its quotes are part of it, since strings are raw
-        return text
-    return value if "string" not in types or types & _JSON_TYPES[type(value)] else text
-
-
-def _types(parameters: Schema, key: str) -> set[str]:
-    """The types that a tool's schema names for one argument."""
-    objects = list(_alternatives([parameters], parameters))
-    tables = [table for node in objects if isinstance(table := node.get("properties"), dict)]
-    own = [table[key] for table in tables if key in table]
-    types: set[str] = set()
-    for node in _alternatives(own or [o.get("additionalProperties") for o in objects], parameters):
-        types |= {name for name in _listed(node, "type") if isinstance(name, str)}
-        for value in _listed(node, "enum") + ([node["const"]] if "const" in node else []):
-            types |= _JSON_TYPES.get(type(value), set())
-    return types
-
-
-def _alternatives(pending: list[Any], root: Schema) -> Iterator[Schema]:
-    """These schemas, and those that they combine or refer to. They are the client's, so they may
-    hold anything, even cycles."""
-    seen = set()
-    while pending:
-        if not isinstance(node := pending.pop(), dict) or id(node) in seen:
-            continue
-        seen.add(id(node))
-        yield node
-        pending += _listed(node, "anyOf") + _listed(node, "oneOf") + _listed(node, "allOf")
-        if isinstance(reference := node.get("$ref"), str):
-            target: Any = root
-            for key in reference.split("/")[1:]:
-                if isinstance(target, list):
-                    target = {str(index): item for index, item in enumerate(target)}
-                target = target.get(key) if isinstance(target, dict) else None
-            pending.append(target)
-
-
-def _listed(schema: Schema, key: str) -> list[Any]:
-    value = schema.get(key, [])
-    return value if isinstance(value, list) else [value]
+    def _value(self, text: str, types: set[str]) -> Any:
+        text = text.removeprefix("\n").removesuffix("\n")
+        in_python = {"True": "true", "False": "false", "None": "null"}  # as its template writes
+        return typed(text if "string" in types else in_python.get(text, text), types)

@@ -4,8 +4,8 @@ import reprlib
 from typing import Any
 
 from jaxbatch.errors import InputError
+from jaxbatch.frontends.openai.argument_types import Schema
 from jaxbatch.frontends.openai.bodies import ChatBody
-from jaxbatch.frontends.openai.tool_formats import Schema
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 

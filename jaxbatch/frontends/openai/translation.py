@@ -1,35 +1,45 @@
 """From the body of a request to a `Call`. Any thread may translate, and nothing is started."""
 
 import hashlib
+import threading
 import uuid
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
-
-import typer
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from jaxbatch.engine.detokenizer import TokenBytes
+from jaxbatch.engine.reply_form import END_THINK, THINK, Reasoning, ReplyForm
 from jaxbatch.engine.requests import CheckedRequest
-from jaxbatch.errors import InputError
-from jaxbatch.frontends.openai import replies, tools
-from jaxbatch.frontends.openai.bodies import ChatBody, CompletionBody, sampling_params
+from jaxbatch.errors import InputError, RequestFailed
+from jaxbatch.frontends.openai import parsers, tools
+from jaxbatch.frontends.openai.bodies import MAX_PROMPTS, ChatBody, CompletionBody, sampling_params
 from jaxbatch.frontends.openai.call import Call
+from jaxbatch.frontends.openai.call_lists import ForcedCalls
+from jaxbatch.frontends.openai.chat_prompts import ChatTemplate
 from jaxbatch.frontends.openai.choices import ChatChoice, Choice, TextChoice
-from jaxbatch.frontends.openai.conversations import ChatTemplate
 from jaxbatch.frontends.openai.logprobs import Speller
-from jaxbatch.frontends.openai.tagged_text import TaggedText
-from jaxbatch.frontends.openai.tool_formats import FORMATS, ToolFormat, format_of
+from jaxbatch.frontends.openai.replies import ReplyParser
+from jaxbatch.frontends.openai.tool_formats import ToolFormat
 from jaxbatch.llm import LLM
+from jaxbatch.sampling_params import MAX_SAMPLES
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-ToolCallParser = Annotated[
-    Literal["auto", "glm", "hermes", "none"],
-    typer.Option(help="How the model writes tool calls. auto: as its chat template does."),
-]
-ReasoningParser = Annotated[
-    Literal["auto", "think", "none"],
-    typer.Option(help="think: set <think> blocks apart. auto: if the chat template has them."),
-]
-Prepared = tuple[list[CheckedRequest], Callable[[int, int], Choice]]
+
+
+class _Prepared(NamedTuple):
+    requests: list[CheckedRequest]
+    new_choice: Callable[[int, int], Choice]
+    warnings: tuple[str, ...]
+
+
+class _Context(NamedTuple):
+    """What goes with a body's own fields."""
+
+    sampling: dict[str, Any]  # keywords for `SamplingParams`
+    speller: Speller
+    default_seed: int | None
+    unique: str
+    abandoned: threading.Event
 
 
 class Translator:
@@ -37,23 +47,38 @@ class Translator:
         self,
         llm: LLM,
         model_name: str,
-        tool_call_parser: ToolCallParser = "auto",
-        reasoning_parser: ReasoningParser = "auto",
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+        template_variables: dict[str, Any] | None = None,
     ) -> None:
-        self.model_name, self._engine, self._checker = model_name, llm._engine, llm._engine.checker
-        tokenizer = self._checker.tokenizer
+        """The parsers go by their own names, from `parsers`."""
+        self.model_name, self._engine, self.checker = model_name, llm._engine, llm._engine.checker
+        tokenizer = self.checker.tokenizer
         self._token_bytes = TokenBytes(tokenizer) if tokenizer else None
-        self._template = ChatTemplate(tokenizer) if tokenizer else None
+        self._template = ChatTemplate(tokenizer, template_variables or {}) if tokenizer else None
         source = self._template.source if self._template else ""
-        self._format = FORMATS.get(
-            format_of(source) if tool_call_parser == "auto" else tool_call_parser
+        self._format = parsers.FORMATS.get(
+            parsers.format_of(source) if tool_call_parser == "auto" else tool_call_parser
         )
         self._reasons = reasoning_parser == "think" or (
-            reasoning_parser == "auto" and replies.THINK in source
+            reasoning_parser == "auto" and THINK in source
         )
 
-    def read(self, url: str, body: Any, default_seed: int | None = None) -> Call:
-        """`default_seed` stands in for a seed that the body lacks, and fixes the ids too."""
+    @property
+    def template(self) -> ChatTemplate:
+        self.checker.require_tokenizer("messages")
+        assert self._template is not None
+        return self._template
+
+    def read(
+        self,
+        url: str,
+        body: Any,
+        default_seed: int | None = None,
+        abandoned: threading.Event | None = None,
+    ) -> Call:
+        """`default_seed` stands in for a seed that the body lacks, and fixes the ids too. Setting
+        `abandoned` stops the work soon, with an error."""
         if url not in (COMPLETIONS, CHAT):
             raise InputError(f"url={url!r:.80}: should be {CHAT} or {COMPLETIONS}")
         unique = uuid.uuid4().hex
@@ -61,94 +86,97 @@ class Translator:
             unique = hashlib.sha256(f"{default_seed:x}".encode()).hexdigest()[:32]
         try:
             checked, sampling = (ChatBody if url == CHAT else CompletionBody).read(body)
-            speller = Speller(self._token_bytes, checked.return_tokens_as_token_ids)
+            context = _Context(
+                self._engine.sampling_defaults | sampling,
+                Speller(self._token_bytes, checked.return_tokens_as_token_ids),
+                None if "seed" in sampling else default_seed,
+                unique,
+                abandoned or threading.Event(),
+            )
             if isinstance(checked, ChatBody):
-                prepared = self._chat(checked, {"seed": default_seed} | sampling, speller, unique)
+                prepared = self._chat(checked, context)
             else:
-                prepared = self._completion(checked, sampling, speller, default_seed)
+                prepared = self._completion(checked, context)
         except RecursionError:
             raise InputError("the body is nested too deeply") from None
         name = f"chatcmpl-{unique}" if url == CHAT else f"cmpl-{unique}"
         return Call(self._engine, self.model_name, name, checked, *prepared)
 
-    def _completion(
-        self, body: CompletionBody, sampling: dict[str, Any], speller: Speller, seed: int | None
-    ) -> Prepared:
-        params = sampling_params(
-            max_tokens=max(body.max_tokens, 1),
-            logprobs=body.logprobs,
-            prompt_logprobs=body.logprobs if body.echo else None,
-            **sampling,
-        )
+    def _completion(self, body: CompletionBody, context: _Context) -> _Prepared:
+        scored = [body.prompt_logprobs, body.logprobs if body.echo else None]
+        counts = [count for count in scored if count is not None]
+        own = {"prompt_logprobs": -1 if -1 in counts else max(counts, default=None)}
+        if "max_tokens" in body.model_fields_set:
+            own["max_tokens"] = max(body.max_tokens, 1)
+        params = sampling_params(logprobs=body.logprobs, **context.sampling | own)
+        most = max(MAX_PROMPTS * self.checker.capacity.num_seats, MAX_SAMPLES)
+        if params.n * len(body.prompt) > most:
+            raise InputError(f"a request has at most {most} choices: lower n, or send several")
+        checked = self.checker.check_params(params, abandoned=context.abandoned)
         requests, echoes = [], []
         for index, prompt in enumerate(body.prompt):
-            if seed is not None and "seed" not in sampling:  # so that equal prompts differ
-                params = params.model_copy(update={"seed": seed + index})
+            if context.abandoned.is_set():
+                raise RequestFailed("the request was abandoned")
+            if (seed := context.default_seed) is not None:  # so that equal prompts differ
+                seeded = checked.params.model_copy(update={"seed": seed + index})
+                checked = replace(checked, params=seeded)
             try:
-                ids = prompt
+                ids, truncated = prompt, bool(params.truncate_prompt_tokens)
                 if isinstance(prompt, str):
-                    tokenizer = self._checker.require_tokenizer("text prompts")
-                    ids = tokenizer.encode(prompt, body.add_special_tokens)
-                requests.append(self._checker.check({"prompt_token_ids": ids}, params))
+                    tokenizer = self.checker.require_tokenizer("text prompts")
+                    ids = tokenizer.encode(prompt, body.add_special_tokens, truncated=truncated)
+                given = {"prompt_token_ids": ids, "cache_salt": body.cache_salt}
+                requests.append(request := self.checker.check_prompt(given, checked))
             except InputError as error:
-                raise InputError(f"prompt {index}: {error}" if body.prompt[1:] else error) from None
-            echoes.append(self._text_of(prompt) if body.echo else None)
-        return requests, lambda prompt, _: TextChoice(
-            requests[prompt], speller, echoes[prompt], prompt_only=body.max_tokens == 0
-        )
+                raise error.about(f"prompt {index}") if body.prompt[1:] else error from None
+            kept = prompt if len(request.prompt) == len(ids) else list(request.prompt)
+            echoes.append(self._text_of(kept) if body.echo else None)
+
+        def new_choice(prompt: int, sample: int) -> Choice:
+            return TextChoice(requests[prompt], context.speller, echoes[prompt], body)
+
+        return _Prepared(requests, new_choice, checked.warnings)
 
     def _text_of(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):
             return prompt
-        return self._checker.tokenizer.decode(prompt) if self._checker.tokenizer else ""
+        return self.checker.tokenizer.decode(prompt) if self.checker.tokenizer else ""
 
-    def _chat(
-        self, body: ChatBody, sampling: dict[str, Any], speller: Speller, unique: str
-    ) -> Prepared:
-        tokenizer = self._checker.require_tokenizer("messages")
-        template, token_bytes = self._template, self._token_bytes
-        assert template is not None and token_bytes is not None
-        schemas = tools.offered_tools(body)
-        forced = tools.forced_calls_schema(body, schemas)
-        if schemas and "structured_outputs" in sampling:
-            raise InputError(
-                "response_format and structured_outputs leave no room for a tool call: "
-                "leave them out, or set tool_choice to 'none'"
-            )
-        if forced:
-            sampling |= {"structured_outputs": {"json": forced}}
-        tool_format = self._tool_format(schemas) if schemas and not forced else None
-        text, ids = template.render(body, with_tools=bool(schemas))
-        reasoning = self._reasoning_after(text, body)
-        if "structured_outputs" in sampling:  # it binds from the first token on
-            if reasoning == "open":
-                ids = ids + tokenizer.encode(replies.END_THINK, add_special_tokens=False)
-            reasoning = "never"
+    def _chat(self, body: ChatBody, context: _Context) -> _Prepared:
+        template, schemas = self.template, tools.offered_tools(body)
+        sampling = {"seed": context.default_seed, "max_tokens": None} | context.sampling
+        tool_format: ToolFormat | None = None
+        if forced := tools.forced_calls_schema(body, schemas):
+            sampling["structured_outputs"], tool_format = {"json": forced}, ForcedCalls(schemas)
+        elif schemas:
+            tool_format = self._tool_format(schemas)
+        if max_tokens := body.max_completion_tokens or body.max_tokens:
+            sampling["max_tokens"] = max_tokens
         params = sampling_params(
-            max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
+            prompt_logprobs=body.prompt_logprobs,
             **sampling,
         )
-        tags = [replies.CALL, replies.END_CALL, *tool_format.tags] if tool_format else []
-        tags += [] if reasoning == "never" else [replies.THINK, replies.END_THINK]
-        skipped = template.special_ids if params.skip_special_tokens else {}
-        if special_tags := {skipped[tag] for tag in tags if tag in skipped}:
-            params.skip_special_tokens = False  # so that a stop string can be a tag
+        truncated = bool(params.truncate_prompt_tokens)
+        prompt = template.render(body, bool(schemas), truncated, forces_call=bool(forced))
+        reasoning = self._reasoning_after(prompt.text, body)
+        if params.structured_outputs and prompt.text.rstrip().endswith(END_THINK):
+            reasoning = "never"  # the template has turned it off
+        tags: tuple[str, ...] = () if reasoning == "never" else (THINK, END_THINK)
+        form = ReplyForm(not body.continue_final_message, reasoning, tags)
+        if tool_format:
+            opening, untagged = tool_format.opening, tool_format.untagged_schema()
+            tags += tool_format.tags
+            form = replace(form, tags=tags, call_opening=opening, call_schema=untagged)
+        checked = self.checker.check_params(params, form, context.abandoned)
+        given = {"prompt_token_ids": prompt.token_ids, "cache_salt": body.cache_salt}
 
         def new_choice(prompt: int, sample: int) -> Choice:
-            return ChatChoice(
-                replies.ForcedCallsParser()
-                if forced
-                else replies.ReplyParser(tool_format, reasoning),
-                TaggedText(token_bytes, special_tags, params) if special_tags else None,
-                speller,
-                body.top_logprobs,
-                body.stream,
-                body.parallel_tool_calls,
-                f"call_{unique[:20]}_{sample}",
-            )
+            parser, prefix = ReplyParser(tool_format, reasoning), f"call_{context.unique[:20]}"
+            return ChatChoice(parser, context.speller, body, f"{prefix}_{sample}")
 
-        return [self._checker.check({"prompt_token_ids": ids}, params)], new_choice
+        requests = [self.checker.check_prompt(given, checked)]
+        return _Prepared(requests, new_choice, prompt.warnings + checked.warnings)
 
     def _tool_format(self, schemas: dict[str, Any]) -> ToolFormat:
         if self._format is None:
@@ -158,15 +186,15 @@ class Translator:
             )
         return self._format(schemas)
 
-    def _reasoning_after(self, prompt: str, body: ChatBody) -> replies.Reasoning:
+    def _reasoning_after(self, prompt: str, body: ChatBody) -> Reasoning:
         if not self._reasons:
             return "never"
-        if prompt.rstrip().endswith(replies.THINK):
+        if prompt.rstrip().endswith(THINK):
             return "open"
         if not body.continue_final_message:
             return "possible"
         begun = str(body.messages[-1].get("content"))
-        return "open" if begun.rfind(replies.THINK) > begun.rfind(replies.END_THINK) else "never"
+        return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else "never"
 
 
 def error_body(message: str, status: int = 400, code: str | None = None) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """The routes."""
 
-import asyncio
+import threading
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -12,47 +13,73 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from jaxbatch.errors import EngineError, InputError
-from jaxbatch.frontends.openai.call import Call
+from jaxbatch.frontends.openai import tokenizing
 from jaxbatch.frontends.openai.translation import CHAT, COMPLETIONS, Translator
 from jaxbatch.frontends.server import messages
 from jaxbatch.frontends.server.exchange import DISCONNECTED, Exchange
-from jaxbatch.frontends.server.messages import Refusal
+from jaxbatch.frontends.server.intake import Intake
+from jaxbatch.frontends.server.messages import Refusal, json_response
 from jaxbatch.frontends.server.metrics import Metrics
 from jaxbatch.frontends.server.monitor import Monitor
+from jaxbatch.frontends.server.options import ServerOptions
+from jaxbatch.frontends.server.submission import Submission
 from jaxbatch.llm import LLM
 
 
 def make_app(
-    llm: LLM, translator: Translator, monitor: Monitor, key: bytes | None, max_body_bytes: int
+    llm: LLM, translator: Translator, monitor: Monitor, key: bytes | None, options: ServerOptions
 ) -> FastAPI:
     app, metrics = FastAPI(openapi_url=None, redirect_slashes=False), Metrics(llm, monitor)
-    model = {
-        "id": translator.model_name,
+    names = options.served_model_name or [translator.model_name]
+    intake = Intake(monitor, key, names, options.max_body_bytes)
+    about = {
         "object": "model",
         "created": int(time.time()),
         "owned_by": "jaxbatch",
-        "max_model_len": llm._engine.checker.capacity.max_model_len,
+        "max_model_len": translator.checker.capacity.max_model_len,
     }
     for url in (COMPLETIONS, CHAT):
-        route = _Generate(url, translator, monitor, metrics, key, max_body_bytes)
+        route = _Generate(url, translator, intake, monitor, metrics, options)
         app.routes.append(Route(url, route, methods=["POST"]))
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         messages.check_key(request, key)
-        return messages.json_response({"object": "list", "data": [model]})
+        return json_response({"object": "list", "data": [{"id": name} | about for name in names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(request: Request, name: str) -> Response:
+        messages.check_key(request, key)
+        intake.check_model(name)
+        return json_response({"id": name or names[0]} | about)
+
+    @app.post("/tokenize")
+    @app.post("/detokenize")
+    async def convert(request: Request) -> Response:
+        forward = request.scope["path"] == "/tokenize"
+        work = tokenizing.tokenize if forward else tokenizing.detokenize
+        try:
+            return await intake.read(request, lambda body, _: json_response(work(translator, body)))
+        except ClientDisconnect:
+            return Response(status_code=DISCONNECTED)
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info(request: Request) -> Response:
+        messages.check_key(request, key)
+        return json_response(tokenizing.tokenizer_info(translator))
 
     @app.get("/health")
     async def health() -> Response:
         monitor.check_health()
-        return messages.json_response({"status": "ok"})
+        return json_response({"status": "ok"})
 
     @app.get("/metrics")
     async def report() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return messages.refusal_of(request, error).response()
+        route = f"{request.method} {request.scope['path']:.200}"
+        return messages.refusal_of(error, route).response()
 
     for kind in (Refusal, InputError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
@@ -65,41 +92,32 @@ class _Generate:
 
     url: str
     translator: Translator
+    intake: Intake
     monitor: Monitor
     metrics: Metrics
-    key: bytes | None
-    max_body_bytes: int
+    options: ServerOptions
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, start, status = Request(scope, receive), time.monotonic(), DISCONNECTED
+        start, status = time.monotonic(), DISCONNECTED
 
         def on_first_token() -> None:
             self.metrics.first_token.observe(time.monotonic() - start)
 
         try:
-            call = await self._read(request)
-            handles = self.monitor.submit(call)
-            self.metrics.prompt_tokens.inc(sum(len(each.prompt) for each in call.requests))
-            status = await Exchange(call, handles, on_first_token, (scope, receive, send)).run()
+            submission = await self.intake.read(Request(scope, receive), self._translate)
+            self.monitor.admit(submission.handles)
+            self.metrics.prompt_tokens.inc(sum(len(r.prompt) for r in submission.call.requests))
+            details, asgi = self.options.enable_prompt_tokens_details, (scope, receive, send)
+            status = await Exchange(submission, details, on_first_token, asgi).run()
         except ClientDisconnect:
             pass
         except Exception as error:
-            status = messages.refusal_of(request, error).status
+            status = messages.refusal_of(error).status
             raise
         finally:
             self.metrics.responses.labels(self.url, status).inc()
             if status == 200:
                 self.metrics.duration.observe(time.monotonic() - start)
 
-    async def _read(self, request: Request) -> Call:
-        messages.check_key(request, self.key)
-        body = await messages.read_body(request, self.max_body_bytes)
-        with self.monitor.translating():
-            return await asyncio.to_thread(self._translate, body)
-
-    def _translate(self, text: bytearray) -> Call:
-        body, served = messages.parse_body(text), self.translator.model_name
-        if isinstance(body, dict) and (model := body.get("model")) not in (None, "", served):
-            message = f"the model {model!r:.200} is not served here: ask for {served!r}"
-            raise Refusal(404, message, "model_not_found")
-        return self.translator.read(self.url, body)
+    def _translate(self, body: dict[str, Any], abandoned: threading.Event) -> Submission:
+        return Submission(self.translator.read(self.url, body, abandoned=abandoned))

@@ -5,25 +5,33 @@ import socket
 from contextlib import ExitStack
 from typing import Any
 
-from jaxbatch.config import EngineConfig
+from jaxbatch.config import EngineConfig, read_config_file
 from jaxbatch.errors import InputError
-from jaxbatch.frontends.flags import ConfigFile, engine_options, given, with_flags
-from jaxbatch.frontends.openai.translation import ReasoningParser, ToolCallParser, Translator
+from jaxbatch.frontends.flags import ConfigFile, given, require_model, with_flags
+from jaxbatch.frontends.openai import parsers
+from jaxbatch.frontends.openai.translation import Translator
 from jaxbatch.frontends.processes import follow, on_process_0
 from jaxbatch.frontends.server.options import ServerOptions
 from jaxbatch.llm import LLM
+from jaxbatch.vllm_arguments import without_vllm_arguments
 
 
 @with_flags(EngineConfig)
 @with_flags(ServerOptions)
 def serve(
     config: ConfigFile = None,
-    tool_call_parser: ToolCallParser = "auto",
-    reasoning_parser: ReasoningParser = "auto",
+    tool_call_parser: parsers.ToolCallParser = None,
+    reasoning_parser: parsers.ReasoningParser = None,
     **flags: Any,
 ) -> None:
     """Answer OpenAI's completions and chat requests over HTTP, until SIGTERM or Ctrl-C."""
-    options, engine = ServerOptions(**given(ServerOptions, flags)), engine_options(config, flags)
+    filed = without_vllm_arguments("server", read_config_file(config) if config else {})
+    own = {name: filed.pop(name) for name in ServerOptions.model_fields.keys() & filed.keys()}
+    options = ServerOptions(**own | given(ServerOptions, flags))
+    tools, think = (str(filed.pop(f"{kind}_parser", "auto")) for kind in ("tool_call", "reasoning"))
+    tools = parsers.tool_call_parser_name(tool_call_parser or tools)
+    think = parsers.reasoning_parser_name(reasoning_parser or think)
+    engine = require_model(filed | given(EngineConfig, flags))
     key = options.key()
     try:
         from jaxbatch.frontends.server.running import run
@@ -42,10 +50,11 @@ def serve(
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_IGN)
             return follow(llm)
+        name, *_ = options.served_model_name or [str(engine["model"])]
+        translator = Translator(llm, name, tools, think, options.default_chat_template_kwargs)
         if options.warmup:
             llm.warmup()
-        name = options.served_model_name or str(engine["model"])
-        run(llm, Translator(llm, name, tool_call_parser, reasoning_parser), options, key, port)
+        run(llm, translator, options, key, port)
 
 
 def _reserve(options: ServerOptions) -> socket.socket:

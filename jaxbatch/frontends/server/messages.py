@@ -1,4 +1,4 @@
-"""HTTP in and out: the key, a body of bounded size, JSON, and errors in OpenAI's shape."""
+"""HTTP in and out: the key, JSON, and errors in OpenAI's shape."""
 
 import hmac
 import json
@@ -7,8 +7,9 @@ from typing import Any
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import Receive
 
-from jaxbatch.errors import EngineError, InputError
+from jaxbatch.errors import ContextOverflow, EngineError, InputError, RequestFailed
 from jaxbatch.frontends.openai.translation import error_body
 
 
@@ -27,17 +28,20 @@ class Refusal(Exception):
         return json_response(self.body, self.status, self._headers)
 
 
-def refusal_of(request: Request, error: BaseException) -> Refusal:
+def refusal_of(error: BaseException, route: str = "") -> Refusal:
     match error:
         case Refusal():
             return error
+        case ContextOverflow():
+            return Refusal(400, str(error), "context_length_exceeded")
+        case RequestFailed():
+            return Refusal(500, str(error))
         case InputError():
             return Refusal(400, str(error))
         case EngineError():
             return Refusal(503, str(error))
         case HTTPException():
-            message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-            return Refusal(error.status_code, message, headers=error.headers)
+            return Refusal(error.status_code, f"{error.detail}: {route}", headers=error.headers)
     return Refusal(500, "the server failed on this request: its log has the cause")
 
 
@@ -50,25 +54,10 @@ def check_key(request: Request, key: bytes | None) -> None:
         raise Refusal(401, message, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
 
 
-async def read_body(request: Request, max_bytes: int) -> bytearray:
-    def check(size: int) -> None:
-        if size > max_bytes:
-            remedy = "shorten it, or raise --max-body-bytes"
-            raise Refusal(413, f"the body is longer than {max_bytes} bytes: {remedy}")
-
-    check(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        check(len(body))
-    return body
-
-
-def parse_body(body: bytearray) -> Any:
-    try:
-        return json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"the body is not JSON: {error}") from None
+async def wait_for_disconnect(receive: Receive) -> None:
+    """Once the body has been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def to_json(value: Any) -> bytes:

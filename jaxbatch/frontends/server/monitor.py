@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 
 from jaxbatch.engine.handle import RequestHandle
 from jaxbatch.errors import EngineError, InputError
-from jaxbatch.frontends.openai.call import Call
 from jaxbatch.frontends.server.messages import Refusal
 from jaxbatch.llm import LLM
 
@@ -18,7 +17,7 @@ class Monitor:
     def __init__(self, llm: LLM, max_open: int, stall_timeout: float) -> None:
         self._llm, self._max_open, self._stall_timeout = llm, max_open, stall_timeout
         self._handles: list[RequestHandle] = []
-        self._num_translating = 0
+        self._num_translating, self._stopped = 0, False
         self._progress, self._progress_time = (0, 0), time.monotonic()
 
     @property
@@ -36,16 +35,17 @@ class Monitor:
         finally:
             self._num_translating -= 1
 
-    def submit(self, call: Call) -> list[RequestHandle]:
-        if (count := len(call.requests)) > self._max_open:
+    def admit(self, handles: list[RequestHandle]) -> None:
+        if self._stopped:
+            raise EngineError("the server is shutting down")
+        self._llm._engine.loop.check_open()
+        if (count := len(handles)) > self._max_open:
             raise InputError(
                 f"the request has {count} prompts, but the server takes {self._max_open} at a "
                 "time: send fewer, or raise --max-open-requests"
             )
         self._require_room(count)
-        handles = call.submit()
         self._handles += handles
-        return handles
 
     def observe(self) -> None:
         """To be called several times a second."""
@@ -64,6 +64,7 @@ class Monitor:
             )
 
     def abort_all(self) -> None:
+        self._stopped = True
         for handle in self._handles:
             handle.abort()
 

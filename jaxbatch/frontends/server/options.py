@@ -1,10 +1,12 @@
 """The server's own flags."""
 
 import os
+from typing import Any
 
-from pydantic import Field, SecretStr
+from pydantic import Field, SecretStr, field_validator
 
 from jaxbatch.errors import InputError
+from jaxbatch.sampling_params import Text
 from jaxbatch.validation import Integer, Options, Real
 
 
@@ -15,18 +17,31 @@ class ServerOptions(Options):
     """0: any free port."""
     api_key: SecretStr | None = None
     """What clients of /v1 must send as a bearer token. Default: JAXBATCH_API_KEY."""
-    served_model_name: str | None = Field(default=None, min_length=1)
-    """The model's name in requests. Default: as --model spells it."""
+    served_model_name: list[Text] = Field(default_factory=list)
+    """The model's names in requests. Responses have the first. Default: as --model spells it."""
+    default_chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables of the chat template, for requests that do not set them."""
+    enable_prompt_tokens_details: bool = False
+    """Report in the usage how many of a prompt's tokens were cached."""
     max_open_requests: Integer = Field(default=2048, ge=1)
     """Most prompts that run or wait. Further ones get 429."""
     max_body_bytes: Integer = Field(default=16 * 2**20, ge=1)
     """A longer body gets 413."""
+    max_connections: Integer = Field(default=8192, ge=1)
+    """Beyond it, the connection that has gone longest without a whole request is closed."""
+    client_timeout: Real = Field(default=60, gt=0)
+    """Seconds that a client may take to send a request, or go without reading its response."""
     stall_timeout: Real = Field(default=120, gt=0)
     """Seconds without a step, with requests open, after which /health fails."""
     drain_timeout: Real = Field(default=25, ge=0)
     """Seconds that open requests get to end after SIGTERM."""
     warmup: bool = True
     """Compile every program before listening."""
+
+    @field_validator("served_model_name", mode="before")
+    @classmethod
+    def _one_as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     def key(self) -> bytes | None:
         key = os.environ.get("JAXBATCH_API_KEY")

@@ -7,12 +7,15 @@ import os
 import signal
 import socket
 import sys
+import time
+from functools import partial
 
 import uvicorn
 
 from jaxbatch.errors import InputError
 from jaxbatch.frontends.openai.translation import Translator
 from jaxbatch.frontends.server.app import make_app
+from jaxbatch.frontends.server.connections import Connection, connections_of, make_room_for
 from jaxbatch.frontends.server.monitor import Monitor
 from jaxbatch.frontends.server.options import ServerOptions
 from jaxbatch.llm import LLM
@@ -28,20 +31,30 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         self._monitor.observe()
+        if counter % 10 == 0:  # once a second
+            for connection in connections_of(self.server_state.connections):
+                connection.check_time(time.monotonic())
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         print(f"draining {self._monitor.num_open} requests", flush=True)
-        asyncio.get_running_loop().call_later(self._drain_timeout, self._monitor.abort_all)
+        asyncio.get_running_loop().call_later(self._drain_timeout, self._end_drain)
         await super().shutdown(sockets)
+
+    def _end_drain(self) -> None:
+        self._monitor.abort_all()
+        for connection in connections_of(self.server_state.connections):
+            connection.refuse_if_half_sent()
 
 
 def run(
     llm: LLM, translator: Translator, options: ServerOptions, key: bytes | None, port: socket.socket
 ) -> None:
     monitor = Monitor(llm, options.max_open_requests, options.stall_timeout)
+    most = make_room_for(options.max_connections)
     config = uvicorn.Config(
-        make_app(llm, translator, monitor, key, options.max_body_bytes),
+        make_app(llm, translator, monitor, key, options),
+        http=partial(Connection, timeout=options.client_timeout, most=most),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_level="warning",

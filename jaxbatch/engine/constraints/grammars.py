@@ -1,0 +1,195 @@
+"""The engine's end of the processes of `sandbox`: starts them, keeps them and asks them."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections import OrderedDict, deque
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from jaxbatch.engine.constraints import sandbox
+from jaxbatch.engine.constraints.messages import Query, Vocabulary
+from jaxbatch.engine.reply_form import ReplyForm
+from jaxbatch.engine.text import Tokenizer
+from jaxbatch.errors import InputError, RequestFailed
+
+COMPILE_SECONDS = 5.0  # of processor time
+_QUICK_SECONDS = 0.25  # a grammar that needs more starts again in its turn, and holds up no other
+_SLOW_AT_ONCE = 2
+_MOST_CACHED = 64
+_POLL_SECONDS = 0.05
+_PROGRAM = f"from {sandbox.__name__} import main; main()"
+
+
+class Grammar:
+    """A compiled grammar in its process, which ends when nothing refers to this any more."""
+
+    def __init__(self, connection: Connection, unenforced: list[str]) -> None:
+        self.unenforced, self.alive = unenforced, True
+        self.ended = deque[int]()  # samples whose matchers can go
+        self._connection = connection
+
+    def ask(self, queries: list[Query]) -> None:
+        ended = [self.ended.popleft() for _ in range(len(self.ended))]
+        with suppress(OSError):  # `answer` will tell
+            self._connection.send((ended, queries))
+
+    def answer(self) -> bytes:
+        """To the next query. If the process dies, that query has killed it."""
+        try:
+            masks = self._connection.recv()
+        except (EOFError, OSError):
+            self.alive = False
+            masks = _too_complex(f"{sandbox.MASK_SECONDS:g} s a token")
+        if isinstance(masks, str):
+            raise _refusal(masks)
+        return masks
+
+    def has_died(self) -> bool:
+        """Between queries, when a process has nothing to say."""
+        self.alive = self.alive and not self._connection.poll()
+        return not self.alive
+
+
+class Grammars:
+    """Any thread may compile one."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos: frozenset[int]) -> None:
+        self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, eos
+        self._cache: OrderedDict[str, Grammar | str] = OrderedDict()  # by spec; refusals too
+        self._in_use = weakref.WeakValueDictionary[str, Grammar]()
+        self._cache_lock, self._parent_lock = threading.Lock(), threading.Lock()
+        self._slow = threading.Semaphore(_SLOW_AT_ONCE)
+        self._parent: _Parent | None = None
+
+    def get(self, spec: str, abandoned: threading.Event | None = None) -> Grammar:
+        """`spec` is from `spec_of`. Once `abandoned` is set, the work stops with an error."""
+        found = self._cache.get(spec) or self._in_use.get(spec)
+        if found is None or (isinstance(found, Grammar) and not found.alive):
+            found = self._compile(json.loads(spec), abandoned or threading.Event())
+        with self._cache_lock:
+            self._cache[spec] = found
+            self._cache.move_to_end(spec)
+            if len(self._cache) > _MOST_CACHED:
+                self._cache.popitem(last=False)
+            if isinstance(found, str):
+                raise _refusal(found)
+            self._in_use[spec] = found
+        return found
+
+    def close(self) -> None:
+        with self._cache_lock:
+            self._cache.clear()
+        self._parent = None
+
+    def _compile(self, spec: dict[str, Any], abandoned: threading.Event) -> Grammar | str:
+        try:
+            if (found := self._attempt(spec, _QUICK_SECONDS, abandoned)) is None:
+                while not self._slow.acquire(timeout=_POLL_SECONDS):
+                    _stop_if(abandoned)
+                try:
+                    found = self._attempt(spec, COMPILE_SECONDS, abandoned)
+                finally:
+                    self._slow.release()
+        except (OSError, EOFError) as error:
+            raise RequestFailed(f"cannot start a process for the grammar: {error!r}") from error
+        return _too_complex(f"{COMPILE_SECONDS:g} s to compile") if found is None else found
+
+    def _attempt(
+        self, spec: dict[str, Any], seconds: float, abandoned: threading.Event
+    ) -> Grammar | str | None:
+        """None if the process dies."""
+        _stop_if(abandoned)
+        connection = self._new_process()
+        process_id = connection.recv()
+        try:
+            connection.send((spec, seconds))
+            with ExitStack() as if_interrupted:
+                if_interrupted.callback(os.kill, process_id, signal.SIGKILL)
+                while not connection.poll(_POLL_SECONDS):
+                    _stop_if(abandoned)
+                if_interrupted.pop_all()
+            answer = connection.recv()
+        except (EOFError, ConnectionError):
+            return None
+        return answer if isinstance(answer, str) else Grammar(connection, answer)
+
+    def _new_process(self) -> Connection:
+        with self._parent_lock:
+            # Reading the vocabulary takes about a second, so not before it is needed.
+            if (parent := self._parent) is None or parent.process.poll() is not None:
+                parent = self._parent = _Parent(self._vocabulary())
+            ours, theirs = socket.socketpair()
+            with theirs:
+                socket.send_fds(parent.socket, [b"."], [theirs.fileno()])
+            ours.setblocking(True)  # whatever default the caller's program has set
+            return Connection(ours.detach())
+
+    def _vocabulary(self) -> Vocabulary:
+        tokenizer = self._tokenizer
+        if not self._eos:
+            raise _refusal("the model has no EOS token with which to end the output")
+        try:
+            text = tokenizer.as_json()
+        except ValueError as error:
+            raise _refusal(f"llguidance cannot read the tokenizer: {error}") from None
+        ids = sorted(self._eos), sorted(tokenizer.special_ids)
+        return Vocabulary(text, len(tokenizer.inner), self._vocab_size, *ids)
+
+
+class _Parent:
+    """The process from which the others are forked. It lives as long as this object."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            for end in (self.socket, theirs):
+                end.setblocking(True)
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ
+                | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is for the engine
+            )
+        weakref.finalize(self, _end, self.process, self.socket)
+        with Connection(os.dup(self.socket.fileno())) as connection:
+            connection.send(vocabulary)
+            if problem := connection.recv():
+                raise _refusal(problem)
+
+
+def spec_of(structure: dict[str, Any], form: ReplyForm) -> str:
+    """All that decides a grammar, as text."""
+    frame = {name: getattr(form, name) for name in ("reasoning", "call_opening", "call_schema")}
+    return json.dumps({"structure": structure, "tags": form.tags} | frame)
+
+
+def _end(process: subprocess.Popen[bytes], connection: socket.socket) -> None:
+    connection.close()
+    process.kill()  # in a forked copy of the engine's process, this and `wait` do nothing
+    process.wait()
+
+
+def _stop_if(abandoned: threading.Event) -> None:
+    if abandoned.is_set():
+        raise RequestFailed("the request was abandoned")
+
+
+def _too_complex(time: str) -> str:
+    return (
+        f"it is nested too deeply, or needs more than {sandbox.MAX_BYTES >> 20} MiB or {time}: "
+        "simplify it"
+    )
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(f"structured_outputs cannot be followed: {reason:.500}")

@@ -1,0 +1,69 @@
+"""Reads the rows of CSV and Parquet files. Each comes with its line or number."""
+
+import csv
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+from jaxbatch.errors import InputError
+from jaxbatch.frontends.batch.columns import REQUEST_FIELDS
+
+_PARQUET_ROWS_AT_ONCE = 256
+
+
+def csv_rows(text: TextIO, most_characters: int) -> Iterator[tuple[int, dict[str, Any] | str]]:
+    """A `str` says what is wrong with a row."""
+    header = text.readline(most_characters)
+    csv.field_size_limit(most_characters)
+    delimiter = max(",\t;", key=header.count)  # spreadsheets in many countries write semicolons
+    reader = csv.reader(chain([header], text), delimiter=delimiter, strict=True)
+    line = 1
+    try:
+        names = [name.strip() for name in next(filter(None, reader), [])]
+        if len(named := list(filter(None, names))) > len(set(named)):
+            raise InputError(f"its first line names a column twice: {header.strip():.200}")
+        line = reader.line_num + 1
+        for cells in reader:
+            if any(cells[len(names) :]):
+                yield line, f"the row has {len(cells)} cells for {len(names)} columns: quote texts"
+            elif any(cells):  # a column without a name is the index that pandas writes
+                yield line, {name: _cell(name, cell) for name, cell in zip(names, cells) if name}
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"the row that begins on line {line} is not valid CSV: {error}") from None
+
+
+def _cell(name: str, text: str) -> Any:
+    """A prompt stays text, whatever it looks like."""
+    if name != "prompt" and name in REQUEST_FIELDS and text.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return text or None
+
+
+def parquet_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            batches = file.iter_batches(_PARQUET_ROWS_AT_ONCE)
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            for number, row in enumerate(rows, 1):
+                own = (name for name in row if not name.startswith("__index_level_"))  # pandas'
+                yield number, {name: _plain(row[name]) for name in own}
+    except (pyarrow.ArrowException, KeyError) as error:
+        raise InputError(f"it is not a whole Parquet file: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    """In a column of objects, each has every key of any of them, with a null where it had none."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and math.isnan(value) else value
