@@ -82,6 +82,26 @@ def llm(make_llm):
 
 
 @pytest.fixture(scope="session")
+def spelt_folder(tmp_path_factory):
+    """The tiny Llama with a tokenizer and a chat template."""
+    folder = tiny_models.write_model(tmp_path_factory.mktemp("spelt"), "llama")
+    (folder / "chat_template.jinja").write_text(tiny_models.TEMPLATE)
+    return tiny_models.write_tokenizer(folder)
+
+
+@pytest.fixture(scope="session")
+def make_spelt(spelt_folder):
+    return lambda folder=spelt_folder, **options: LLM(
+        folder, **TINY_OPTIONS | {"skip_tokenizer_init": False} | options
+    )
+
+
+@pytest.fixture(scope="session")
+def spelt(make_spelt):
+    return make_spelt()
+
+
+@pytest.fixture(scope="session")
 def deep_folder(tmp_path_factory):
     return tiny_models.write_model(tmp_path_factory.mktemp("deep"), "qwen2", **tiny_models.DEEP)
 

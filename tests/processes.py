@@ -52,9 +52,11 @@ class Workers:
         self._folder, self._model = folder, model
         self.processes = []
 
-    def start(self, *flags, listen="127.0.0.1:0", model=None, environment=None):
+    def start(
+        self, *flags, listen="127.0.0.1:0", model=None, environment=None, program="tests.quick"
+    ):
         """Returns once the worker listens, with its `address`."""
-        command = ["-m", "tests.quick", "worker", "--model", model or self._model]
+        command = ["-m", program, "worker", "--model", model or self._model]
         command += ["--listen", listen]
         environment = {"JAX_NUM_CPU_DEVICES": "4"} | (environment or {})
         process = Process(

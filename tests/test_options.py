@@ -1,7 +1,9 @@
+from importlib.metadata import requires
 from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 from jaxbatch import LLM, BeamSearchParams, InputError, SamplingParams
 from jaxbatch.config import EngineConfig, SpeculativeConfig
@@ -90,6 +92,11 @@ def test_a_bad_config_file_is_refused(tmp_path, text, reason):
     (path := tmp_path / "config.yaml").write_text(text)
     with pytest.raises(InputError, match=reason):
         LLM.from_config(path)
+
+
+def test_no_flax_is_allowed_that_the_newest_jax_breaks():
+    (flax,) = [each for each in map(Requirement, requires("jaxbatch")) if each.name == "flax"]
+    assert "0.12.9" not in flax.specifier
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 VOCAB = 211
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>"
 _COMMON = {
     "vocab_size": VOCAB,
     "hidden_size": 64,

@@ -13,7 +13,8 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxbatch import LLM, BeamSearchParams, EngineError, InputError, SamplingParams
-from jaxbatch.models.weights import Checkpoint
+from jaxbatch.engine.cluster import follower, leader
+from jaxbatch.models.checkpoint import Checkpoint
 from jaxbatch.plan import num_repeats
 from jaxbatch.runtime import programs
 from jaxbatch.runtime.runtime import Runtime
@@ -142,6 +143,32 @@ def failing_in_a_step(options):
     Runtime.launch = launch
     with LLM(**options) as llm:
         return error_of(lambda: run(llm, [[3]], greedy(1)))
+
+
+def hanging(options):
+    """Process 1 never comes back from a step. With RAISER, that script raises meanwhile."""
+    begun, launch = threading.Event(), Runtime.launch
+
+    def hanging_launch(*args):
+        begun.set()
+        time.sleep(1000 * jax.process_index())
+        return launch(*args)
+
+    def script():
+        with LLM(**options) as llm:
+            run(llm, [[3]], greedy(2))  # so that no compilation is timed
+            Runtime.launch = hanging_launch
+            if "RAISER" not in os.environ:
+                llm._engine.loop._step_timeout = 1
+                run(llm, [[3]], greedy(2))
+            llm.submit(ids([3]), greedy(2))
+            begun.wait()
+            raise ZeroDivisionError
+
+    leader.WIND_DOWN_SECONDS = follower.WIND_DOWN_SECONDS = 1
+    with suppress(ZeroDivisionError):
+        print("REPORT", json.dumps(error_of(script)), flush=True)
+    os._exit(0)  # JAX's own exit would wait for the step
 
 
 def other_release(options):

@@ -128,6 +128,15 @@ def test_a_process_that_is_stuck_in_a_step_learns_why_process_0_failed(job):
     assert "process 0 reports MemoryError" in second
 
 
+@pytest.mark.parametrize(
+    ("raiser", "message"), [({}, "within step_timeout=1 s"), ({"RAISER": "0"}, "the last steps")]
+)
+def test_a_process_that_hangs_is_named_after_a_timeout(job, raiser, message):
+    first, _ = job("hanging", mesh(2) | SMALL, [place | raiser for place in environments(2, 1)])
+    first.wait_for("REPORT")
+    assert message in first.output and "here or on process 1" in first.output
+
+
 def test_ctrl_c_ends_the_wait_at_exit_and_fails_the_other(job):
     first, second = job("interrupted", mesh(2) | SMALL, environments(2, 1))
     first.wait_for("process 1 has closed its engine")

@@ -6,10 +6,9 @@ import re
 import numpy as np
 import pytest
 
-from jaxbatch import LLM, InputError, SamplingParams
+from jaxbatch import InputError, SamplingParams
 from jaxbatch.engine.constraints.masks import Constraint
 from tests import tiny_models
-from tests.conftest import TINY_OPTIONS
 from tests.helpers import greedy, ids, mesh, run, tokens_of
 from tests.speculation.oracle import Oracle, fixed
 from tests.tiny_models import random_prompt
@@ -47,22 +46,6 @@ PARAMS = [
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tiny_models.write_model(tmp_path_factory.mktemp("spelt"), "llama")
-    return tiny_models.write_tokenizer(folder)
-
-
-@pytest.fixture(scope="module")
-def make(folder):
-    return lambda **options: LLM(folder, **TINY_OPTIONS | {"skip_tokenizer_init": False} | options)
-
-
-@pytest.fixture(scope="module")
-def spelt(make):
-    return make()
-
-
-@pytest.fixture(scope="module")
 def alone(spelt):
     return [run(spelt, [prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS)]
 
@@ -86,9 +69,9 @@ def test_a_batch_changes_nothing_and_compiles_nothing(spelt, alone):
     assert spelt.stats()["compilations"] == before
 
 
-def test_the_allowed_tokens_keep_their_proportions(make, spelt):
+def test_the_allowed_tokens_keep_their_proportions(make_spelt, spelt):
     digits = spelt.get_tokenizer().convert_tokens_to_ids(list("23456"))
-    llm = make(logprobs_mode="processed_logprobs", max_logprobs=tiny_models.VOCAB)
+    llm = make_spelt(logprobs_mode="processed_logprobs", max_logprobs=tiny_models.VOCAB)
     free, held = (
         run(llm, PROMPTS[:1], SamplingParams(logprobs=211, max_tokens=1, structured_outputs=s))[0]
         .outputs[0]
@@ -106,8 +89,8 @@ def test_the_allowed_tokens_keep_their_proportions(make, spelt):
     [mesh(2, 2, 2), {"num_pages": 35, "max_num_batched_tokens": 32, "max_num_seqs": 12}],
     ids=["mesh", "preempted"],
 )
-def test_trees_of_drafts_change_nothing(make, alone, options):
-    llm = make(**options, **fixed(tree=[2, 1, 1]))
+def test_trees_of_drafts_change_nothing(make_spelt, alone, options):
+    llm = make_spelt(**options, **fixed(tree=[2, 1, 1]))
     Oracle(alone, PARAMS).install(llm)
     assert_same(run(llm, PROMPTS, PARAMS), alone)
     stats = llm.stats()
@@ -116,9 +99,9 @@ def test_trees_of_drafts_change_nothing(make, alone, options):
 
 
 @pytest.mark.parametrize("role", ["workers", "prefill_workers"])
-def test_links_change_nothing(make, folder, workers, alone, role):
-    address = workers.start(model=folder).address
-    with make(**{role: [address]}, **fixed(num_speculative_tokens=3)) as llm:
+def test_links_change_nothing(make_spelt, spelt_folder, workers, alone, role):
+    address = workers.start(model=spelt_folder).address
+    with make_spelt(**{role: [address]}, **fixed(num_speculative_tokens=3)) as llm:
         assert_same(run(llm, PROMPTS, PARAMS), alone)
 
 
@@ -128,7 +111,7 @@ def test_a_real_tokenizer_spells_any_character(smol):
     assert {output.text for output in result.outputs} <= {"naïve 🙂", "東京"}
 
 
-def test_a_structure_may_spell_added_and_special_tokens(tmp_path):
+def test_a_structure_may_spell_added_and_special_tokens(make_spelt, tmp_path):
     from tokenizers import Tokenizer
 
     folder = tiny_models.write_tokenizer(tiny_models.write_model(tmp_path, "llama", vocab_size=220))
@@ -136,7 +119,7 @@ def test_a_structure_may_spell_added_and_special_tokens(tmp_path):
         ["<think>"]
     )
     tokenizer.save(file)
-    llm = LLM(folder, **TINY_OPTIONS | {"skip_tokenizer_init": False})
+    llm = make_spelt(folder)
     for structure, text in [
         ({"choice": ["<think>a</s>b"]}, "<think>a</s>b"),
         ({"regex": "(?s).*"}, None),

@@ -22,7 +22,8 @@ PROMPTS = ["The capital of France is", "One, two, three,"]
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    flags = ["--no-warmup", "--max-num-batched-tokens", 48, "--num-pages", 64]
+    flags = ["org/other-name", "--no-warmup", "--max-num-batched-tokens", 48, "--num-pages", 64]
+    flags += ["--enable-prompt-tokens-details"]
     usual = {"USUAL_PROGRAMS": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     with Server(tmp_path_factory.mktemp("server"), SMOL, *flags, environment=usual) as server:
         yield server
@@ -35,7 +36,43 @@ def client(server):
 
 
 def test_the_model_is_listed(client):
-    assert [(model.id, model.max_model_len) for model in client.models.list()] == [(NAME, 8192)]
+    listed = [(model.id, model.max_model_len) for model in client.models.list()]
+    assert listed == [(NAME, 8192), ("org/other-name", 8192)]
+    assert client.models.retrieve("org/other-name").id == "org/other-name"
+    assert client.completions.create(model="org/other-name", prompt="a", max_tokens=1).model == NAME
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("other")
+
+
+def test_the_tokenizers_routes(server, smol):
+    def fetch(*request):
+        return json.loads(server.fetch(*request)[1])
+
+    tokenizer = smol.get_tokenizer()
+    tokens = tokenizer.encode("Hé there")
+    found = fetch("/tokenize", {"model": NAME, "prompt": "Hé there", "add_special_tokens": False})
+    assert (found["tokens"], found["count"], found["max_model_len"]) == (tokens, len(tokens), 8192)
+    assert fetch("/detokenize", {"tokens": tokens}) == {"prompt": "Hé there"}
+    rendered = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    assert fetch("/tokenize", {"messages": QUESTION})["tokens"] == rendered
+    info = fetch("/tokenizer_info")
+    assert (info["eos_token"], info["chat_template"]) == ("<|im_end|>", tokenizer.chat_template)
+    assert server.fetch("/detokenize", {"tokens": [10**9]})[0] == 400
+    assert server.fetch("/tokenize", {"prompt": "a"}, key=None)[0] == 401
+
+
+def test_only_requests_with_the_same_salt_share_the_prefix_cache(client):
+    def cached(salt):
+        request = {"prompt": [7] * 70, "max_tokens": 1, "extra_body": {"cache_salt": salt}}
+        return client.completions.create(model=NAME, **request).usage.prompt_tokens_details
+
+    assert [cached(salt).cached_tokens for salt in "aab"] == [0, 64, 0]
+
+
+def test_a_context_overflow_has_openais_code_and_wording(client):
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 8192") as caught:
+        client.chat.completions.create(model=NAME, messages=QUESTION * 1000)
+    assert caught.value.code == "context_length_exceeded"
 
 
 def test_a_chat_is_answered_whole_and_streamed(client, smol):
@@ -53,7 +90,7 @@ def test_a_chat_is_answered_whole_and_streamed(client, smol):
     assert "".join(delta.content or "" for delta in deltas) == choice.message.content
     assert [delta.role for delta in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
     assert [chunk.choices[0].finish_reason for chunk in chunks if not chunk.usage][-1] == "stop"
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     for response in (whole, *chunks[-1:], last):  # the client itself checks no types
         type(response).model_validate(response.to_dict())
 

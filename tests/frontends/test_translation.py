@@ -1,8 +1,9 @@
+from dataclasses import asdict
 from functools import reduce
 
 import pytest
 
-from jaxbatch import LLM, InputError
+from jaxbatch import LLM, CompletionOutput, InputError, SamplingParams
 from jaxbatch.frontends.openai.call import Answer
 from jaxbatch.frontends.openai.translation import CHAT, COMPLETIONS, Translator
 from tests.frontends import reciting
@@ -217,3 +218,74 @@ def test_a_mistake_is_named(reciter, fields, message):
     url, body = (COMPLETIONS, fields) if "prompt" in fields else (CHAT, ASK | fields)
     with pytest.raises(InputError, match=message):
         Translator(reciter(), "m").read(url, body)
+
+
+def streamed(llm, **fields):
+    """The deltas of a chat, if each token comes alone."""
+    call = Translator(llm, "m").read(CHAT, ASK | fields | {"stream": True})
+    answer, (handle,) = Answer(call, streamed=True), call.submit()
+    (output,) = handle.result().outputs
+    pieces = [*output.text, ""]
+    reasons = [None] * len(output.text) + [output.finish_reason]
+    deltas = (CompletionOutput(0, text, [], None, end) for text, end in zip(pieces, reasons))
+    return [answer.choice(0, delta)["delta"] for delta in deltas]
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_calls_arguments_are_streamed(reciter, name, choice):
+    schema = {"properties": {"zip": {"enum": ["10115"]}}, "required": ["zip"]}
+    parameters = schema | {"additionalProperties": False}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": parameters}}
+    deltas = streamed(reciter(name), tools=[tool], tool_choice=choice, parallel_tool_calls=False)
+    first, *rest = calls = [call for delta in deltas for call in delta.get("tool_calls", [])]
+    assert (first["type"], first["function"]["name"]) == ("function", "weather") and first["id"]
+    assert rest and all(call.keys() == {"index", "function"} for call in rest)
+    assert {call["index"] for call in calls} == {0}
+    assert "".join(call["function"]["arguments"] for call in calls) == '{"zip": "10115"}'
+
+
+def test_stops_apply_to_the_content_and_not_to_the_reasoning(reciter):
+    choice = chat(reciter("hermes"), stop=[" "])
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("Look it up.", "One")
+    assert choice["stop_reason"] == " "
+
+
+def test_with_tools_and_a_response_format_the_model_may_call_or_answer(reciter):
+    llm, schema = reciter("hermes"), {"name": "a", "schema": {"const": [1]}}
+    asked = {"tools": [WEATHER], "response_format": {"type": "json_schema", "json_schema": schema}}
+    opening = llm.get_tokenizer().convert_tokens_to_ids("<tool_call>")
+    called, answered = (chat(llm, **asked, logit_bias={opening: bias}) for bias in (5, -5))
+    assert called["message"]["tool_calls"][0]["function"]["arguments"] == '{"zip": "10115"}'
+    assert (answered["message"]["content"], answered["finish_reason"]) == ("[1]", "stop")
+
+
+def test_required_calls_that_max_tokens_cuts_short_keep_the_whole_ones(make_spelt):
+    llm = make_spelt(chat_template=reciting.HERMES_TEMPLATE)
+    tool = {"type": "function", "function": {"name": "f"}}
+    letters = llm.get_tokenizer().convert_tokens_to_ids(
+        list('[{"name:,f rgumts}'.replace(" ", "Ġ"))
+    )
+    length = len('{"name": "f", "arguments": {}}, ')
+    asked = {"tools": [tool], "tool_choice": "required", "allowed_token_ids": letters}
+    choice = chat(llm, {"reasoning_parser": "none"}, **asked, max_tokens=4 * length + 9)
+    assert [call["function"]["name"] for call in choice["message"]["tool_calls"]] == ["f"] * 4
+    assert (choice["message"]["content"], choice["finish_reason"]) == (None, "length")
+
+
+def test_reasoning_effort_turns_thinking_on_or_off(make_spelt):
+    llm = make_spelt(chat_template="{{ enable_thinking }}")
+    prompts = (prompt_of(llm, reasoning_effort=effort) for effort in ("none", "high"))
+    assert list(map(llm.get_tokenizer().decode, prompts)) == ["False", "True"]
+
+
+def test_vllms_sampling_fields_are_the_librarys(spelt):
+    fields = {"bad_words": ["a"], "allowed_token_ids": [*range(60, 80)], "seed": 1, "stop": "c"}
+    fields |= {"truncate_prompt_tokens": 2, "include_stop_str_in_output": True, "max_tokens": 99}
+    fields |= {"prompt_logprobs": 1}
+    (expected,) = spelt.generate("xyz", SamplingParams(**fields), use_tqdm=False)
+    (choice,) = respond(spelt, COMPLETIONS, fields | {"prompt": "xyz"})["choices"]
+    assert (choice["text"], choice["stop_reason"]) == (expected.outputs[0].text, "c")
+    token, (nothing, entry) = expected.prompt_token_ids[1], choice["prompt_logprobs"]
+    assert nothing is None
+    assert entry[str(token)] == pytest.approx(asdict(expected.prompt_logprobs[1][token]))

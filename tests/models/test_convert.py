@@ -18,7 +18,8 @@ from jaxbatch.models import convert as converting
 from jaxbatch.models.converted import Converted
 from jaxbatch.models.loading import ModelSource
 from jaxbatch.models.staging import staged
-from jaxbatch.models.weights import Checkpoint, stored_tensors
+from jaxbatch.models.checkpoint import Checkpoint
+from jaxbatch.models.weights import stored_tensors
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import greedy, run, tokens_of
 from tests.tiny_models import CONFIGS, write_model

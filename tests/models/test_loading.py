@@ -7,9 +7,11 @@ from safetensors.numpy import load_file, save_file
 
 from jaxbatch import LLM, InputError, SamplingParams
 from jaxbatch.models.loading import ModelSource
+from jaxbatch.models.rope import Rope
+from tests.caps import capped
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import greedy, run, tokens_of
-from tests.tiny_models import write_model
+from tests.tiny_models import read_checkpoint, write_checkpoint, write_model
 
 
 @pytest.mark.parametrize(
@@ -125,3 +127,55 @@ def test_a_part_of_a_dummy_weight_is_cut_from_the_whole(tiny_folder):
         whole = weights.read(tensor, tensor.whole)
         assert whole.shape == tensor.shape
         np.testing.assert_array_equal(weights.read(tensor, part), whole[part])
+
+
+def greedy_tokens(folder, **options):
+    return tokens_of(run(LLM(folder, **TINY_OPTIONS | options), [[3, 4, 5]], greedy(6)))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
+def test_one_weight_that_is_not_finite_is_refused_by_name(tiny_folder, tmp_path, name, value):
+    config, tensors = read_checkpoint(tiny_folder(name))
+    key = "model.layers.1.mlp.up_proj.weight"
+    tensors[key] = tensors[key].copy()
+    tensors[key][17, 5] = value
+    with pytest.raises(InputError, match=f"{key} holds NaN or infinity"):
+        LLM(write_checkpoint(tmp_path, config, tensors), **TINY_OPTIONS)
+
+
+def test_a_tied_checkpoint_may_store_only_its_head(tiny_folder, tmp_path):
+    config, tensors = read_checkpoint(tied := tiny_folder("llama3"))
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    assert greedy_tokens(write_checkpoint(tmp_path, config, tensors)) == greedy_tokens(tied)
+
+
+def test_keys_that_transformers_ignores_are_at_most_a_warning(tiny_folder, tmp_path):
+    left = {"auto_map": {"AutoModel": "modeling.Model"}, "model_name": "mine", "num_beams": 4}
+    left |= {"architectures": ["FSDPLlamaForCausalLM"], "trained_by": "a script"}
+    with pytest.warns(UserWarning, match=r"sets \['trained_by'\], which a llama model does not"):
+        tokens = greedy_tokens(write_model(tmp_path, "llama", **left))
+    assert tokens == greedy_tokens(tiny_folder("llama"))
+
+
+def test_yarns_attn_factor_multiplies_the_magnitude(tiny_folder):
+    def rope(**more):
+        scaling = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | more}
+        return Rope.of(ModelSource.open(str(tiny_folder("llama")), None, scaling).config, 16)
+
+    assert rope(attn_factor=0.878).magnitude == pytest.approx(0.878 * (1 + 0.1 * np.log(4)))
+    np.testing.assert_array_equal(rope(attn_factor=0.878).frequencies, rope().frequencies)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("llama", "num_hidden_layers"),
+        ("qwen3", "num_hidden_layers"),
+        ("mixtral", "num_local_experts"),
+    ],
+)
+def test_an_absurd_size_is_refused_at_once(tiny_folder, make_llm, name, key):
+    tiny_folder(name)
+    with capped(200, 30), pytest.raises(InputError, match=f"{key}=10000000, which must be at most"):
+        make_llm(name, hf_overrides={key: 10**7})

@@ -1,9 +1,11 @@
 """Reads compiled steps, for choices of XLA's CPU back end that cost much time."""
 
+import re
+
 import pytest
 
 from tests.helpers import greedy, run
-from tests.tiny_models import random_prompt
+from tests.tiny_models import VOCAB, random_prompt
 
 
 @pytest.mark.optimised
@@ -15,3 +17,12 @@ def test_no_loop_of_a_decode_step_becomes_one_serial_kernel(make_llm, data_paral
     (step,) = [program for key, program in compiled.items() if key[0].__name__ == "step"]
     assert " while(" in (text := step.as_text())
     assert "xla_cpu_small_call" not in text
+
+
+@pytest.mark.optimised
+def test_logprobs_do_not_sort_the_vocabulary(make_llm):
+    llm = make_llm(num_pages=8, max_model_len=64)
+    run(llm, [random_prompt(3)], greedy(2, logprobs=5, prompt_logprobs=5))
+    texts = [program.as_text() for program in llm._engine.loop.runtime.programs.compiled.values()]
+    assert any("TopK" in text for text in texts)
+    assert not any(re.search(rf"\b{VOCAB}\].* sort\(", text) for text in texts)

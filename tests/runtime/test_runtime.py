@@ -122,3 +122,17 @@ def test_a_model_too_large_for_the_device_is_refused_before_its_weights_are_read
         make_llm(hf_overrides=huge)
     with pytest.raises(InputError, match=r"num_pages=10000000000.*lower num_pages"):
         make_llm(num_pages=10**10)
+
+
+def test_a_truncated_entry_of_the_disk_cache_is_replaced_without_a_warning(start, tmp_path):
+    script = (
+        "import jax; from jaxbatch.runtime.programs import enable_disk_cache; enable_disk_cache();"
+        "print('REPORT', jax.jit(lambda x: x + 1)(1))"
+    )
+    environment = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    start(["-c", script], environment).report()
+    (entry,) = tmp_path.glob("cache/*-cache")
+    entry.write_bytes(entry.read_bytes()[:20])
+    again = start(["-c", script], environment)
+    assert again.report() == 2 and "Warning" not in again.output
+    assert entry.stat().st_size > 20

@@ -12,6 +12,7 @@ from jaxbatch.engine.loop import StepLoop
 from scripts.relay import Relay
 from tests.frontends.servers import eventually
 from tests.helpers import greedy, ids, run, tokens_of
+from tests.processes import PATIENCE
 from tests.tiny_models import random_prompt
 from tests.traffic import assert_same
 
@@ -163,3 +164,15 @@ def test_requests_can_be_aborted_and_the_engine_closed_while_a_worker_is_missing
     assert handles[1].result(0).outputs[0].finish_reason == "abort"
     with pytest.raises(EngineError, match=f"no link to {victim.address}"):
         make_deep(**{role: [victim.address]}, worker_timeout=0)
+
+
+@ROLES
+def test_a_live_worker_whose_device_hangs_is_named_and_exits(make_deep, workers, tmp_path, role):
+    hang = tmp_path / "hang"
+    worker = workers.start(program="tests.engine.links.hanging", environment={"HANG": str(hang)})
+    with make_deep(**{role: [worker.address]}, worker_timeout=1, step_timeout=900) as llm:
+        run(llm, PROMPTS[:1], greedy(2))
+        hang.touch()
+        with pytest.raises(EngineError, match=f"{worker.address}.*step_timeout=900"):
+            llm.submit(ids(PROMPTS[1]), greedy(2)).result(PATIENCE)
+    assert worker.popen.wait(PATIENCE) == 1

@@ -7,7 +7,6 @@ from tokenizers import Tokenizer, decoders, models
 from tests import tiny_models
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 4, "page_size": 8, "max_model_len": 96}
-_TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>"
 
 
 def write_model(folder):
@@ -19,7 +18,7 @@ def write_model(folder):
     tokenizer.decoder = decoders.Fuse()
     tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _TEMPLATE}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": tiny_models.TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"eos_token": "</s>"}))
     return folder
 

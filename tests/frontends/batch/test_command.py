@@ -3,9 +3,6 @@
 import gzip
 import json
 import shutil
-import sys
-from contextlib import nullcontext
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -15,13 +12,11 @@ from openai.types.chat import ChatCompletion
 from jaxbatch import LLM, InputError, RequestHandle, SamplingParams
 from jaxbatch.frontends.batch import command
 from jaxbatch.frontends.batch.output import Output
-from jaxbatch.frontends.cli import main
 from jaxbatch.frontends.openai.call import Call
 from jaxbatch.frontends.openai.translation import Translator
 from tests import tiny_models
 from tests.frontends.batch.files import (
     SMALL,
-    flags_of,
     jsonl,
     lines_of,
     rows_of,
@@ -32,38 +27,6 @@ from tests.helpers import mesh
 
 TEN = sample_rows(10)
 STORED = Path(__file__).parent / "format_1"
-
-
-@pytest.fixture(scope="module")
-def engines():
-    return cache(lambda options: LLM(**dict(options)))
-
-
-@pytest.fixture
-def llm(engines, model):
-    return engines(frozenset((SMALL | {"model": str(model)}).items()))
-
-
-@pytest.fixture
-def batch(monkeypatch, capsys, engines, model, source, output):
-    """Writes any `rows`, and runs the job. `batch.loads` counts the engines asked for."""
-
-    def load(**options):
-        run.loads += 1
-        return nullcontext(engines(frozenset(options.items())))
-
-    def run(rows=None, **options):
-        if rows is not None:
-            source.write_bytes(jsonl(rows).encode())
-        options = {"input": source, "output": output, "model": model} | SMALL | options
-        monkeypatch.setattr(sys, "argv", ["jaxbatch", "batch", *flags_of(options)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, capsys.readouterr().err
-
-    run.loads = 0
-    monkeypatch.setattr(command, "LLM", load)
-    return run
 
 
 @pytest.fixture
@@ -103,7 +66,7 @@ def test_three_rows_of_which_the_second_is_too_long_give_two_results_and_an_erro
     first, second, third = rows_of(output)
     assert (code, first["error"], third["error"]) == (0, None, None)
     assert (second["custom_id"], second["response"], second["error"]["line"]) == ("long", None, 2)
-    assert "line 2: a prompt of 96 tokens leaves no room" in second["error"]["message"]
+    assert "line 2: This model's maximum context length is 96" in second["error"]["message"]
     assert "2 with a result, 1 with an error" in err
 
 
