@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxbatch import SamplingParams, plan
+from jaxbatch.errors import RequestFailed
 from jaxbatch.scheduler import repeats
 
 
@@ -49,6 +50,24 @@ def configured(**options):
 
 def run(llm, prompts, params):
     return llm.generate([ids(prompt) for prompt in prompts], params, use_tqdm=False)
+
+
+def nans_let_in():
+    """So that a weight can stand for an activation that has overflowed."""
+    return patch("jaxbatch.models.checkpoint.refuse_non_finite", lambda name, array: array)
+
+
+def run_or_fail(llm, prompts, params):
+    """Together, as `run` does. None for a request whose logits are not finite."""
+    handles = llm._engine.submit(llm._check([ids(prompt) for prompt in prompts], params))
+    results = []
+    for handle in handles:
+        try:
+            results.append(handle.result())
+        except RequestFailed as error:
+            assert "NaN" in str(error)
+            results.append(None)
+    return results
 
 
 def tokens_of(results):

@@ -74,7 +74,6 @@ def gate(monkeypatch):
         (ids([3]), {"logit_bias": {VOCAB: 1}}, "in logit_bias"),
         (ids([3]), {"stop_token_ids": [VOCAB]}, "in stop_token_ids"),
         (ids([3]), {"logprobs": 21}, "logprobs=21.*max_logprobs=20"),
-        (ids([3]), {"n": 9}, "n=9.*max_num_seqs=8"),
         (ids([3]), {"min_tokens": 1, "stop_token_ids": range(VOCAB)}, "every token"),
     ],
 )

@@ -91,10 +91,10 @@ def test_a_stop_string_may_be_a_special_token(spelt):
 
 def test_bad_words_and_allowed_tokens_bind_with_drafts_too(make_spelt, spelt):
     q, x, z = allowed = spelt.get_tokenizer().convert_tokens_to_ids(list("qxz"))
-    sampling = {"max_tokens": 60, "seed": 0, "logprobs": 0, "temperature": 5}
+    sampling = {"max_tokens": 60, "logprobs": 0, "temperature": 5}
     params = [
-        SamplingParams(allowed_token_ids=allowed, bad_words=words, **sampling)
-        for words in ([], ["qx"], ["z"])
+        SamplingParams(allowed_token_ids=allowed, bad_words=words, seed=seed, **sampling)
+        for seed, words in enumerate(([], ["qx"], ["z"]))
     ]
     results = run(spelt, [PROMPT] * 3, params)
     free, no_pair, no_z = (result.outputs[0].token_ids for result in results)

@@ -160,7 +160,7 @@ def test_a_process_that_cannot_start_or_differs_stops_both(job):
     first, second = (process.report() for process in processes)
     assert "EngineError: process 1 could not start" in first
     assert "/no/model" in first
-    assert second.startswith("InputError: model='/no/model'")
+    assert second.startswith("InputError: '/no/model' is not a folder")
     for process in job("failing_start", mesh(2), environments(2, 1), [{}, {"page_size": 8}]):
         assert "page_size is 4 on process 0, but 8 on process 1" in process.report()
 

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxbatch import LLM
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import greedy, run, tokens_of
+from tests.helpers import greedy, nans_let_in, run, run_or_fail, tokens_of
 from tests.tiny_models import random_prompt, write_model
 from tests.traffic import PARAMS, PROMPTS, assert_same
 
@@ -62,12 +62,13 @@ def test_beside_a_sequence_of_nans_and_in_the_pages_that_it_leaves(tmp_path, llm
     tensors = load_file(file)
     tensors["model.embed_tokens.weight"][9] = np.nan
     save_file(tensors, file)
-    broken = LLM(tmp_path, enable_prefix_caching=False, **TINY_OPTIONS)
+    with nans_let_in():
+        broken = LLM(tmp_path, enable_prefix_caching=False, **TINY_OPTIONS)
     prompts, params = [[5, 6, 7], [5]], greedy(6, logprobs=0)
-    poisoned, *beside = run(broken, [[9] * 3, *prompts], params)
-    assert np.isnan(poisoned.outputs[0].cumulative_logprob)
+    poisoned, *beside = run_or_fail(broken, [[9] * 3, *prompts], params)
+    assert poisoned is None
     assert_same(beside, run(llm, prompts, params))
-    run(broken, [[9] * 40], params)
+    assert run_or_fail(broken, [[9] * 40], params) == [None]
     assert_same(run(broken, prompts, params), beside)
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from uuid import UUID
 
 import pytest
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter, WithJsonSchema
 
 from jaxbatch import SamplingParams, StructuredOutputsParams
 from tests.helpers import run
@@ -30,6 +30,8 @@ class Colour(enum.Enum):
     RED, BLUE = "red", "blue"
 
 
+# As pydantic 2.12 writes it, with a lookahead.
+OLD_DECIMAL = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!^[-+.]*$)\d*$"}]}
 Digit = Annotated[int, Field(ge=0, le=9)]
 
 
@@ -52,10 +54,9 @@ def texts(llm, structure, n=8, **options):
         (bytes, "format 'binary'"),
         (dict[Colour, Digit], None),
         (tuple[Digit, Colour], None),
-        (Decimal, None),
+        (Annotated[Decimal, WithJsonSchema(OLD_DECIMAL)], None),
         (UUID | date, None),
     ],
-    ids=str,
 )
 def test_pydantic_reads_what_its_schema_gives(spelt, kind, unenforced):
     adapter = TypeAdapter(kind)

@@ -261,14 +261,14 @@ def test_with_tools_and_a_response_format_the_model_may_call_or_answer(reciter):
 
 
 def test_required_calls_that_max_tokens_cuts_short_keep_the_whole_ones(make_spelt):
-    llm = make_spelt(chat_template=reciting.HERMES_TEMPLATE)
+    llm = make_spelt(chat_template="{{ tools | length }}")
     tool = {"type": "function", "function": {"name": "f"}}
-    letters = llm.get_tokenizer().convert_tokens_to_ids(
-        list('[{"name:,f rgumts}'.replace(" ", "Ġ"))
-    )
-    length = len('{"name": "f", "arguments": {}}, ')
-    asked = {"tools": [tool], "tool_choice": "required", "allowed_token_ids": letters}
-    choice = chat(llm, {"reasoning_parser": "none"}, **asked, max_tokens=4 * length + 9)
+    tokenizer = llm.get_tokenizer()
+    endless = {tokenizer.convert_tokens_to_ids("]"): -100}
+    asked = {"tools": [tool], "tool_choice": "required", "logit_bias": endless}
+    tokens = chat(llm, **asked, max_tokens=200, return_token_ids=True)["token_ids"]
+    cut = next(end for end in range(200) if tokenizer.decode(tokens[:end]).count('"f"') == 5)
+    choice = chat(llm, **asked, max_tokens=cut)
     assert [call["function"]["name"] for call in choice["message"]["tool_calls"]] == ["f"] * 4
     assert (choice["message"]["content"], choice["finish_reason"]) == (None, "length")
 

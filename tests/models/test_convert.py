@@ -15,10 +15,10 @@ from safetensors.numpy import load_file
 from jaxbatch import LLM, InputError
 from jaxbatch.config import EngineConfig
 from jaxbatch.models import convert as converting
+from jaxbatch.models.checkpoint import Checkpoint
 from jaxbatch.models.converted import Converted
 from jaxbatch.models.loading import ModelSource
 from jaxbatch.models.staging import staged
-from jaxbatch.models.checkpoint import Checkpoint
 from jaxbatch.models.weights import stored_tensors
 from tests.conftest import TINY_OPTIONS
 from tests.helpers import greedy, run, tokens_of

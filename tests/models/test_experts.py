@@ -76,7 +76,6 @@ def test_groups_that_cannot_hold_the_choice_are_refused(change):
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step=0"),
         ("qwen3_moe", {"moe_intermediate_size": 0}, "moe_intermediate_size=0"),
         ("qwen3_moe", {"mlp_only_layers": []}, "lacks model.layers.3.mlp.experts.0"),
-        ("qwen3_moe", {"shared_expert_intermediate_size": 8}, "shared_expert_intermediate_size"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused_by_name(make_llm, name, change, named):

@@ -15,7 +15,16 @@ from jaxbatch.models.loading import ModelSource
 from tests import hybrid_reference as reference
 from tests import tiny_glm
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import chosen, greedy, mesh, prompt_logprobs, run, tokens_of
+from tests.helpers import (
+    chosen,
+    greedy,
+    mesh,
+    nans_let_in,
+    prompt_logprobs,
+    run,
+    run_or_fail,
+    tokens_of,
+)
 from tests.quick import quick_programs
 from tests.tiny_models import random_prompt, write_fp8
 
@@ -125,18 +134,15 @@ def test_a_sequence_that_goes_wrong_reaches_no_other(tmp_path, make_glm, glm_fol
     poison = max(set(range(211)) - used)
     tensors[f"{tiny_glm.PREFIX}embed_tokens.weight"][poison] = np.nan
     save_file(tensors, tiny_glm.write_model(tmp_path) / "model.safetensors")
-    llm = make_glm(tmp_path, max_num_batched_tokens=7)
+    with nans_let_in():
+        llm = make_glm(tmp_path, max_num_batched_tokens=7)
     bad = [[5] * n + [poison] * 20 for n in range(4)]
     for _ in range(2):  # the second time, every seat and page has held NaN
         good = [case["prompt"] for case in cases[:3]]
-        results = run(
-            llm, [bad[0], good[0], bad[1], good[1], bad[2], good[2]], greedy(32, logprobs=0)
-        )
+        mixed = [bad[0], good[0], bad[1], good[1], bad[2], good[2]]
+        results = run_or_fail(llm, mixed, greedy(32, logprobs=0))
         assert tokens_of(results[1::2]) == [[case["greedy"]] for case in cases[:3]]
-        assert np.isnan(
-            chosen(results[0].outputs[0].token_ids, results[0].outputs[0].logprobs)
-        ).all()
-        run(llm, bad * 2, greedy(40))
+        assert results[::2] + run_or_fail(llm, bad * 2, greedy(40)) == [None] * 11
 
 
 def test_fp8_with_spread_experts_equals_the_widened_checkpoint(tmp_path, make_glm, glm_folder):
@@ -222,7 +228,7 @@ def test_a_config_without_nesting_is_the_same_model(tmp_path, glm_folder):
         ({"hf_overrides": {"scoring_func": "softmax"}}, "only 'sigmoid'"),
         ({"hf_overrides": {"qk_rope_head_dim": 4}}, "not valid"),
         ({"hf_overrides": {"hc_mult": 0}}, "hc_mult=0"),
-        ({"hf_overrides": {"text_config": {"novelty": 1}}}, "novelty"),
+        ({"hf_overrides": {"text_config": {"attn_logit_softcapping": 1}}}, "softcapping"),
         ({"hf_overrides": {"text_config": 3}}, "must be a mapping"),
     ],
 )

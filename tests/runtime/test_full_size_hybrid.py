@@ -36,7 +36,9 @@ CARD = SimpleNamespace(platform="gpu")
 
 def cards(config, candidates, model, num_layers):
     sizes = config.data_parallel_size, config.pipeline_parallel_size, config.tensor_parallel_size
-    return SimpleNamespace(sizes=setup.Place(*sizes), device=CARD, local={0: CARD})
+    return SimpleNamespace(
+        sizes=setup.Place(*sizes), device=CARD, local={setup.Place(0, 0, 0): CARD}
+    )
 
 
 @pytest.mark.parametrize(

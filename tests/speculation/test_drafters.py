@@ -6,7 +6,7 @@ import pytest
 
 from jaxbatch import LLM, InputError
 from jaxbatch.config import SpeculativeConfig
-from jaxbatch.kernels.attention_xla import StaticXlaAttention
+from jaxbatch.kernels.attention_xla import GpuXlaAttention
 from jaxbatch.models.folder import ModelFolder
 from jaxbatch.plan import Prefix
 from jaxbatch.runtime import setup
@@ -99,7 +99,7 @@ def test_nothing_is_traced_or_compiled_after_warmup(
     expected, events = run(llm, PROMPTS, PARAMS), []
     model = tiny_folder("mistral") if method == "draft_model" else None
     if model:
-        monkeypatch.setattr(setup, "choose_attention", lambda *args: StaticXlaAttention())
+        monkeypatch.setattr(setup, "choose_attention", lambda *args: GpuXlaAttention())
     options = {"method": method, "model": model, "tree": [2, 1], "adaptive": model is None}
     fresh = make_llm(speculative_config=options, max_num_seqs=3)
 

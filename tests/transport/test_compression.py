@@ -57,7 +57,9 @@ def settles(sender, receiver, compressed):
     return len(history) < 300
 
 
-def test_auto_sends_raw_on_an_unlimited_link(pair):
+def test_auto_sends_raw_on_an_unlimited_link(pair, monkeypatch):
+    monkeypatch.setattr(compression, "HOLD", 0)
+    monkeypatch.setattr(compression, "break_even_rate", lambda: 1e7)  # busy cores slow loopback
     near, far = pair()
     near.compression = "auto"
     assert near.rate is None

@@ -1,10 +1,10 @@
 import sys
 from contextlib import nullcontext
-from functools import cache
 
 import pytest
 
 from jaxbatch import LLM
+from jaxbatch.config import EngineConfig
 from jaxbatch.frontends.batch import command
 from jaxbatch.frontends.cli import main
 from tests.frontends.batch import files
@@ -27,12 +27,20 @@ def output(tmp_path):
 
 @pytest.fixture(scope="session")
 def engines():
-    return cache(lambda options: LLM(**dict(options)))
+    """One for each config, however its options are spelt."""
+    made = {}
+
+    def engine(options):
+        if (key := repr(EngineConfig(**options))) not in made:
+            made[key] = LLM(**options)
+        return made[key]
+
+    return engine
 
 
 @pytest.fixture
 def llm(engines, model):
-    return engines(frozenset((files.SMALL | {"model": str(model)}).items()))
+    return engines(files.SMALL | {"model": model})
 
 
 @pytest.fixture
@@ -41,7 +49,7 @@ def batch(monkeypatch, capsys, engines, model, source, output):
 
     def load(**options):
         run.loads += 1
-        return nullcontext(engines(frozenset(options.items())))
+        return nullcontext(engines(options))
 
     def run(rows=None, **options):
         if rows is not None:
