@@ -143,8 +143,8 @@ def start(tmp_path):
     """Starts Python with these arguments."""
     processes = []
 
-    def start(arguments, environment=None):
-        processes.append(Process(tmp_path / f"{len(processes)}.log", arguments, environment))
+    def start(arguments, environment=None, fresh=False):
+        processes.append(Process(tmp_path / f"{len(processes)}.log", arguments, environment, fresh))
         return processes[-1]
 
     yield start

@@ -8,21 +8,23 @@ import sys
 import time
 from pathlib import Path
 
+from tests.forked import Forked
+
 ROOT = Path(__file__).parent.parent
 PATIENCE = 180  # seconds: only a hang takes so long
 
 
 class Process:
-    def __init__(self, log, arguments, environment=None):
-        self._log = log
+    def __init__(self, log, arguments, environment=None, fresh=False):
+        """`fresh`: a new interpreter, for a test of how one starts or ends."""
+        self._log, arguments = log, list(map(str, arguments))
+        place = {"cwd": ROOT, "env": os.environ | {"JAX_PLATFORMS": "cpu"} | (environment or {})}
         with log.open("wb") as file:
-            self.popen = subprocess.Popen(
-                [sys.executable, "-u", *map(str, arguments)],
-                cwd=ROOT,
-                env=os.environ | {"JAX_PLATFORMS": "cpu"} | (environment or {}),
-                stdout=file,
-                stderr=subprocess.STDOUT,
-            )
+            if fresh or arguments[0] == "-c":
+                command = [sys.executable, "-u", *arguments]
+                self.popen = subprocess.Popen(command, stdout=file, stderr=file, **place)
+            else:
+                self.popen = Forked(arguments, log=log, **place)
 
     @property
     def output(self):
@@ -59,9 +61,8 @@ class Workers:
         command = ["-m", program, "worker", "--model", model or self._model]
         command += ["--listen", listen]
         environment = {"JAX_NUM_CPU_DEVICES": "4"} | (environment or {})
-        process = Process(
-            self._folder / f"{len(self.processes)}.log", [*command, *flags], environment
-        )
+        log, fresh = self._folder / f"{len(self.processes)}.log", "HF_HOME" in environment
+        process = Process(log, [*command, *flags], environment, fresh)
         self.processes.append(process)
         process.wait_for("listening on")
         process.address = re.search(r"listening on (\S+)", process.output)[1]

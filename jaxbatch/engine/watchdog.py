@@ -3,14 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 
 from jaxbatch.errors import EngineError
 
 _POLL_SECONDS = 0.25
-_lock = threading.RLock()  # guards the two below
 _deadlines: dict[object, tuple[float, Callable[[], None]]] = {}
-_thread: threading.Thread | None = None  # runs while there are deadlines
+_wanted = threading.Event()  # set whenever a deadline is added
 
 
 class Hang(EngineError):
@@ -22,14 +22,11 @@ class Hang(EngineError):
 @contextmanager
 def watching(seconds: float, on_hang: Callable[[Hang], None]) -> Iterator[None]:
     """If the block takes longer, another thread calls `on_hang`. The block is not interrupted."""
-    global _thread
+    _start()
     key = object()
     try:
-        with _lock:
-            _deadlines[key] = time.monotonic() + seconds, lambda: on_hang(Hang.of(seconds))
-            if _thread is None:
-                _thread = threading.Thread(target=_watch, name="jaxbatch-watchdog", daemon=True)
-                _thread.start()
+        _deadlines[key] = time.monotonic() + seconds, lambda: on_hang(Hang.of(seconds))
+        _wanted.set()
         yield
     finally:
         _deadlines.pop(key, None)
@@ -47,18 +44,25 @@ def watched(
         yield
 
 
+@cache
+def _start() -> None:
+    """The thread never ends: engines still work while Python exits, when none can be started."""
+    with suppress(RuntimeError):
+        threading.Thread(target=_watch, name="jaxbatch-watchdog", daemon=True).start()
+
+
 def _watch() -> None:
-    global _thread
-    while True:
-        time.sleep(_POLL_SECONDS)
-        with _lock:
-            if not _deadlines:
-                _thread = None
-                return
-        _call_overdue()
+    while _wanted.wait():
+        _wanted.clear()
+        while _deadlines:
+            time.sleep(_POLL_SECONDS)
+            _call_overdue()
 
 
 def _call_overdue() -> None:
     for key, (deadline, call) in _deadlines.copy().items():
         if deadline < time.monotonic() and _deadlines.pop(key, None) is not None:
-            threading.Thread(target=call, daemon=True).start()
+            try:
+                threading.Thread(target=call, daemon=True).start()
+            except RuntimeError:  # Python is exiting
+                call()

@@ -24,7 +24,8 @@ def job(start, deep_folder):
     def job(scenario, options, places, each=({}, {})):
         options = {"model": str(deep_folder)} | TINY_OPTIONS | options
         module = ["-m", "tests.engine.cluster_job", scenario]
-        return [start([*module, json.dumps(options | own)], p) for p, own in zip(places, each)]
+        fresh = scenario in ("interrupted", "manners")  # they go on while the interpreter exits
+        return [start([*module, json.dumps(options | o)], p, fresh) for p, o in zip(places, each)]
 
     return job
 

@@ -61,7 +61,7 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="module")
 def undisturbed(model, source):
     output = source.with_name("out.jsonl")
-    process = Process(source.with_name("log"), command(model, source, output))
+    process = Process(source.with_name("log"), command(model, source, output), fresh=True)
     assert status(process) == 0, process.output
     assert num_rows(output) == COUNT
     return lines_of(output)
