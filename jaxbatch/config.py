@@ -257,7 +257,7 @@ def _means_default(name: str, value: Any) -> bool:
         return isinstance(value, str) and ("ATTN" in value or value.startswith(("FLASH", "FLEX")))
     if name == "load_format":
         return value in ("safetensors", "hf", "fastsafetensors", "runai_streamer")
-    return name == "hf_token" and value is True
+    return name == "hf_token" and isinstance(value, bool)
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):

@@ -31,6 +31,10 @@ class RequestFailed(EngineError):
     """One request has failed, through no mistake of its caller's. The engine goes on."""
 
 
+class Busy(EngineError):
+    """A request is refused for now, since too many like it are waiting."""
+
+
 def reported(by_input: bool, reason: str) -> Exception:
     """An error that another process has sent."""
     return (InputError if by_input else EngineError)(reason)

@@ -28,7 +28,7 @@ _SPAN_HOSTS = "span hosts with coordinator_address, num_processes and process_id
 # A key holds names, in which * is any text. The first rule that fits an argument counts.
 TABLE: dict[Place, dict[str, Rule]] = {
     "engine": {
-        "enable_lora default_mm_loras": Rule(_NO_LORA),
+        "enable_lora default_mm_loras enable_prompt_adapter": Rule(_NO_LORA),
         "quantization quantization_config": Rule(
             "leave it out, since an FP8 checkpoint is known by its config"
         ),
@@ -47,7 +47,7 @@ TABLE: dict[Place, dict[str, Rule]] = {
         "node_rank headless data_parallel_*rank data_parallel_*_lb": Rule(_SPAN_HOSTS),
         "scheduling_policy": Rule("requests start in order, so leave it out", ("fcfs",)),
         "logits_processors masked_token_ids": Rule("use logit_bias, bad_words or a grammar"),
-        "reasoning_parser enable_reasoning": Rule("only jaxbatch serve and batch read reasoning"),
+        "reasoning_parser": Rule("give it to jaxbatch serve or batch, as --reasoning-parser"),
         "enable_prompt_embeds enable_mm_embeds mm_encoder_only": Rule(_TEXT_ONLY),
         "worker_cls worker_extension_cls scheduler_cls model_class_overrides model_weights": Rule(
             "jaxbatch cannot run vLLM's extensions, so leave it out", ("auto",)
@@ -55,7 +55,8 @@ TABLE: dict[Place, dict[str, Rule]] = {
         """enable_return_routed_experts return_sampling_mask enable_trace_replay *_plugin
         pooler_config reasoning_config watermark_config diffusion_config aux_output_config
         weight_transfer_config model_share_config *_events_config ec_transfer_config
-        otlp_traces_endpoint""": Rule(_LEAVE_OUT),
+        otlp_traces_endpoint override_pooler_config override_neuron_config
+        override_attention_dtype logits_processor_pattern""": Rule(_LEAVE_OUT),
         # These tune vLLM's own kernels, processes, scheduler or logs, and change no result.
         """enforce_eager trust_remote_code tokenizer_mode swap_space model_impl device
         served_model_name code_revision config_format ignore_patterns max_seq_len_to_capture
@@ -85,6 +86,8 @@ TABLE: dict[Place, dict[str, Rule]] = {
         model_loader_extra_config pt_load_map_location release_weight_page_cache
         checkpoint_prepare_on_startup fail_on_environ_validation
         disable_log_* enable_log_* log_level *logging* *_metrics* profiler_config jit_monitor_*
+        enable_reasoning worker_use_ray tokenizer_pool_* scheduler_delay_factor max_prompt_adapter*
+        enable_multimodal_encoder_data_parallel
         collect_detailed_traces custom_histogram_buckets enable_layerwise_nvtx_tracing
         """: IGNORED,
     },
@@ -109,11 +112,12 @@ TABLE: dict[Place, dict[str, Rule]] = {
         fingerprint_*""": IGNORED,
     },
     "request": {
-        "lora_request": Rule(_NO_LORA),
+        "lora_request prompt_adapter_request": Rule(_NO_LORA),
         "best_of": Rule("sample with n and logprobs, and pick the best", (1,)),
         "use_beam_search": Rule("use LLM.beam_search"),
         "length_penalty": Rule("use LLM.beam_search", (1,)),
         "logits_processors": Rule("use logit_bias, bad_words or a grammar"),
+        "guided_options_request": Rule("use structured_outputs"),
         "priority": Rule("requests start in order, so leave it out", (0,)),
         "tokenization_kwargs": Rule("use truncate_prompt_tokens, or give token ids"),
         "truncation_side": Rule("a prompt loses its start, so cut it yourself", ("left",)),

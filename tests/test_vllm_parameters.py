@@ -49,6 +49,7 @@ def test_arguments_that_ask_for_nothing_change_nothing(make_llm, llm):
         (lambda llm: run(llm, [[3]], greedy(1, allowed_token_ids=[VOCAB])), "outside the vocab"),
         (lambda llm: run(llm, [[3]], greedy(1, bad_words=["a"])), "need a tokenizer"),
         (lambda llm: SamplingParams(stop="a", detokenize=False), "drop detokenize"),
+        (lambda llm: run(llm, [[3]], greedy(512, truncate_prompt_tokens=-1)), "lower max_tokens"),
         (lambda llm: llm.wake_up(tags=["optimizer"]), "'weights' and 'kv_cache'"),
     ],
 )
@@ -104,6 +105,10 @@ def test_bad_words_and_allowed_tokens_bind_with_drafts_too(make_spelt, spelt):
     Oracle(results, params).install(drafting)
     assert_same(run(drafting, [PROMPT] * 3, params), results)
     assert drafting.stats()["accepted_tokens"] > 0
+    (newline,) = spelt.get_tokenizer().encode("\n")
+    assert (
+        newline not in first(spelt, greedy(3, bad_words="\n", logit_bias={newline: 99})).token_ids
+    )
     with pytest.raises(InputError, match="allow no next token"):
         first(spelt, greedy(3, allowed_token_ids=[z], bad_words=["z"]))
 

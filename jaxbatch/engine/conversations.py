@@ -96,7 +96,7 @@ class _Reader:
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise InputError(f"{where} must have a function, with a name and arguments")
         arguments: Any = function.get("arguments") or {}
-        with suppress(ValueError, TypeError):
+        with suppress(ValueError, TypeError, RecursionError):
             arguments = json.loads(arguments, strict=False) or {}
         if self._strict and not isinstance(arguments, Mapping):
             raise InputError(f"{where}.function needs a JSON object as arguments")

@@ -11,12 +11,12 @@ from jaxbatch.engine.beams import BeamTranscript
 from jaxbatch.engine.cluster.follower import Follower
 from jaxbatch.engine.cluster.joining import join_cluster
 from jaxbatch.engine.cluster.leader import Leader
-from jaxbatch.engine.constraints.masks import Constraints
+from jaxbatch.engine.constraints.masks import Constraint, Constraints
 from jaxbatch.engine.custody import Custody
 from jaxbatch.engine.detokenizer import TextRules, TokenBytes
 from jaxbatch.engine.forks import is_forked, refuse_if_forked
 from jaxbatch.engine.handle import Channel, RequestHandle
-from jaxbatch.engine.reply_form import PLAIN, ReplyForm
+from jaxbatch.engine.reply_form import PLAIN
 from jaxbatch.engine.requests import CheckedRequest, RequestChecker, fingerprint
 from jaxbatch.engine.sampling_defaults import sampling_defaults
 from jaxbatch.engine.startup import Settled, settle
@@ -127,7 +127,7 @@ class Engine:
                 request = replace(
                     request, id=~(request.id * self._cluster.size + self._cluster.index)
                 )
-            channels.append(Channel(self._transcript_of(request, checked.text, checked.form)))
+            channels.append(Channel(self._transcript_of(request, checked)))
         return channels
 
 
@@ -135,12 +135,15 @@ def _open_transcript(
     token_bytes: TokenBytes | None,
     constraints: Constraints,
     request: Request,
-    text: str | None = None,
-    form: ReplyForm = PLAIN,
+    checked: CheckedRequest | None = None,
 ) -> Transcript:
+    """Without `checked`, the request has come from another process."""
     params, rules = request.params, None
+    text, form = (checked.text, checked.form) if checked else (None, PLAIN)
     if token_bytes is not None and params.detokenize:
         rules = TextRules(token_bytes, params, form)
     if request.searches_beams:
         return BeamTranscript(request, text, rules)
-    return Transcript(request, text, rules, constraints.of(params, form))
+    allowed = checked.allowed if checked else constraints.allowed(params, form)
+    constraint = Constraint(allowed, constraints.grammars) if allowed else None
+    return Transcript(request, text, rules, constraint)

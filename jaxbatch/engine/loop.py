@@ -150,6 +150,9 @@ class StepLoop:
         """In a cluster: waits for every process to call this, and raises if their states differ."""
         self.check_open()
 
+    def has_requests(self) -> bool:
+        return bool(self._channels or self._arrivals)
+
     def in_own_thread(self) -> bool:
         return self._thread is threading.current_thread()
 
@@ -227,7 +230,7 @@ class StepLoop:
         with self._lock:
             if not self.in_own_thread():  # its start was interrupted, or the engine has failed
                 return False
-            if not (self._channels or self._arrivals):
+            if not self.has_requests():
                 self._thread = None
                 return False
             arrivals, self._arrivals = self._arrivals, {}

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxbatch.engine.constraints.grammars import spec_of
-from jaxbatch.engine.constraints.masks import Constraints
+from jaxbatch.engine.constraints.masks import Allowed, Constraints
 from jaxbatch.engine.reply_form import PLAIN, ReplyForm
 from jaxbatch.engine.text import Tokenizer
 from jaxbatch.errors import ContextOverflow, InputError
@@ -29,6 +28,7 @@ class CheckedParams:
     params: SamplingParams
     stop_token_ids: frozenset[int]
     form: ReplyForm
+    allowed: Allowed | None
     warnings: tuple[str, ...]
 
 
@@ -42,6 +42,7 @@ class CheckedRequest:
     max_tokens: int
     stop_token_ids: frozenset[int]
     form: ReplyForm
+    allowed: Allowed | None
     cache_salt: str
     wave_size: int | None
     length_penalty: float | None = None
@@ -99,12 +100,14 @@ class RequestChecker:
             self.check_ids(name, getattr(params, name) or ())
         if params.stop or params.bad_words:
             self.require_tokenizer("stop strings" if params.stop else "bad_words")
-        self.constraints.rules(params)
-        warnings: tuple[str, ...] = ()
-        if structure := params.structured_outputs:
+        if params.structured_outputs:
             self.require_tokenizer("structured_outputs")
+        allowed = self.constraints.allowed(params, form)
+        warnings: tuple[str, ...] = ()
+        if allowed and allowed.spec:
             assert self.constraints.grammars is not None
-            grammar = self.constraints.grammars.get(spec_of(structure, form), abandoned)
+            grammar = self.constraints.grammars.get(allowed.spec, abandoned)
+            allowed = allowed._replace(kept=grammar if grammar.slow else None)
             if keywords := ", ".join(grammar.unenforced):
                 warnings = (f"these keywords of the schema are not enforced: {keywords:.500}",)
         stops = frozenset(params.stop_token_ids)
@@ -112,7 +115,7 @@ class RequestChecker:
             stops |= self.eos_token_ids
         if params.min_tokens and len(stops) == self.vocab_size:
             raise InputError("min_tokens bans the stop tokens, which are every token: list fewer")
-        return CheckedParams(params, stops, form, warnings)
+        return CheckedParams(params, stops, form, allowed, warnings)
 
     def check_prompt(self, prompt: Any, checked: CheckedParams) -> CheckedRequest:
         params, prompt = checked.params, _as_mapping(prompt)
@@ -126,6 +129,7 @@ class RequestChecker:
             max_tokens,
             checked.stop_token_ids,
             checked.form,
+            checked.allowed,
             prompt.get("cache_salt") or "",
             wave_size if wave_size < params.n else None,
         )
@@ -188,8 +192,13 @@ class RequestChecker:
             raise InputError(f"prompt_token_ids must be integers, not {ids!r:.80}") from None
         if not tokens:
             raise InputError("the prompt is empty: give at least one token")
+        if kept == -1 and (kept := limit - (params.max_tokens or 1)) < 1:
+            raise InputError(
+                f"truncate_prompt_tokens=-1 leaves no prompt beside max_tokens={params.max_tokens} "
+                f"in max_model_len={limit}: lower max_tokens"
+            )
         if kept:
-            tokens = tokens[-(max(limit - (params.max_tokens or 1), 1) if kept == -1 else kept) :]
+            tokens = tokens[-kept:]
         # A prompt that is scored may fill the context. Its one output token is never computed.
         if len(tokens) > limit - (params.prompt_logprobs is None):
             raise ContextOverflow.of(limit, f"{len(tokens)} tokens")

@@ -3,6 +3,7 @@
 Each way has two phases, so that whatever will be refused is refused before any weight is loaded.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -115,6 +116,8 @@ def _lead(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) 
         scheduler = Scheduler(capacity, config.enable_prefix_caching, handoffs, speculator)
         # Over links each host watches its own steps, and so its error names it.
         timeout = config.step_timeout * (len(config.workers) + 2 if config.workers else 1)
+        if not (cluster or config.workers):
+            timeout = math.inf
         parts = scheduler, executor, prefills, trace, speculator, timeout
         loop = Leader(cluster, transcript_of, *parts) if cluster else StepLoop(*parts)
         return Loaded(loop, sleepers, replacers)

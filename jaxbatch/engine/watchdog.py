@@ -11,6 +11,7 @@ from jaxbatch.errors import EngineError
 _POLL_SECONDS = 0.25
 _deadlines: dict[object, tuple[float, Callable[[], None]]] = {}
 _wanted = threading.Event()  # set whenever a deadline is added
+_clock = 0.0  # counts the watch's own ticks, so it stands still while the job is suspended
 
 
 class Hang(EngineError):
@@ -25,7 +26,7 @@ def watching(seconds: float, on_hang: Callable[[Hang], None]) -> Iterator[None]:
     _start()
     key = object()
     try:
-        _deadlines[key] = time.monotonic() + seconds, lambda: on_hang(Hang.of(seconds))
+        _deadlines[key] = _clock + seconds, lambda: on_hang(Hang.of(seconds))
         _wanted.set()
         yield
     finally:
@@ -52,16 +53,18 @@ def _start() -> None:
 
 
 def _watch() -> None:
+    global _clock
     while _wanted.wait():
         _wanted.clear()
         while _deadlines:
             time.sleep(_POLL_SECONDS)
+            _clock += _POLL_SECONDS
             _call_overdue()
 
 
 def _call_overdue() -> None:
     for key, (deadline, call) in _deadlines.copy().items():
-        if deadline < time.monotonic() and _deadlines.pop(key, None) is not None:
+        if deadline < _clock and _deadlines.pop(key, None) is not None:
             try:
                 threading.Thread(target=call, daemon=True).start()
             except RuntimeError:  # Python is exiting

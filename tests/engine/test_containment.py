@@ -4,18 +4,22 @@ import os
 import re
 import signal
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial, reduce
 
 import numpy as np
 import psutil
 import pytest
 
 from jaxbatch import LLM, EngineError, InputError, SamplingParams
-from jaxbatch.engine.constraints import sandbox
+from jaxbatch.engine.constraints import grammars, sandbox
+from jaxbatch.engine.constraints.grammars import Grammars
 from jaxbatch.engine.constraints.masks import Constraint
 from jaxbatch.engine.detokenizer import Detokenizer
 from jaxbatch.engine.transcript import Transcript
+from jaxbatch.errors import Busy
 from tests import tiny_models
 from tests.caps import HUGE_STRUCTURES, capped
 from tests.conftest import TINY_OPTIONS
@@ -66,6 +70,51 @@ def test_a_compilation_stops_once_it_is_abandoned(spelt, good):
         with pytest.raises(EngineError, match="abandoned"):
             checking.result()
     eventually(lambda: not set(grammar_processes(spelt)) - before)
+
+
+@pytest.fixture
+def slow_compilations(monkeypatch):
+    """No grammar compiles in its first attempt. Lists the second attempts, which wait for `go`."""
+    attempt, slow, go = Grammars._attempt, [], threading.Event()
+
+    def second_only(own, spec, seconds, abandoned):
+        if seconds < grammars.COMPILE_SECONDS:
+            return None
+        slow.append(spec)
+        go.wait()
+        return attempt(own, spec, seconds, abandoned)
+
+    monkeypatch.setattr(Grammars, "_attempt", second_only)
+    yield slow, go
+    go.set()
+
+
+def test_a_burst_with_a_slow_grammar_shares_it_and_takes_no_more_threads_than_its_own(
+    spelt, slow_compilations
+):
+    (slow, go), params = slow_compilations, SamplingParams(structured_outputs={"regex": "burst"})
+    check = partial(spelt._engine.checker.check_params, params, abandoned=threading.Event())
+    with ThreadPoolExecutor(50) as threads:
+        checks = [threads.submit(check) for _ in range(50)]
+        eventually(lambda: sum(each.done() for each in checks) == 2)
+        go.set()
+    assert Counter(type(each.exception()) for each in checks) == {Busy: 2, type(None): 48}
+    assert len(slow) <= 2
+
+
+def test_a_slow_grammar_is_not_compiled_again_in_a_step(spelt, slow_compilations, monkeypatch):
+    slow, go = slow_compilations
+    go.set()
+    monkeypatch.setattr(grammars, "_MOST_CACHED", 1)
+    params = [SamplingParams(structured_outputs={"regex": f"kept{n}"}) for n in range(3)]
+    texts = [result.outputs[0].text for result in run(spelt, [[3]] * 3, params)]
+    assert (texts, len(slow)) == (["kept0", "kept1", "kept2"], 3)
+
+
+def test_a_schema_too_deep_for_python_is_refused(spelt):
+    schema = reduce(lambda inner, _: {"items": inner}, range(1200), {})
+    with pytest.raises(InputError, match="structured_outputs"):
+        spelt.submit("a", SamplingParams(structured_outputs={"json": schema}))
 
 
 def test_other_samples_of_a_grammar_outlive_its_process(make_spelt, good, monkeypatch):

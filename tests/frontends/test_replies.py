@@ -275,3 +275,15 @@ def test_the_chat_template_tells_the_format():
         "<|start_header_id|>{{ messages }}": "none",
     }
     assert {template: format_of(template) for template in templates} == templates
+
+
+def test_a_value_of_qwen3_coders_may_lack_its_closing_tag():
+    text = (coder("f", text="x", count=1) + coder("g")).replace("\n</parameter>", "")
+    calls = [("f", {"text": "x", "count": 1}), ("g", {})]
+    assert parse([text], CODER) == parse([*text, ""], CODER) == ("", "", calls)
+
+
+def test_what_follows_a_list_or_cannot_be_a_call_stays_text():
+    person, infinite = '{"name": "Ada"}', '{"name": "f", "arguments": {"count": 1e999}}'
+    assert parse([f"[TOOL_CALLS][{as_json(ONE)}]\n{person}"], MISTRAL) == ("", person, [ONE])
+    assert parse([f"[{as_json(ONE)}, {infinite}]"], FORCED) == ("", infinite, [ONE])

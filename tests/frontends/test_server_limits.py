@@ -73,6 +73,18 @@ def test_large_requests_let_others_pass_and_stop_when_their_clients_leave(server
     assert server.metric("pages_in_use") == 0
 
 
+def test_choices_are_limited_over_all_requests_and_in_what_they_repeat(server):
+    body = {"prompt": [5] * 100, "n": 65_536, "max_tokens": 100}
+    assert "lower n" in server.fetch(URL, body | {"prompt_logprobs": 0})[1]
+    with ExitStack() as clients:
+        for _ in range(4):
+            clients.enter_context(closing(server.send(URL, body)))
+        server.wait_until_open(4)
+        assert server.fetch(URL, body)[0] == 429
+        assert server.fetch(URL, SHORT)[0] == 200
+    server.wait_until_open(0)
+
+
 def connect(server, stack, sent=b""):
     client = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), PATIENCE))
     client.sendall(sent)

@@ -57,7 +57,7 @@ def serve(monkeypatch, capsys):
         ("--dtype half --no-enable_prefix_caching", "--dtype bfloat16 --no-enable-prefix-caching"),
         ("--enable-auto-tool-choice --tool-call-parser glm45", "--tool-call-parser glm"),
         ("--tool-call-parser qwen3_xml", "--tool-call-parser qwen3_coder"),
-        ("--reasoning-parser deepseek_r1", "--reasoning-parser think"),
+        ("--enable-reasoning --reasoning-parser deepseek_r1", "--reasoning-parser think"),
         ("--speculative-config.method ngram", """--speculative-config '{"method": "ngram"}'"""),
         ("--trust-remote-code --enforce-eager --swap-space 4 --disable-log-requests -O3", ""),
         ("--kv-cache-dtype auto --no-enable-lora --cpu-offload-gb 0 --quantization None", ""),

@@ -116,6 +116,9 @@ class Follower:
         if late:
             raise EngineError(f"{self._leader.link.peer} did not wind down within {patience:g} s")
 
+    def has_requests(self) -> bool:
+        return bool(self._channels)
+
     def abandon(self, error: BaseException) -> None:
         """The thread follows on, until process 0 has wound down."""
         with self._changed:

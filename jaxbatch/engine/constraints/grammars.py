@@ -17,11 +17,11 @@ from jaxbatch.engine.constraints import sandbox
 from jaxbatch.engine.constraints.messages import Query, Vocabulary
 from jaxbatch.engine.reply_form import ReplyForm
 from jaxbatch.engine.text import Tokenizer
-from jaxbatch.errors import InputError, RequestFailed
+from jaxbatch.errors import Busy, InputError, RequestFailed
 
 COMPILE_SECONDS = 5.0  # of processor time
 _QUICK_SECONDS = 0.25  # a grammar that needs more starts again in its turn, and holds up no other
-_SLOW_AT_ONCE = 2
+_SLOW_AT_ONCE, _MOST_WAITING = 2, 48  # the server has more threads than that for its requests
 _MOST_CACHED = 64
 _POLL_SECONDS = 0.05
 _PROGRAM = f"from {sandbox.__name__} import main; main()"
@@ -30,8 +30,8 @@ _PROGRAM = f"from {sandbox.__name__} import main; main()"
 class Grammar:
     """A compiled grammar in its process, which ends when nothing refers to this any more."""
 
-    def __init__(self, connection: Connection, unenforced: list[str]) -> None:
-        self.unenforced, self.alive = unenforced, True
+    def __init__(self, connection: Connection, unenforced: list[str], slow: bool) -> None:
+        self.unenforced, self.slow, self.alive = unenforced, slow, True
         self.ended = deque[int]()  # samples whose matchers can go
         self._connection = connection
 
@@ -66,17 +66,23 @@ class Grammars:
         self._in_use = weakref.WeakValueDictionary[str, Grammar]()
         self._cache_lock, self._parent_lock = threading.Lock(), threading.Lock()
         self._slow = threading.Semaphore(_SLOW_AT_ONCE)
+        self._waiting = threading.Semaphore(_MOST_WAITING)
         self._parent: _Parent | None = None
 
-    def get(self, spec: str, abandoned: threading.Event | None = None) -> Grammar:
-        """`spec` is from `spec_of`. Once `abandoned` is set, the work stops with an error."""
-        found = self._cache.get(spec) or self._in_use.get(spec)
-        if found is None or (isinstance(found, Grammar) and not found.alive):
-            found = self._compile(json.loads(spec), abandoned or threading.Event())
+    def get(
+        self, spec: str, abandoned: threading.Event | None = None, urgent: bool = False
+    ) -> Grammar:
+        """`spec` is from `spec_of`. A caller who may be `abandoned` gets an error then, or if too
+        many wait already. An `urgent` one does not wait for its turn."""
+        try:
+            found = self._known(spec) or self._attempt(spec, _QUICK_SECONDS, abandoned)
+            found = found or (self._slowly(spec) if urgent else self._in_turn(spec, abandoned))
+        except (OSError, EOFError) as error:
+            raise RequestFailed(f"cannot start a process for the grammar: {error!r}") from error
         with self._cache_lock:
             self._cache[spec] = found
             self._cache.move_to_end(spec)
-            if len(self._cache) > _MOST_CACHED:
+            while len(self._cache) > _MOST_CACHED:
                 self._cache.popitem(last=False)
             if isinstance(found, str):
                 raise _refusal(found)
@@ -88,21 +94,33 @@ class Grammars:
             self._cache.clear()
         self._parent = None
 
-    def _compile(self, spec: dict[str, Any], abandoned: threading.Event) -> Grammar | str:
-        try:
-            if (found := self._attempt(spec, _QUICK_SECONDS, abandoned)) is None:
-                while not self._slow.acquire(timeout=_POLL_SECONDS):
-                    _stop_if(abandoned)
-                try:
-                    found = self._attempt(spec, COMPILE_SECONDS, abandoned)
-                finally:
-                    self._slow.release()
-        except (OSError, EOFError) as error:
-            raise RequestFailed(f"cannot start a process for the grammar: {error!r}") from error
-        return _too_complex(f"{COMPILE_SECONDS:g} s to compile") if found is None else found
+    def _known(self, spec: str) -> Grammar | str | None:
+        found = self._cache.get(spec) or self._in_use.get(spec)
+        return None if isinstance(found, Grammar) and not found.alive else found
+
+    def _in_turn(self, spec: str, abandoned: threading.Event | None) -> Grammar | str:
+        """Meanwhile another thread may compile the same."""
+        with ExitStack() as stack:
+            if abandoned:
+                if not self._waiting.acquire(blocking=False):
+                    raise Busy("too many grammars wait to be compiled: try again later")
+                stack.callback(self._waiting.release)
+            while not (found := self._known(spec)):
+                _stop_if(abandoned)
+                if self._slow.acquire(timeout=_POLL_SECONDS):
+                    stack.callback(self._slow.release)
+                    found = self._known(spec) or self._slowly(spec, abandoned)
+                    with self._cache_lock:  # before the next has its turn
+                        self._cache[spec] = found
+                    break
+            return found
+
+    def _slowly(self, spec: str, abandoned: threading.Event | None = None) -> Grammar | str:
+        found = self._attempt(spec, COMPILE_SECONDS, abandoned)
+        return found or _too_complex(f"{COMPILE_SECONDS:g} s to compile")
 
     def _attempt(
-        self, spec: dict[str, Any], seconds: float, abandoned: threading.Event
+        self, spec: str, seconds: float, abandoned: threading.Event | None
     ) -> Grammar | str | None:
         """None if the process dies."""
         _stop_if(abandoned)
@@ -118,7 +136,9 @@ class Grammars:
             answer = connection.recv()
         except (EOFError, ConnectionError):
             return None
-        return answer if isinstance(answer, str) else Grammar(connection, answer)
+        if isinstance(answer, str):
+            return answer
+        return Grammar(connection, answer, slow=seconds > _QUICK_SECONDS)
 
     def _new_process(self) -> Connection:
         with self._parent_lock:
@@ -148,6 +168,7 @@ class _Parent:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.socket, theirs = socket.socketpair()
+        path = os.pathsep.join(map(str, sys.path))
         with theirs:
             for end in (self.socket, theirs):
                 end.setblocking(True)
@@ -156,8 +177,7 @@ class _Parent:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ
-                | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the engine
             )
         weakref.finalize(self, _end, self.process, self.socket)
@@ -179,8 +199,8 @@ def _end(process: subprocess.Popen[bytes], connection: socket.socket) -> None:
     process.wait()
 
 
-def _stop_if(abandoned: threading.Event) -> None:
-    if abandoned.is_set():
+def _stop_if(abandoned: threading.Event | None) -> None:
+    if abandoned and abandoned.is_set():
         raise RequestFailed("the request was abandoned")
 
 

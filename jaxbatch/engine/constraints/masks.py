@@ -49,6 +49,14 @@ class TokenRules:
         return masks
 
 
+class Allowed(NamedTuple):
+    """What the requests with the same parameters share."""
+
+    rules: TokenRules | None
+    spec: str  # of the grammar, or empty
+    kept: Grammar | None = None  # one that would hold up a step, if it had to be compiled again
+
+
 @dataclass
 class _Matcher:
     """A sample's place in a grammar. The matcher itself is in the grammar's process."""
@@ -61,17 +69,17 @@ class _Matcher:
 class Constraint:
     """What one request allows. Once a grammar's text is complete, that is nothing but EOS."""
 
-    def __init__(self, rules: TokenRules | None, grammars: Grammars | None, spec: str) -> None:
-        self.rules, self.has_grammar = rules, bool(spec)
-        self._grammars, self._spec = grammars, spec
+    def __init__(self, allowed: Allowed, grammars: Grammars | None) -> None:
+        self.rules, self._spec, self._kept = allowed
+        self.has_grammar, self._grammars = bool(self._spec), grammars
         self._matchers: dict[int, _Matcher] = {}  # by sample
 
     def query(self, index: int, output: list[int], chunk: Chunk) -> tuple[Grammar, Query]:
         matcher = self._matchers.get(index)
         if matcher is None or not matcher.grammar.alive:
             assert self._grammars is not None
-            if (grammar := self._grammars.get(self._spec)).has_died():  # while it was idle
-                grammar = self._grammars.get(self._spec)
+            if (grammar := self._grammars.get(self._spec, urgent=True)).has_died():  # while idle
+                grammar = self._grammars.get(self._spec, urgent=True)
             matcher = self._matchers[index] = _Matcher(grammar, next(_SAMPLE_NUMBERS))
         new, matcher.num_consumed = output[matcher.num_consumed :], len(output)
         return matcher.grammar, Query(matcher.number, new, chunk.tree, chunk.drafts)
@@ -91,21 +99,18 @@ class Constraints:
 
         @lru_cache(16)  # many requests have the same
         def rules(allowed: tuple[int, ...], words: tuple[str, ...]) -> TokenRules:
-            texts = (space + word.lstrip() for word in words for space in ("", " "))
+            texts = (space + (word.lstrip() or word) for word in words for space in ("", " "))
             spelt = [tokenizer.encode(text, False) for text in texts] if tokenizer else []
             return TokenRules(vocab_size, allowed or None, filter(None, spelt))
 
         self._rules = rules
 
-    def rules(self, params: SamplingParams) -> TokenRules | None:
-        allowed, words = tuple(params.allowed_token_ids or ()), tuple(params.bad_words)
-        return self._rules(allowed, words) if allowed or words else None
-
-    def of(self, params: SamplingParams, form: ReplyForm) -> Constraint | None:
+    def allowed(self, params: SamplingParams, form: ReplyForm) -> Allowed | None:
         if not params.is_constrained:
             return None
+        tokens, words = tuple(params.allowed_token_ids or ()), tuple(params.bad_words)
         spec = spec_of(params.structured_outputs, form) if params.structured_outputs else ""
-        return Constraint(self.rules(params), self.grammars, spec)
+        return Allowed(self._rules(tokens, words) if tokens or words else None, spec)
 
 
 class Masked(NamedTuple):

@@ -13,6 +13,7 @@ when its socket is closed.
 A refusal is a `str`.
 """
 
+import json
 import os
 import resource
 import signal
@@ -75,9 +76,9 @@ def _serve(compiler: Any, engine: Connection) -> None:
     spec, seconds = engine.recv()
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
-        start, unenforced = compiler.compile(spec)
-    except ValueError as error:
-        return engine.send(str(error))
+        start, unenforced = compiler.compile(json.loads(spec))
+    except (ValueError, RecursionError) as error:
+        return engine.send(str(error) or repr(error))
     engine.send(unenforced)
     samples: dict[int, tuple[Any, float]] = {}  # each one's matcher, and the time that it has left
     while True:

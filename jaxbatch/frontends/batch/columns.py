@@ -37,6 +37,8 @@ class Columns:
             fields.pop(name, None)
         if prompt_column:
             fields.pop(prompt_column, None)
+            others = {name: fields.pop(name) for name in _PROMPTS if name in fields}  # only data
+            kept |= others if "all" in self.keep_columns else {}
             fields[_kind_of(row.get(prompt_column))] = row.get(prompt_column)
         elif _kind_of(fields.get("prompt")) == "messages" and fields.get("messages") is None:
             fields["messages"] = fields.pop("prompt")  # as the datasets of TRL and verl have it
@@ -60,6 +62,10 @@ def unknown_columns(fields: dict[str, Any]) -> list[str]:
         return [name for name in present if name not in ENVELOPE]
     unknown = [name for name in present if name not in REQUEST_FIELDS][:100]
     return [name for name in unknown if not rule_for("request", name[:80])]
+
+
+def has_prompt(fields: dict[str, Any]) -> bool:
+    return any(fields.get(name) is not None for name in (*_PROMPTS, "body"))
 
 
 def _kind_of(prompt: Any) -> str:

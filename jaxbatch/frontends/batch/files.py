@@ -37,7 +37,7 @@ def is_parquet(path: Path) -> bool:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+def open_text(path: Path, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
     with path.open("rb") as file:
         data: Any = file
         if re.match(_GZIP, file.peek()):
@@ -52,5 +52,5 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
                 raise InputError(
                     f"it is {kind}: unpack it, or save it as JSON lines, CSV or Parquet"
                 )
-        with io.TextIOWrapper(data, json.detect_encoding(head), "jaxbatch.mark") as text:
+        with io.TextIOWrapper(data, json.detect_encoding(head), "jaxbatch.mark", newline) as text:
             yield text

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxbatch.errors import InputError
-from jaxbatch.frontends.batch.columns import Columns, unknown_columns
+from jaxbatch.frontends.batch.columns import Columns, has_prompt, unknown_columns
 from jaxbatch.frontends.batch.rows import Row, plain_number, read_rows
 
 CustomId = str | int | float
@@ -37,7 +37,7 @@ class Input:
         self.path, self._columns = path, columns or Columns()
         self._missing = self._columns.names  # until a row has them
         self._unknown: list[str] = []  # the columns of a row that no request has
-        self._num_with_unknown = 0
+        self._num_with_unknown, self._any_prompt = 0, False
         self._checksums = array("I")
         self._repeats: dict[int, int] = {}  # by row number: the line that had its id first
         digest, any_object, first_problem = hashlib.sha256(), False, ""
@@ -49,6 +49,7 @@ class Input:
             first_problem = first_problem or f"line {row.line}: {row.problem}"
             given_id, fields, _ = self._columns.split(row.fields or {})
             self._missing -= (row.fields or {}).keys()
+            self._any_prompt = self._any_prompt or has_prompt(fields)
             if unknown := unknown_columns(fields):
                 self._unknown = self._unknown or unknown
                 self._num_with_unknown += 1
@@ -75,6 +76,8 @@ class Input:
                 "to a request: carry them to the output with --keep-columns all, and name the "
                 "prompt's and the id's with --prompt-column and --id-column"
             )
+        if self._columns.chosen and not self._any_prompt:
+            raise InputError(f"no row of {self.path} has a prompt: name it with --prompt-column")
 
     def __len__(self) -> int:
         return len(self._checksums)

@@ -21,7 +21,7 @@ _CHUNK = 2**16
 # Not where a list is only the first of several lines.
 _ARRAY = re.compile(r"\s*\[(?!.*\][ \t]*\n\s*[{\[])")
 _INDENTED_OBJECTS = re.compile(r'\s*(?=\{[ \t]*\n[ \t]+")')
-_TABLE_NAME = re.compile(r".*\.[ct]sv(\.\w+)?", re.IGNORECASE)
+_TABLE_NAME = re.compile(r".*\.([ct])sv(\.\w+)?", re.IGNORECASE)
 _GAP = re.compile(r"[\s,]*")
 
 
@@ -43,10 +43,12 @@ def read_rows(path: Path) -> Iterator[Row]:
             if opening := _ARRAY.match(head) or _INDENTED_OBJECTS.match(head):
                 yield from starmap(_parse, _values(text, head, opening.end(), opening.re is _ARRAY))
                 return
-        with open_text(path) as text:
-            if _TABLE_NAME.fullmatch(path.name) and not head.lstrip().startswith("{"):
-                yield from starmap(_of_table, tables.csv_rows(text, MAX_CHARACTERS))
-            else:
+        if (name := _TABLE_NAME.fullmatch(path.name)) and not head.lstrip().startswith("{"):
+            with open_text(path, newline="") as text:
+                delimiter = "\t" if name[1] in "tT" else ","
+                yield from starmap(_of_table, tables.csv_rows(text, delimiter, MAX_CHARACTERS))
+        else:
+            with open_text(path) as text:
                 yield from starmap(_parse, _lines(text))
     except (OSError, EOFError, zlib.error, InputError) as error:
         reason = getattr(error, "strerror", None) or error

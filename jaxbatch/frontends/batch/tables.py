@@ -15,11 +15,14 @@ from jaxbatch.frontends.batch.columns import REQUEST_FIELDS
 _PARQUET_ROWS_AT_ONCE = 256
 
 
-def csv_rows(text: TextIO, most_characters: int) -> Iterator[tuple[int, dict[str, Any] | str]]:
+def csv_rows(
+    text: TextIO, usual_delimiter: str, most_characters: int
+) -> Iterator[tuple[int, dict[str, Any] | str]]:
     """A `str` says what is wrong with a row."""
     header = text.readline(most_characters)
     csv.field_size_limit(most_characters)
-    delimiter = max(",\t;", key=header.count)  # spreadsheets in many countries write semicolons
+    # Spreadsheets in many countries write semicolons.
+    delimiter = max(usual_delimiter + ",\t;", key=header.count)
     reader = csv.reader(chain([header], text), delimiter=delimiter, strict=True)
     line = 1
     try:
@@ -48,16 +51,22 @@ def _cell(name: str, text: str) -> Any:
 def parquet_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     import pyarrow
     from pyarrow import parquet
+    from pyarrow.types import is_timestamp
 
     try:
         with parquet.ParquetFile(path) as file:
-            batches = file.iter_batches(_PARQUET_ROWS_AT_ONCE)
+            # Python's times cannot hold nanoseconds.
+            schema = pyarrow.schema(
+                field.with_type(pyarrow.string()) if is_timestamp(field.type) else field
+                for field in file.schema_arrow
+            )
+            batches = (batch.cast(schema) for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE))
             rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
             for number, row in enumerate(rows, 1):
                 own = (name for name in row if not name.startswith("__index_level_"))  # pandas'
                 yield number, {name: _plain(row[name]) for name in own}
-    except (pyarrow.ArrowException, KeyError) as error:
-        raise InputError(f"it is not a whole Parquet file: {error}") from None
+    except (pyarrow.ArrowException, KeyError, ValueError) as error:
+        raise InputError(f"it cannot be read as Parquet: {error}") from None
 
 
 def _plain(value: Any) -> Any:
@@ -66,4 +75,6 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return list(map(_plain, value))
+    if isinstance(value, bytes):  # some writers store text so
+        return value.decode(errors="replace")
     return None if isinstance(value, float) and math.isnan(value) else value

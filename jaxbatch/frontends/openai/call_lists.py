@@ -57,7 +57,11 @@ class ForcedCalls(CallList):
     _GAP = re.compile(r"\s*[\[,]\s*")
 
     def leftover(self, text: str) -> str:
-        return ""  # the list's end, or a call that max_tokens has cut off
+        try:
+            json.loads(f"[0{text}")
+        except (ValueError, RecursionError):
+            return ""  # max_tokens has cut a call off
+        return super().leftover(text.removesuffix("]"))  # such as a call with an infinite number
 
 
 class Llama3(CallList):
@@ -92,7 +96,7 @@ class Mistral(CallList):
 
     opening = "[TOOL_CALLS]"
     tags = (opening, "[ARGS]", "[CALL_ID]")
-    _GAP = re.compile(r"[\s,\]]*(\[TOOL_CALLS\]\s*\[?\s*)?")
+    _GAP = re.compile(r"[\s\]]*\[TOOL_CALLS\]\s*\[?\s*|\s*,\s*")
     _NAME = re.compile(r"([\w.:/-]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*(?=\{)")
 
     def begun(self, text: str) -> ToolCall | None:

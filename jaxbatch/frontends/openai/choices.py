@@ -23,7 +23,7 @@ class TextChoice:
     def __init__(
         self, request: CheckedRequest, speller: Speller, echo: str | None, body: CompletionBody
     ) -> None:
-        self._prompt, self._speller = list(request.prompt), speller
+        self._prompt, self._speller = request.prompt, speller
         self._echo, self._prompt_only = echo, body.max_tokens == 0
         self._num_top = body.logprobs or 0
         self._offsets = Offsets(speller, request.params.skip_special_tokens)
@@ -38,7 +38,7 @@ class TextChoice:
     def add(self, delta: CompletionOutput, prompt_logprobs: PromptLogprobs) -> dict[str, Any]:
         echo, self._echo, logprobs = self._echo, None, None
         if delta.logprobs is not None:
-            prompt = [] if echo is None else self._prompt
+            prompt = [] if echo is None else list(self._prompt)
             offsets = [] if echo is None else self._offsets.of_prompt(prompt, echo)
             scored = zip(prompt, prompt_logprobs or ())
             entries = [entry and trimmed(entry, token, self._num_top) for token, entry in scored]

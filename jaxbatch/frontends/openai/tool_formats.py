@@ -72,6 +72,7 @@ class _RawValues(TaggedFormat):
     _KEY: re.Pattern[str]  # up to where the value begins
     _END = re.compile(r"\s*")
     _VALUE_TAGS: tuple[str, str]
+    _VALUE_END: re.Pattern[str]
 
     def read(self, text: str) -> ToolCall | None:
         call, at = self._read_whole_arguments(text)
@@ -93,18 +94,19 @@ class _RawValues(TaggedFormat):
     def ends_in_value(self, text: str) -> bool:
         name = self._NAME.match(text)
         begun = name and self._KEY.match(text, name.end())  # or its tags are only mentioned
-        return bool(begun) and text.rfind(self._VALUE_TAGS[0]) > text.rfind(self._VALUE_TAGS[1])
+        return bool(begun) and not self._VALUE_END.search(text, text.rfind(self._VALUE_TAGS[0]))
 
     def _read_whole_arguments(self, text: str) -> tuple[dict[str, Any], int]:
         """The call so far, and where the rest of the text begins."""
         if not (name := self._NAME.match(text)):
             return {}, 0
         schema, arguments, at = self.schemas.get(name[1], {}), {}, name.end()
-        closing = self._VALUE_TAGS[1]
-        while (key := self._KEY.match(text, at)) and (end := text.find(closing, key.end())) >= 0:
+        while (key := self._KEY.match(text, at)) and (
+            end := self._VALUE_END.search(text, key.end())
+        ):
             types = argument_types(schema, key[1].strip())
-            arguments[key[1].strip()] = self._value(text[key.end() : end], types)
-            at = end + len(closing)
+            arguments[key[1].strip()] = self._value(text[key.end() : end.start()], types)
+            at = end.end()
         return {"name": name[1], "arguments": arguments}, at
 
     def _value(self, text: str, types: set[str]) -> Any:
@@ -115,6 +117,7 @@ class Glm(_RawValues):
     """NAME<arg_key>K</arg_key><arg_value>V</arg_value>..."""
 
     _VALUE_TAGS = "<arg_value>", "</arg_value>"
+    _VALUE_END = re.compile("</arg_value>")
     tags = (CALL, END_CALL, "<arg_key>", "</arg_key>", *_VALUE_TAGS)
     _NAME = re.compile(r"\s*([\w.:/-]+)")
     _KEY = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>")
@@ -124,6 +127,9 @@ class Qwen3Coder(_RawValues):
     """<function=NAME><parameter=K>V</parameter>...</function>, with each on a line of its own."""
 
     _VALUE_TAGS = "<parameter=", "</parameter>"
+    _VALUE_END = re.compile(
+        r"</parameter>|(?=\n<parameter=|\n</function>)"
+    )  # the model may omit it
     _NAME = re.compile(r"\s*<function=([^<>\n]+)>")
     _KEY = re.compile(r"\s*<parameter=([^<>\n]*)>")
     _END = re.compile(r"\s*</function>\s*")

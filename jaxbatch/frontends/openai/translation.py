@@ -24,6 +24,7 @@ from jaxbatch.llm import LLM
 from jaxbatch.sampling_params import MAX_SAMPLES
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+_MOST_REPEATED, _MOST_SCORED = 1 << 26, 1 << 22  # prompt tokens, over a response's choices
 
 
 class _Prepared(NamedTuple):
@@ -131,6 +132,12 @@ class Translator:
                 raise error.about(f"prompt {index}") if body.prompt[1:] else error from None
             kept = prompt if len(request.prompt) == len(ids) else list(request.prompt)
             echoes.append(self._text_of(kept) if body.echo else None)
+
+        repeats = body.echo or body.return_token_ids or self.checker.tokenizer is None
+        if params.n > self.checker.capacity.num_seats and (counts or repeats):
+            most = _MOST_SCORED if counts else _MOST_REPEATED
+            if params.n * sum(len(request.prompt) for request in requests) > most:
+                raise InputError(f"the choices would repeat over {most} prompt tokens: lower n")
 
         def new_choice(prompt: int, sample: int) -> Choice:
             return TextChoice(requests[prompt], context.speller, echoes[prompt], body)

@@ -105,7 +105,7 @@ class _Generate:
 
         try:
             submission = await self.intake.read(Request(scope, receive), self._translate)
-            self.monitor.admit(submission.handles)
+            self.monitor.admit(submission.handles, submission.call.requests[0].params.n)
             self.metrics.prompt_tokens.inc(sum(len(r.prompt) for r in submission.call.requests))
             details, asgi = self.options.enable_prompt_tokens_details, (scope, receive, send)
             status = await Exchange(submission, details, on_first_token, asgi).run()
@@ -120,4 +120,6 @@ class _Generate:
                 self.metrics.duration.observe(time.monotonic() - start)
 
     def _translate(self, body: dict[str, Any], abandoned: threading.Event) -> Submission:
-        return Submission(self.translator.read(self.url, body, abandoned=abandoned))
+        call = self.translator.read(self.url, body, abandoned=abandoned)
+        self.monitor.require_room_for_samples(len(call.requests), call.requests[0].params.n)
+        return Submission(call)

@@ -51,6 +51,10 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._sending = False
         super().on_message_complete()
+        if self.cycle and self.cycle.response_complete and not self.timeout_keep_alive_task:
+            # It was refused before its body came, whose arrival has stopped uvicorn's idle timer.
+            timer = self.timeout_keep_alive, self.timeout_keep_alive_handler
+            self.timeout_keep_alive_task = self.loop.call_later(*timer)
 
     def check_time(self, now: float) -> None:
         """To be called about once a second."""

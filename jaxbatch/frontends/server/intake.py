@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from jaxbatch.errors import InputError
+from jaxbatch.errors import Busy, InputError
 from jaxbatch.frontends.server import messages
 from jaxbatch.frontends.server.messages import Refusal
 from jaxbatch.frontends.server.monitor import Monitor
@@ -56,8 +56,7 @@ class Intake:
             remedy = "shorten it, or raise --max-body-bytes"
             raise Refusal(413, f"the body is longer than {self._max_bytes} bytes: {remedy}")
         if size > _LARGE_BYTES and self._held_bytes > max(_LEAST_HELD_BYTES, 4 * self._max_bytes):
-            message = "too many large bodies are waiting: try again later"
-            raise Refusal(429, message, "queue_full", {"Retry-After": "1"})
+            raise Busy("too many large bodies are waiting: try again later")
 
     async def _in_thread(self, request: Request, body: bytearray, work: Work) -> Any:
         abandoned = threading.Event()

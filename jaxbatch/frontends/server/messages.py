@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Receive
 
-from jaxbatch.errors import ContextOverflow, EngineError, InputError, RequestFailed
+from jaxbatch.errors import Busy, ContextOverflow, EngineError, InputError, RequestFailed
 from jaxbatch.frontends.openai.translation import error_body
 
 
@@ -34,6 +34,8 @@ def refusal_of(error: BaseException, route: str = "") -> Refusal:
             return error
         case ContextOverflow():
             return Refusal(400, str(error), "context_length_exceeded")
+        case Busy():
+            return Refusal(429, str(error), "queue_full", {"Retry-After": "1"})
         case RequestFailed():
             return Refusal(500, str(error))
         case InputError():

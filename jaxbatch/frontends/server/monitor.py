@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from jaxbatch.engine.handle import RequestHandle
-from jaxbatch.errors import EngineError, InputError
-from jaxbatch.frontends.server.messages import Refusal
+from jaxbatch.errors import Busy, EngineError, InputError
 from jaxbatch.llm import LLM
+
+_MOST_SAMPLES = 1 << 18  # that may be open; each takes half a kilobyte before it starts
 
 
 class Monitor:
@@ -16,13 +17,15 @@ class Monitor:
 
     def __init__(self, llm: LLM, max_open: int, stall_timeout: float) -> None:
         self._llm, self._max_open, self._stall_timeout = llm, max_open, stall_timeout
-        self._handles: list[RequestHandle] = []
+        self._handles: dict[RequestHandle, int] = {}  # each with its number of samples
+        self._num_samples, self._num_seats = 0, llm._engine.checker.capacity.num_seats
         self._num_translating, self._stopped = 0, False
         self._progress, self._progress_time = (0, 0), time.monotonic()
 
     @property
     def num_open(self) -> int:
-        self._handles = [handle for handle in self._handles if not handle.done()]
+        self._handles = {handle: n for handle, n in self._handles.items() if not handle.done()}
+        self._num_samples = sum(self._handles.values())
         return len(self._handles)
 
     @contextmanager
@@ -35,7 +38,8 @@ class Monitor:
         finally:
             self._num_translating -= 1
 
-    def admit(self, handles: list[RequestHandle]) -> None:
+    def admit(self, handles: list[RequestHandle], n: int) -> None:
+        """Of prompts with `n` samples each."""
         if self._stopped:
             raise EngineError("the server is shutting down")
         self._llm._engine.loop.check_open()
@@ -45,13 +49,23 @@ class Monitor:
                 "time: send fewer, or raise --max-open-requests"
             )
         self._require_room(count)
-        self._handles += handles
+        self.require_room_for_samples(count, n)
+        self._handles |= dict.fromkeys(handles, n)
+        self._num_samples += count * n
+
+    def require_room_for_samples(self, num_prompts: int, n: int) -> None:
+        """Any thread may call this. Prompts with no more samples than seats always have room."""
+        full = self._num_samples and self._num_samples + num_prompts * n > _MOST_SAMPLES
+        if full and n > self._num_seats:
+            raise Busy(f"the queue of {_MOST_SAMPLES} choices is full: try again later")
 
     def observe(self) -> None:
         """To be called several times a second."""
         stats = self._llm.stats()
         progress = stats["steps"], stats["compilations"]
-        if not self.num_open or progress != self._progress:
+        # A prompt that waits for its client to read is open, but is not yet the engine's.
+        idle = not (self.num_open and self._llm._engine.loop.has_requests())
+        if idle or progress != self._progress:
             self._progress, self._progress_time = progress, time.monotonic()
 
     def check_health(self) -> None:
@@ -79,5 +93,4 @@ class Monitor:
     def _require_room(self, count: int) -> None:
         room = self._max_open - self._num_translating - count
         if len(self._handles) > room and self.num_open > room:
-            message = f"the queue of {self._max_open} requests is full: try again later"
-            raise Refusal(429, message, "queue_full", {"Retry-After": "1"})
+            raise Busy(f"the queue of {self._max_open} requests is full: try again later")

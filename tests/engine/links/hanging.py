@@ -13,18 +13,9 @@ launch = Runtime.launch
 
 def hanging_launch(*arguments, **options):
     if os.path.exists(os.environ["HANG"]):
-        watchdog.time = Hurried
+        watchdog._clock += 3600
         time.sleep(1000)
     return launch(*arguments, **options)
-
-
-class Hurried:
-    """The watchdog's clock, an hour ahead."""
-
-    sleep = time.sleep
-
-    def monotonic():
-        return time.monotonic() + 3600
 
 
 Runtime.launch = hanging_launch

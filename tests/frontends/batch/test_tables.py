@@ -121,3 +121,20 @@ def test_a_row_with_a_huge_grammar_stops_no_job(batch, spelt_folder, output):
     *refused, last = rows_of(output)
     assert [row["error"]["code"] for row in refused] == ["invalid_request"] * 2
     assert text_of(last).isalpha()
+
+
+def test_cells_keep_their_text_whatever_their_type(tmp_path):
+    (path := tmp_path / "in.tsv").write_bytes(b'prompt\r\nDear Sir,\r\n"a\r\nb"\r\n')
+    assert [entry.fields["prompt"] for entry in Input(path)] == ["Dear Sir,", "a\r\nb"]
+    columns = {"prompt": ["é".encode()], "at": pyarrow.array([1], pyarrow.timestamp("ns"))}
+    parquet.write_table(pyarrow.table(columns), path := tmp_path / "in.parquet")
+    (entry,) = Input(path)
+    assert entry.fields == {"prompt": "é", "at": "1970-01-01 00:00:00.000000001"}
+
+
+def test_beside_the_named_prompt_a_column_of_messages_is_data(batch, output):
+    rows = [{"problem": "a", "messages": [{"role": "user", "content": "b"}]}]
+    assert "--prompt-column" in batch([{"problem": "a"}], keep_columns="all")[1]
+    assert batch(rows, prompt_column="problem", keep_columns="all", max_tokens=1)[0] == 0
+    (row,) = rows_of(output)
+    assert (row["error"], row["columns"]) == (None, {"messages": rows[0]["messages"]})
