@@ -23,7 +23,9 @@ def csv_rows(
     csv.field_size_limit(most_characters)
     # Spreadsheets in many countries write semicolons.
     delimiter = max(usual_delimiter + ",\t;", key=header.count)
-    reader = csv.reader(chain([header], text), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in header  # as people type it
+    lines = chain([header], text)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = 1
     try:
         names = [name.strip() for name in next(filter(None, reader), [])]
@@ -33,7 +35,7 @@ def csv_rows(
         for cells in reader:
             if any(cells[len(names) :]):
                 yield line, f"the row has {len(cells)} cells for {len(names)} columns: quote texts"
-            elif any(cells):  # a column without a name is the index that pandas writes
+            elif "".join(cells).strip():  # a column without a name is pandas' index
                 yield line, {name: _cell(name, cell) for name, cell in zip(names, cells) if name}
             line = reader.line_num + 1
     except csv.Error as error:

@@ -126,6 +126,8 @@ def test_a_row_with_a_huge_grammar_stops_no_job(batch, spelt_folder, output):
 def test_cells_keep_their_text_whatever_their_type(tmp_path):
     (path := tmp_path / "in.tsv").write_bytes(b'prompt\r\nDear Sir,\r\n"a\r\nb"\r\n')
     assert [entry.fields["prompt"] for entry in Input(path)] == ["Dear Sir,", "a\r\nb"]
+    (path := tmp_path / "in.csv").write_text('custom_id, prompt\n  \na, "b, c"\n')
+    assert [entry.fields for entry in Input(path)] == [{"prompt": "b, c"}]
     columns = {"prompt": ["é".encode()], "at": pyarrow.array([1], pyarrow.timestamp("ns"))}
     parquet.write_table(pyarrow.table(columns), path := tmp_path / "in.parquet")
     (entry,) = Input(path)
