@@ -19,6 +19,8 @@ from jaxbatch.kernels.attention_xla import GpuXlaAttention
 from jaxbatch.runtime import programs
 
 _PAGE_SIZE = 64
+# As a compiler option, this replaces XLA's list. So it repeats what our step uses of that.
+_IN_GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,COLLECTIVES"}
 
 
 def _announce(run: Run, question: str, seconds: dict[str, float], floor: str = "") -> None:
@@ -159,6 +161,10 @@ def cards(run: Run) -> None:
     times = {name: seconds(prefill, enable_prefill_overlap=on) for name, on in halves.items()}
     _announce(run, f"{prefill.name} on {count} cards", times)
     times = {"all-reduces outside CUDA graphs": seconds(decode)}
-    with patch.dict(programs.GPU_OPTIONS, xla_gpu_enable_command_buffer="+COLLECTIVES"):
+    # A CPU only parses the option, which lets the tiny run check its spelling.
+    with (
+        patch.dict(programs.GPU_OPTIONS, _IN_GRAPHS),
+        patch.dict(programs._CPU_OPTIONS, _IN_GRAPHS),
+    ):
         times["inside them"] = seconds(decode)
     _announce(run, f"{decode.name} on {count} cards", times)
