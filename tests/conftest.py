@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 from contextlib import ExitStack
@@ -37,13 +36,6 @@ TINY_OPTIONS = {
     "page_size": 4,
     "num_pages": 256,
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def earlier_objects_frozen():
-    """JAX's caches grow to millions of objects, which every full collection would visit."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

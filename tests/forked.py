@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import gc
 import json
 import multiprocessing
 import os
@@ -50,8 +49,6 @@ class Forked:
 
 
 def _run(arguments, cwd, env, log):
-    gc.freeze()  # a collection would copy all of the parent's memory
-    gc.set_threshold(50_000)
     file = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(file, stream.fileno())
