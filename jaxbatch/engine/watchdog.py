@@ -1,5 +1,6 @@
 """Notices a thread that has waited too long, as it does for a device that hangs."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +24,9 @@ class Hang(EngineError):
 @contextmanager
 def watching(seconds: float, on_hang: Callable[[Hang], None]) -> Iterator[None]:
     """If the block takes longer, another thread calls `on_hang`. The block is not interrupted."""
+    if seconds == math.inf:
+        yield
+        return
     _start()
     key = object()
     try:

@@ -39,7 +39,7 @@ class Sampler:
         self._buckets = bucket_sizes(capacity.max_rows, capacity.buckets[0])
         self._num_seats, self._vocab_size = num_seats, vocab_size
         most = min(max(max_logprobs, 1), vocab_size)
-        self._top_sizes = (1, min(_USUAL_LOGPROBS, most), most)[: 2 + (most > _USUAL_LOGPROBS)]
+        self._top_sizes = (1, _USUAL_LOGPROBS, most) if most > _USUAL_LOGPROBS else (1, most)
         self._processed_logprobs, self._cut_search = processed_logprobs, cut_search
         self.allocate()
 

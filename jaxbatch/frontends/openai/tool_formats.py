@@ -127,9 +127,8 @@ class Qwen3Coder(_RawValues):
     """<function=NAME><parameter=K>V</parameter>...</function>, with each on a line of its own."""
 
     _VALUE_TAGS = "<parameter=", "</parameter>"
-    _VALUE_END = re.compile(
-        r"</parameter>|(?=\n<parameter=|\n</function>)"
-    )  # the model may omit it
+    # The model may omit the closing tag.
+    _VALUE_END = re.compile(r"</parameter>|(?=\n<parameter=|\n</function>)")
     _NAME = re.compile(r"\s*<function=([^<>\n]+)>")
     _KEY = re.compile(r"\s*<parameter=([^<>\n]*)>")
     _END = re.compile(r"\s*</function>\s*")
