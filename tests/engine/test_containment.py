@@ -35,6 +35,12 @@ def grammar_processes(llm):
     return psutil.Process(parent.process.pid).children()
 
 
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 @pytest.fixture(scope="module")
 def good(spelt):
     return tokens_of(run(spelt, [[3]], GOOD))
@@ -140,19 +146,15 @@ def test_grammars_outlive_their_parent_process_and_end_with_the_engine(make_spel
     with make_spelt() as llm:
         run(llm, [[3]], GOOD)
         parent = llm._engine.checker.constraints.grammars._parent.process
-        for process in (*grammar_processes(llm), parent):
+        idle = grammar_processes(llm)
+        for process in (*idle, parent):
             os.kill(process.pid, signal.SIGKILL)
         parent.wait()
+        eventually(lambda: all(map(has_ended, idle)))  # one that dies in a query fails its request
         assert tokens_of(run(llm, [[3]], GOOD)) == good
         (last,) = grammar_processes(llm)
         processes = [last, last.parent()]
-
-    def ended(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    eventually(lambda: all(map(ended, processes)))
+    eventually(lambda: all(map(has_ended, processes)))
 
 
 @pytest.mark.parametrize(
