@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jaxbatch.engine.handle import RequestHandle
+from jaxbatch.engine.output.handle import RequestHandle
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.inputs import TextPrompt, TokensPrompt
 from jaxbatch.llm import LLM
@@ -18,8 +18,8 @@ from jaxbatch.outputs import (
 from jaxbatch.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from jaxbatch.layers.decoder import Attention, DecoderLayer, GatedMLP, Linear, RMSNorm
     from jaxbatch.models.causal_lm import CausalLM
-    from jaxbatch.models.layers import Attention, DecoderLayer, GatedMLP, Linear, RMSNorm
 
 __version__ = "0.1.0"
 __all__ = [
@@ -52,5 +52,5 @@ def __getattr__(name: str) -> Any:
     """The parts of a family are imported when they are asked for, because they import JAX."""
     if name not in __all__:
         raise AttributeError(f"module 'jaxbatch' has no attribute {name!r}")
-    module = "causal_lm" if name == "CausalLM" else "layers"
-    return getattr(import_module(f"jaxbatch.models.{module}"), name)
+    module = "models.causal_lm" if name == "CausalLM" else "layers.decoder"
+    return getattr(import_module(f"jaxbatch.{module}"), name)

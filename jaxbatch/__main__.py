@@ -1,3 +1,3 @@
-from jaxbatch.frontends.cli import main
+from jaxbatch.entrypoints.cli import main
 
 main()

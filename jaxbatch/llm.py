@@ -12,11 +12,11 @@ from typing import Any, Self
 from tqdm.auto import tqdm
 
 from jaxbatch.config import EngineConfig, read_config_file
-from jaxbatch.engine.beams import search_output
-from jaxbatch.engine.conversations import render_chat
-from jaxbatch.engine.handle import RequestHandle
+from jaxbatch.engine.beam_search import search_output
+from jaxbatch.engine.input.conversations import render_chat
+from jaxbatch.engine.input.processor import CheckedParams, CheckedRequest
+from jaxbatch.engine.output.handle import RequestHandle
 from jaxbatch.engine.reply_form import PLAIN, ReplyForm
-from jaxbatch.engine.requests import CheckedParams, CheckedRequest
 from jaxbatch.errors import InputError, warn
 from jaxbatch.outputs import BeamSearchOutput, CompletionOutput, RequestOutput
 from jaxbatch.sampling_params import BeamSearchParams, SamplingParams
@@ -143,7 +143,7 @@ class LLM:
 
     def warmup(self) -> None:
         """Compile every program now. Otherwise each is compiled when it is first needed."""
-        self._engine.custody.check_awake()
+        self._engine.weight_manager.check_awake()
         self._engine.loop.warmup()
 
     def update_weights(self, weights: Any) -> None:
@@ -153,24 +153,24 @@ class LLM:
         Requests that were submitted before this call end with the old weights. Later ones wait,
         and get the new. If the weights are refused, nothing changes.
         """
-        self._engine.custody.update_weights(weights)
+        self._engine.weight_manager.update_weights(weights)
 
     def sleep(self, level: int = 1) -> None:
         """Wait for the open requests, and free the KV's memory on this process's devices.
 
         With `level=2` the weights leave too, for host memory.
         """
-        self._engine.custody.sleep(level)
+        self._engine.weight_manager.sleep(level)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """Take back the memory that `sleep` gave up. With `["weights"]`, only the weights'."""
-        self._engine.custody.wake_up(tags)
+        self._engine.weight_manager.wake_up(tags)
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
         """Wait for the open requests, and forget the cached pages. The arguments are vLLM's."""
-        self._engine.custody.reset_prefix_cache()
+        self._engine.weight_manager.reset_prefix_cache()
         return True
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -198,8 +198,8 @@ class LLM:
     def _generate(
         self, check: Callable[[], list[CheckedRequest]], use_tqdm: bool
     ) -> list[RequestOutput]:
-        channels = self._engine.open_together(check)
-        with self._engine.running(channels) as handles:
+        collectors = self._engine.open_together(check)
+        with self._engine.running(collectors) as handles:
             if use_tqdm and self._engine.leads:
                 self._show_progress(handles)
             return [handle.result() for handle in handles]

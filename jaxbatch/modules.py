@@ -28,7 +28,7 @@ def load_model(
         raise InputError(f"dtype={dtype!r} must be 'float32' or 'bfloat16'")
     import jax.numpy as jnp
 
-    from jaxbatch.models.loading import ModelSource
+    from jaxbatch.loader.source import ModelSource
 
     return ModelSource.of(config).load(jnp.dtype(config.dtype))
 

@@ -8,12 +8,12 @@ import jax
 import pytest
 
 from jaxbatch import LLM
-from jaxbatch.scheduler import turns
-from tests import tiny_glm, tiny_models
-from tests.helpers import configured, mesh, run
-from tests.processes import Process, Workers
-from tests.quick import quick_programs, tune_process, usual_programs
-from tests.traffic import PARAMS, PROMPTS
+from jaxbatch.scheduler import swapping
+from tests.support import tiny_glm, tiny_models
+from tests.support.helpers import configured, mesh, run
+from tests.support.processes import Process, Workers
+from tests.support.quick import quick_programs, tune_process, usual_programs
+from tests.support.traffic import PARAMS, PROMPTS
 
 # An engine in one test must not take the whole card from the next.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -133,9 +133,9 @@ def smol():
 
 
 @pytest.fixture
-def short_turns(monkeypatch):
+def short_time_slices(monkeypatch):
     """So that short outputs go to host memory and back."""
-    monkeypatch.setattr(turns, "TURN_TOKENS", 4)
+    monkeypatch.setattr(swapping, "TIME_SLICE_TOKENS", 4)
 
 
 @pytest.fixture

@@ -9,14 +9,14 @@ import pytest
 
 from jaxbatch import InputError, SamplingParams
 from jaxbatch.config import EngineConfig
+from jaxbatch.entrypoints.estimate import CardName
 from jaxbatch.estimate.cards import CARDS
 from jaxbatch.estimate.hlo import Module
 from jaxbatch.estimate.launches import launches_of, unaligned_operands
 from jaxbatch.estimate.report import estimate
 from jaxbatch.estimate.workload import Workload, floors_of, plan_of
-from jaxbatch.frontends.estimate import CardName
-from jaxbatch.runtime.setup import Setup
-from tests.helpers import mesh
+from jaxbatch.runner.setup import Setup
+from tests.support.helpers import mesh
 
 HLO = """HloModule jit_step
 

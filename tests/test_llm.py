@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 from jaxbatch import EngineError, InputError, SamplingParams
-from jaxbatch.runtime.launch import Launch
-from jaxbatch.runtime.programs import Programs
-from jaxbatch.runtime.runtime import Runtime
-from tests.helpers import greedy, ids, run, tokens_of
-from tests.tiny_models import VOCAB, random_prompt
+from jaxbatch.runner.compilation import Programs
+from jaxbatch.runner.model_runner import ModelRunner
+from jaxbatch.runner.pending import Launch
+from tests.support.helpers import greedy, ids, run, tokens_of
+from tests.support.tiny_models import VOCAB, random_prompt
 
 PROMPT = random_prompt(7)
 
@@ -37,7 +37,7 @@ def ctrl_c_interrupts():
 @pytest.fixture
 def gate(monkeypatch):
     """Holds the engine after two steps, until an abort has been posted."""
-    from jaxbatch.engine.loop import StepLoop
+    from jaxbatch.engine.loop import EngineLoop
 
     reached, posted, read, reads = threading.Event(), threading.Event(), Launch.read, []
 
@@ -48,13 +48,13 @@ def gate(monkeypatch):
             assert posted.wait(60)
         return read(launch)
 
-    def abort(loop, *request_ids, abort=StepLoop.abort):
+    def abort(loop, *request_ids, abort=EngineLoop.abort):
         channels = abort(loop, *request_ids)
         posted.set()
         return channels
 
     monkeypatch.setattr(Launch, "read", held)
-    monkeypatch.setattr(StepLoop, "abort", abort)
+    monkeypatch.setattr(EngineLoop, "abort", abort)
     return reached
 
 
@@ -133,8 +133,8 @@ def test_a_handle_can_be_awaited_and_iterated(llm, expected):
 def test_a_step_is_launched_before_the_last_is_read_and_none_outlives_the_request(
     llm, monkeypatch, expected
 ):
-    calls, launch, read = [], Runtime.launch, Launch.read
-    monkeypatch.setattr(Runtime, "launch", lambda *a: calls.append("L") or launch(*a))
+    calls, launch, read = [], ModelRunner.launch, Launch.read
+    monkeypatch.setattr(ModelRunner, "launch", lambda *a: calls.append("L") or launch(*a))
     monkeypatch.setattr(Launch, "read", lambda *a: calls.append("r") or read(*a))
     (result,) = run(llm, [PROMPT], greedy(30, stop_token_ids=[expected[2]]))
     assert (result.outputs[0].token_ids, result.outputs[0].stop_reason) == (
@@ -225,7 +225,7 @@ def test_close_aborts_frees_memory_and_refuses_more(make_llm):
     with make_llm() as llm:
         handles = [llm.submit(ids(PROMPT), greedy(400)) for _ in range(20)]
     assert handles[-1].result().outputs[0].finish_reason == "abort"
-    assert llm._engine.loop.runtime._state.pools[0]["keys"].is_deleted()
+    assert llm._engine.loop.runner._state.pools[0]["keys"].is_deleted()
     llm.close()
     with pytest.raises(EngineError, match="closed"):
         run(llm, [PROMPT], greedy(1))
@@ -233,14 +233,14 @@ def test_close_aborts_frees_memory_and_refuses_more(make_llm):
 
 def test_an_engine_lives_as_long_as_its_requests_and_no_longer(make_llm, expected):
     llm = make_llm()
-    handle, runtime = llm.submit(ids(PROMPT), greedy(9)), weakref.ref(llm._engine.loop.runtime)
+    handle, runner = llm.submit(ids(PROMPT), greedy(9)), weakref.ref(llm._engine.loop.runner)
     thread = llm._engine.loop._thread
     del llm
     assert handle.result().outputs[0].token_ids == expected[:9]
     thread.join()
     del handle
     gc.collect()
-    assert runtime() is None
+    assert runner() is None
 
 
 def test_a_failed_step_fails_every_waiter(make_llm, monkeypatch):

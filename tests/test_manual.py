@@ -15,10 +15,10 @@ import yaml
 
 from jaxbatch import InputError, SamplingParams
 from jaxbatch.config import EngineConfig, read_config_file
-from jaxbatch.frontends.cli import app
+from jaxbatch.entrypoints.cli import app
 from jaxbatch.models.families import FAMILIES
-from tests import tiny_models
-from tests.processes import PATIENCE, ROOT, Process
+from tests.support import tiny_models
+from tests.support.processes import PATIENCE, ROOT, Process
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CONFIGS = sorted((ROOT / "configs").iterdir())
@@ -62,7 +62,7 @@ def working_folder(stand_in, tmp_path, monkeypatch):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Starts Python in the working folder."""
-    monkeypatch.setattr("tests.processes.ROOT", tmp_path)
+    monkeypatch.setattr("tests.support.processes.ROOT", tmp_path)
     processes = []
 
     def run(*arguments, **environment):
@@ -120,7 +120,7 @@ def test_a_shipped_config_answers(path, run, tmp_path):
 def check_slurm_script(path, folder):
     """`srun` starts a local process for each node, and `scripts/run` builds nothing."""
     asked = dict(re.findall(r"^#SBATCH --(\S+)=(\S+)", path.read_text(), re.MULTILINE))
-    spawn = f"{ROOT}/scripts/spawn.py -n {asked['nodes']} --devices {asked['gpus-per-node']}"
+    spawn = f"{ROOT}/scripts/tools/spawn.py -n {asked['nodes']} --devices {asked['gpus-per-node']}"
     (folder / "scripts").mkdir()
     for name, body in {
         "srun": f'while [[ $1 == -* ]]; do shift; done; exec python {spawn} "$@"',

@@ -12,11 +12,11 @@ from transformers import LlamaConfig
 
 import jaxbatch
 from jaxbatch import LLM, InputError, load_model, register_model
-from scripts import score
-from tests import tiny_models
+from scripts.examples import score
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import greedy, mesh, prompt_logprobs, run
-from tests.tiny_models import random_prompt
+from tests.support import tiny_models
+from tests.support.helpers import greedy, mesh, prompt_logprobs, run
+from tests.support.tiny_models import random_prompt
 
 
 class HalvedConfig(LlamaConfig):
@@ -101,7 +101,7 @@ def lines_of(process):
 
 def test_in_the_rl_loop_the_reward_rises_and_the_logprobs_agree(start, spelt_folder):
     flags = ["--model", spelt_folder, "--rounds", 20, "--learning-rate", 0.003]
-    rounds = lines_of(start(["scripts/train_rl.py", *flags]))
+    rounds = lines_of(start(["scripts/examples/train_rl.py", *flags]))
     print(rounds)
     assert rounds[-1]["reward"] > rounds[0]["reward"] + 0.3
     assert max(report["logprob_gap"] for report in rounds) < 1e-3
@@ -116,7 +116,9 @@ def test_the_scoring_script_scores_each_token_once(start, spelt_folder, tmp_path
     expected = [*logprobs_of(model, tokens[:64])]
     for first in range(32, len(tokens) - 32, 32):
         expected += [*logprobs_of(model, tokens[first : first + 64])[31:]]
-    (report,) = lines_of(start(["scripts/score.py", "--model", spelt_folder, "--window", 64, path]))
+    (report,) = lines_of(
+        start(["scripts/examples/score.py", "--model", spelt_folder, "--window", 64, path])
+    )
     assert report["tokens"] == len(expected) == len(tokens) - 1
     assert report["perplexity"] == pytest.approx(math.exp(-np.mean(expected)), rel=1e-4)
 

@@ -27,7 +27,7 @@ def test_the_same_script_answers_in_two_local_processes_that_share_the_model():
         "configs/smollm2-135m-stages.yaml",
         "What is the capital of France?",
     ]
-    out = python("scripts/spawn.py", "-n", "2", sys.executable, *launch)
+    out = python("scripts/tools/spawn.py", "-n", "2", sys.executable, *launch)
     assert sorted(re.findall(r"^\[(\d)\] .*Paris", out, re.MULTILINE)) == ["0", "1"]
 
 
@@ -38,7 +38,9 @@ def test_the_readme_example_runs():
 
 
 def test_the_gpu_check_reports_and_saves_every_figure(tmp_path):
-    out = python("scripts/gpu_check.py", "--tiny", "--output", saved := tmp_path / "saved.jsonl")
+    out = python(
+        "scripts/benchmarks/gpu_check.py", "--tiny", "--output", saved := tmp_path / "saved.jsonl"
+    )
     for figure in [
         r"attention, portable, .*: error 0\.0",
         r"top-k and top-p: 0 tokens differ",

@@ -13,10 +13,10 @@ import jaxbatch
 from jaxbatch import LLM, EngineError, InputError, SamplingParams, TokensPrompt
 from jaxbatch.config import EngineConfig
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import greedy, ids, mesh, prompt_logprobs, run, tokens_of
-from tests.speculation.oracle import Oracle, fixed
-from tests.tiny_models import VOCAB, random_prompt
-from tests.traffic import assert_same
+from tests.spec_decode.oracle import Oracle, fixed
+from tests.support.helpers import greedy, ids, mesh, prompt_logprobs, run, tokens_of
+from tests.support.tiny_models import VOCAB, random_prompt
+from tests.support.traffic import assert_same
 
 PROMPT = random_prompt(13)
 

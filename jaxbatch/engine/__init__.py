@@ -1,1 +1,1 @@
-"""The step loop, text in and out, and counters."""
+"""The engine loop, and the processing of inputs and outputs around it."""

@@ -7,24 +7,24 @@ from dataclasses import replace
 from functools import partial
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.engine.beams import BeamTranscript
+from jaxbatch.distributed.joining import join_cluster
+from jaxbatch.distributed.transport.link import LinkError
+from jaxbatch.engine.beam_search import BeamTranscript
 from jaxbatch.engine.cluster.follower import Follower
-from jaxbatch.engine.cluster.joining import join_cluster
 from jaxbatch.engine.cluster.leader import Leader
-from jaxbatch.engine.constraints.masks import Constraint, Constraints
-from jaxbatch.engine.custody import Custody
-from jaxbatch.engine.detokenizer import TextRules, TokenBytes
 from jaxbatch.engine.forks import is_forked, refuse_if_forked
-from jaxbatch.engine.handle import Channel, RequestHandle
+from jaxbatch.engine.input.processor import CheckedRequest, InputProcessor, fingerprint
+from jaxbatch.engine.input.sampling_defaults import sampling_defaults
+from jaxbatch.engine.input.tokenizer import Tokenizer
+from jaxbatch.engine.output.collector import Transcript
+from jaxbatch.engine.output.detokenizer import TextRules, TokenBytes
+from jaxbatch.engine.output.handle import OutputCollector, RequestHandle
 from jaxbatch.engine.reply_form import PLAIN
-from jaxbatch.engine.requests import CheckedRequest, RequestChecker, fingerprint
-from jaxbatch.engine.sampling_defaults import sampling_defaults
 from jaxbatch.engine.startup import Settled, settle
-from jaxbatch.engine.text import Tokenizer
-from jaxbatch.engine.transcript import Transcript
+from jaxbatch.engine.structured_output.masks import Constraint, Constraints
+from jaxbatch.engine.weight_manager import WeightManager
 from jaxbatch.errors import EngineError, InputError
-from jaxbatch.plan import Request
-from jaxbatch.transport.link import LinkError
+from jaxbatch.records import Request
 
 
 class Engine:
@@ -42,28 +42,28 @@ class Engine:
                 raise EngineError(str(error)) from error
             on_failure.pop_all()
         self.source, self.weights_hash = settled.source, settled.weights_hash
-        self.loop, self.custody = loaded.loop, Custody(config, settled.source, *loaded)
+        self.loop, self.weight_manager = loaded.loop, WeightManager(config, settled.source, *loaded)
         self._seed = config.seed
         self._num_submitted = 0
         self._lock = threading.Lock()
 
     def submit(self, requests: list[CheckedRequest]) -> list[RequestHandle]:
-        channels = self.open(requests)
-        self.loop.submit(channels)
-        return [RequestHandle(channel, self.loop.abort) for channel in channels]
+        collectors = self.open(requests)
+        self.loop.submit(collectors)
+        return [RequestHandle(collector, self.loop.abort) for collector in collectors]
 
-    def open(self, requests: list[CheckedRequest]) -> list[Channel]:
+    def open(self, requests: list[CheckedRequest]) -> list[OutputCollector]:
         """Requests of this process alone."""
-        self.custody.check_awake()
+        self.weight_manager.check_awake()
         return self._open(requests, None)
 
-    def open_together(self, check: Callable[[], list[CheckedRequest]]) -> list[Channel]:
+    def open_together(self, check: Callable[[], list[CheckedRequest]]) -> list[OutputCollector]:
         """Requests that every process makes. If one refuses its own, all raise."""
         refuse_if_forked()
         if not isinstance(self.loop, Leader | Follower):
             return self.open(check())
         try:
-            self.custody.check_awake()
+            self.weight_manager.check_awake()
             requests = check()
         except InputError as error:
             with suppress(InputError, EngineError):
@@ -72,19 +72,19 @@ class Engine:
         return self.loop.open_together(fingerprint(requests), partial(self._open, requests))
 
     @contextmanager
-    def running(self, channels: list[Channel]) -> Iterator[list[RequestHandle]]:
+    def running(self, collectors: list[OutputCollector]) -> Iterator[list[RequestHandle]]:
         """Submit requests together. However the block is left, they have ended afterwards."""
         patience = None
         try:
-            self.loop.submit(channels)
-            yield [RequestHandle(channel, self.loop.abort) for channel in channels]
+            self.loop.submit(collectors)
+            yield [RequestHandle(collector, self.loop.abort) for collector in collectors]
         except GeneratorExit:
             # The garbage collector may be closing a dropped stream, where the loop cannot go on.
             patience = 0 if self.loop.in_own_thread() else 2.0
             raise
         finally:
-            for channel in self.loop.abort(*(c.transcript.request.id for c in channels)):
-                channel.wait(patience)
+            for collector in self.loop.abort(*(c.transcript.request.id for c in collectors)):
+                collector.wait(patience)
 
     def close(self, error: BaseException | None = None) -> None:
         """`error`: what the caller's own code has raised."""
@@ -108,17 +108,17 @@ class Engine:
             token_bytes = TokenBytes(tokenizer)
             eos |= {token for token in [tokenizer.inner.eos_token_id] if token in range(vocab_size)}
         constraints = Constraints(vocab_size, tokenizer, eos)
-        self.checker = RequestChecker(
+        self.checker = InputProcessor(
             capacity, vocab_size, config.most_logprobs(vocab_size), eos, tokenizer, constraints
         )
         self._transcript_of = partial(_open_transcript, token_bytes, constraints)
 
-    def _open(self, requests: list[CheckedRequest], first_id: int | None) -> list[Channel]:
+    def _open(self, requests: list[CheckedRequest], first_id: int | None) -> list[OutputCollector]:
         """`first_id`: that which process 0 gave to the first of the same requests."""
         with self._lock:
             first = self._num_submitted
             self._num_submitted += len(requests)
-        channels = []
+        collectors = []
         for offset, checked in enumerate(requests):
             request = checked.numbered(first + offset, self._seed)
             if first_id is not None:
@@ -127,8 +127,8 @@ class Engine:
                 request = replace(
                     request, id=~(request.id * self._cluster.size + self._cluster.index)
                 )
-            channels.append(Channel(self._transcript_of(request, checked)))
-        return channels
+            collectors.append(OutputCollector(self._transcript_of(request, checked)))
+        return collectors
 
 
 def _open_transcript(

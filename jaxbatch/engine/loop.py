@@ -8,60 +8,62 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import chain
 
-from jaxbatch.engine.beams import BeamTranscript
-from jaxbatch.engine.constraints.masks import Masked, make_masks
-from jaxbatch.engine.executor import Executor, Step
-from jaxbatch.engine.handle import Channel
-from jaxbatch.engine.links.prefills import Prefills
-from jaxbatch.engine.links.rejoining import Unreachable
+from jaxbatch.distributed.executor import Executor, Step
+from jaxbatch.distributed.kv_transfer.connector import KVConnector
+from jaxbatch.distributed.transport.link import LinkError
+from jaxbatch.distributed.watchdog import Hang, watched, watching
+from jaxbatch.distributed.workers.rejoining import Unreachable
+from jaxbatch.engine.beam_search import BeamTranscript
+from jaxbatch.engine.output.handle import OutputCollector
 from jaxbatch.engine.shutdown import close_at_exit
+from jaxbatch.engine.structured_output.masks import Masked, make_masks
 from jaxbatch.engine.trace import Trace
-from jaxbatch.engine.watchdog import Hang, watched, watching
 from jaxbatch.engine.waves import Waves
 from jaxbatch.errors import EngineError, InputError, RequestFailed
-from jaxbatch.plan import ChunkResult, Plan
+from jaxbatch.records import ChunkResult, Plan
 from jaxbatch.scheduler.scheduler import Scheduler
-from jaxbatch.speculation.speculator import Speculator
-from jaxbatch.transport.link import LinkError
+from jaxbatch.spec_decode.speculator import Speculator
 
 _POLL_SECONDS = 0.02
 
 
-class StepLoop:
+class EngineLoop:
     """Only the loop's thread touches the scheduler. Other threads post arrivals and aborts."""
 
     def __init__(
         self,
         scheduler: Scheduler,
-        runtime: Executor,
-        prefills: Prefills | None = None,
+        runner: Executor,
+        prefills: KVConnector | None = None,
         trace: Trace | None = None,
         speculator: Speculator | None = None,
         step_timeout: float = math.inf,
     ) -> None:
         self._step_timeout, self._waves = step_timeout, Waves()
-        self.scheduler, self.runtime = scheduler, runtime
+        self.scheduler, self.runner = scheduler, runner
         self._prefills, self._trace, self._speculator = prefills, trace, speculator
         self._news = prefills.news if prefills else threading.Event()
         self.generated_tokens = 0
-        self._channels: dict[int, Channel] = {}  # by request id
+        self._collectors: dict[int, OutputCollector] = {}  # by request id
         self._in_flight: deque[Step] = deque()
-        self._runtime_lock = threading.Lock()
-        # Guards the six below, and changes to the channels. Reentrant, because the garbage
+        self._runner_lock = threading.Lock()
+        # Guards the six below, and changes to the collectors. Reentrant, because the garbage
         # collector can close a stream, and so call `abort`, anywhere.
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
-        self._arrivals: dict[int, Channel] = {}
-        self._held: dict[int, Channel] | None = None  # arrivals, between `hold` and `release`
+        self._arrivals: dict[int, OutputCollector] = {}
+        self._held: dict[int, OutputCollector] | None = (
+            None  # arrivals, between `hold` and `release`
+        )
         self._aborts: list[int] = []
         self._refusal: str | None = None
         self._failed = self._hung = False
         close_at_exit(self)
 
-    def submit(self, channels: list[Channel]) -> None:
+    def submit(self, collectors: list[OutputCollector]) -> None:
         with self._lock:
             self.check_open()
-            arrivals = {channel.transcript.request.id: channel for channel in channels}
+            arrivals = {collector.transcript.request.id: collector for collector in collectors}
             if self._held is not None:
                 return self._held.update(arrivals)
             # In this order, a KeyboardInterrupt between any two lines leaves nothing stuck.
@@ -71,17 +73,17 @@ class StepLoop:
                 self._thread = thread
             self._arrivals |= arrivals
 
-    def abort(self, *request_ids: int) -> list[Channel]:
+    def abort(self, *request_ids: int) -> list[OutputCollector]:
         """Returns those of the requests that were still open. They will end soon."""
         with self._lock:
             for request_id in request_ids:
-                if self._held and (channel := self._held.pop(request_id, None)):
-                    channel.abort()
-                    channel.close()
-            channels = self._open_channels()
-            open_ids = [i for i in request_ids if i in channels]
+                if self._held and (collector := self._held.pop(request_id, None)):
+                    collector.abort()
+                    collector.close()
+            collectors = self._open_collectors()
+            open_ids = [i for i in request_ids if i in collectors]
             self._aborts += open_ids
-            return [channels[i] for i in open_ids]
+            return [collectors[i] for i in open_ids]
 
     def warmup(self) -> None:
         interrupted = threading.Event()
@@ -89,7 +91,7 @@ class StepLoop:
         def run() -> None:
             elsewhere = self._prefills.warmup() if self._prefills else ()
             drafter = self._speculator.warmup() if self._speculator else ()
-            programs = chain(self.runtime.warmup(), drafter, elsewhere)
+            programs = chain(self.runner.warmup(), drafter, elsewhere)
             for _ in watched(programs, self._step_timeout, self._on_hang):
                 if interrupted.is_set() or self._refusal:
                     return
@@ -104,7 +106,7 @@ class StepLoop:
 
         def run() -> None:
             try:
-                with self._runtime_lock:
+                with self._runner_lock:
                     self.check_open()
                     action()
                 done.set_result(None)
@@ -151,7 +153,7 @@ class StepLoop:
         self.check_open()
 
     def has_requests(self) -> bool:
-        return bool(self._channels or self._arrivals)
+        return bool(self._collectors or self._arrivals)
 
     def in_own_thread(self) -> bool:
         return self._thread is threading.current_thread()
@@ -160,15 +162,15 @@ class StepLoop:
         """Abort all requests, wait for the device, and free its memory."""
         with self._lock:
             self._refusal = self._refusal or "the engine is closed"
-            self.abort(*self._open_channels())
+            self.abort(*self._open_collectors())
             thread = self._thread
         self._join(thread)
         # After a failure, the thread may wait for good in a collective whose peer is gone.
-        if self._runtime_lock.acquire(timeout=1 if self._failed else -1):
-            for part in (self._prefills, self.runtime, self._speculator, self._trace):
+        if self._runner_lock.acquire(timeout=1 if self._failed else -1):
+            for part in (self._prefills, self.runner, self._speculator, self._trace):
                 if part:
                     part.close()
-            self._runtime_lock.release()
+            self._runner_lock.release()
 
     def abandon(self, error: BaseException) -> None:
         """The caller's own code has raised. `close` must not wait for the others' scripts."""
@@ -179,17 +181,17 @@ class StepLoop:
             if not self._failed:
                 self._refusal = f"the engine failed earlier: {failure!r}"
             self._failed, self._thread = True, None
-            channels = list(self._open_channels().values())
-        for channel in channels:
-            channel.close(failure)
+            collectors = list(self._open_collectors().values())
+        for collector in collectors:
+            collector.close(failure)
 
     def stats(self) -> dict[str, int]:
         stats = Counter(dict.fromkeys(("link_raw_bytes", "link_wire_bytes", "rejoins"), 0))
-        for part in (self.scheduler, self.runtime, self._prefills, self._speculator):
+        for part in (self.scheduler, self.runner, self._prefills, self._speculator):
             stats.update(part.stats() if part else {})
         own = {
             "generated_tokens": self.generated_tokens,
-            "micro_batches": self.runtime.micro_batches,
+            "micro_batches": self.runner.micro_batches,
         }
         return own | stats
 
@@ -201,8 +203,8 @@ class StepLoop:
         self._refusal, self._hung = self._refusal or f"the engine failed: {hang}", True
         self.fail(hang)
 
-    def _open_channels(self) -> ChainMap[int, Channel]:
-        return ChainMap(self._channels, self._arrivals, self._held or {})
+    def _open_collectors(self) -> ChainMap[int, OutputCollector]:
+        return ChainMap(self._collectors, self._arrivals, self._held or {})
 
     def check_open(self) -> None:
         if self._refusal:
@@ -211,14 +213,14 @@ class StepLoop:
     def _run(self) -> None:
         try:
             while self._take_mail():
-                with self._runtime_lock, watching(self._step_timeout, self._on_hang):
+                with self._runner_lock, watching(self._step_timeout, self._on_hang):
                     busy = self._advance()
                 for request_id in self.scheduler.take_ended():
-                    if wave := self._waves.next(self._channels[request_id].transcript):
+                    if wave := self._waves.next(self._collectors[request_id].transcript):
                         self.scheduler.add(wave)
                         continue
                     with self._lock:
-                        self._channels.pop(request_id).close()
+                        self._collectors.pop(request_id).close()
                 if not busy and self.scheduler.groups:  # they wait for another host
                     self._news.wait(_POLL_SECONDS)
                     self._news.clear()
@@ -234,12 +236,12 @@ class StepLoop:
                 self._thread = None
                 return False
             arrivals, self._arrivals = self._arrivals, {}
-            self._channels |= arrivals
+            self._collectors |= arrivals
             aborts, self._aborts = self._aborts, []
-        for channel in arrivals.values():
-            self.scheduler.add(self._waves.first(channel.transcript.request))
+        for collector in arrivals.values():
+            self.scheduler.add(self._waves.first(collector.transcript.request))
         for request_id in aborts:
-            if aborted := self._channels.get(request_id):
+            if aborted := self._collectors.get(request_id):
                 aborted.abort()
                 self._finish(request_id)
         return True
@@ -247,7 +249,7 @@ class StepLoop:
     def _advance(self) -> bool:
         """False if there was nothing to do."""
         try:
-            if not self.runtime.ready():
+            if not self.runner.ready():
                 return False
             while (busy := self._step()) and not self.scheduler.groups:
                 pass  # no work outlives the last request
@@ -263,16 +265,16 @@ class StepLoop:
         for handoff in self.scheduler.receive():
             assert handoff.result is not None
             self._record(handoff.group.request.id, 0, handoff.result)
-        plans = self.scheduler.schedule(self.runtime.micro_batches)
+        plans = self.scheduler.schedule(self.runner.micro_batches)
         if self._prefills:
             self._reject(self._prefills.exchange())
         if plans:
-            self._in_flight.append(self.runtime.launch(tuple(map(self._constrain, plans))))
+            self._in_flight.append(self.runner.launch(tuple(map(self._constrain, plans))))
         elif self._in_flight:
             self._commit(self._in_flight.popleft())
         else:
             return False
-        while len(self._in_flight) >= self.runtime.depth:
+        while len(self._in_flight) >= self.runner.depth:
             self._commit(self._in_flight.popleft())
         return True
 
@@ -280,7 +282,7 @@ class StepLoop:
         wanted: dict[int, Masked] = {}  # by the chunk's place in the plan
         for place, chunk in enumerate(plan.chunks):
             if chunk.request.needs_tokens_on_host and chunk.samples:
-                transcript = self._channels[chunk.request.id].transcript
+                transcript = self._collectors[chunk.request.id].transcript
                 index = self._waves.sample(chunk.request.id, chunk.sample_index)
                 sample = transcript.samples[index]
                 if transcript.constraint and not sample.finish_reason:
@@ -300,7 +302,7 @@ class StepLoop:
         if self._trace:
             self._trace.record(step)
         if self._speculator:
-            self._speculator.observe(step.time, step.bucket, self.runtime.stats()["compilations"])
+            self._speculator.observe(step.time, step.bucket, self.runner.stats()["compilations"])
         for chunk, result in results:
             self.scheduler.commit(chunk, result)
             if not chunk.request.searches_beams:
@@ -309,28 +311,28 @@ class StepLoop:
                 self._branch(chunk.request.id, candidates)
 
     def _branch(self, request_id: int, candidates: list[ChunkResult]) -> None:
-        channel = self._channels[request_id]
-        assert isinstance(channel.transcript, BeamTranscript)
+        collector = self._collectors[request_id]
+        assert isinstance(collector.transcript, BeamTranscript)
         try:
             for index, result in enumerate(candidates):
-                channel.record(index, result)
+                collector.record(index, result)
         except Exception as error:
             return self._reject({request_id: error})
         self.generated_tokens += len(candidates)
-        if forks := channel.transcript.forks:
+        if forks := collector.transcript.forks:
             return self.scheduler.branch(request_id, forks)
         self._finish(request_id)
 
     def _record(self, request_id: int, sequence: int, result: ChunkResult) -> None:
-        channel, index = self._channels[request_id], self._waves.sample(request_id, sequence)
-        transcript = channel.transcript
+        collector, index = self._collectors[request_id], self._waves.sample(request_id, sequence)
+        transcript = collector.transcript
         if (sample := transcript.samples[index]).finish_reason is not None:
             return  # planned before the sample was known to have ended
         if transcript.num_cached_tokens is None:
             transcript.num_cached_tokens = self.scheduler.groups[request_id].num_cached_tokens
         before = len(sample.tokens)
         try:
-            ended = channel.record(index, result)
+            ended = collector.record(index, result)
         except Exception as error:
             return self._reject({request_id: error})
         self.generated_tokens += len(sample.tokens) - before
@@ -343,7 +345,7 @@ class StepLoop:
             if not isinstance(failure, InputError | EngineError):
                 cause, failure = failure, RequestFailed(f"the request failed: {failure!r}")
                 failure.__cause__ = cause
-            self._channels[request_id].reject(failure)
+            self._collectors[request_id].reject(failure)
             self._finish(request_id)
 
     def _finish(self, request_id: int) -> None:

@@ -13,26 +13,26 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.engine.agreement import refuse_differences
+from jaxbatch.distributed.agreement import refuse_differences
+from jaxbatch.distributed.cluster import Cluster
+from jaxbatch.distributed.executor import Executor
+from jaxbatch.distributed.kv_transfer.connector import KVConnector
+from jaxbatch.distributed.pipeline.executor import PipelineExecutor, PipelineSetup
+from jaxbatch.distributed.spmd_executor import SpmdExecutor, SpmdWorker
+from jaxbatch.distributed.workers.remote import Dialer, Remote
+from jaxbatch.distributed.workers.worker import Worker
 from jaxbatch.engine.cluster.follower import Follower
 from jaxbatch.engine.cluster.leader import Leader, TranscriptOf
-from jaxbatch.engine.cluster.mirror import Broadcast, Mirror
-from jaxbatch.engine.cluster.processes import Cluster
-from jaxbatch.engine.custody import Replace, Sleeper
-from jaxbatch.engine.executor import Executor
-from jaxbatch.engine.links.chain import Chain, ChainSetup
-from jaxbatch.engine.links.prefills import Prefills
-from jaxbatch.engine.links.remote import Dialer, Remote
-from jaxbatch.engine.links.worker import Worker
-from jaxbatch.engine.loop import StepLoop
-from jaxbatch.engine.text import read_vocabulary
+from jaxbatch.engine.input.tokenizer import read_vocabulary
+from jaxbatch.engine.loop import EngineLoop
 from jaxbatch.engine.trace import Trace
-from jaxbatch.plan import Capacity
-from jaxbatch.runtime.memory import NOTHING, Footprint
-from jaxbatch.runtime.runtime import Runtime
-from jaxbatch.runtime.setup import Setup
+from jaxbatch.engine.weight_manager import Replace, Sleeper
+from jaxbatch.records import Capacity
+from jaxbatch.runner.memory import NOTHING, Footprint
+from jaxbatch.runner.model_runner import ModelRunner
+from jaxbatch.runner.setup import Setup
 from jaxbatch.scheduler.scheduler import Scheduler
-from jaxbatch.speculation.setup import SpeculationSetup
+from jaxbatch.spec_decode.setup import SpeculationSetup
 
 # The options that may differ between the processes of a mesh.
 _LOCAL_OPTIONS = {
@@ -55,7 +55,7 @@ _LOCAL_OPTIONS = {
 
 
 class Loaded(NamedTuple):
-    loop: StepLoop | Follower
+    loop: EngineLoop | Follower
     sleepers: list[Sleeper]
     replacers: list[Replace]
 
@@ -73,7 +73,7 @@ class Layers(NamedTuple):
     setup: Setup  # of this process's mesh
     capacity: Capacity  # for the scheduler
     # What runs plans through all of them, and what replaces the weights of other hosts.
-    start: Callable[[Runtime], tuple[Executor, list[Replace]]]
+    start: Callable[[ModelRunner], tuple[Executor, list[Replace]]]
 
 
 def settle(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) -> Settled:
@@ -93,17 +93,17 @@ def _lead(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) 
     prefills = trace = None
     if config.prefill_workers:
         dialed = _dial(config, config.secret, config.prefill_workers, on_failure)
-        prefills = Prefills(config, setup, *dialed)
+        prefills = KVConnector(config, setup, *dialed)
     if config.trace_file:
         trace = Trace(config.trace_file, capacity.num_replicas, capacity.num_stages)
         on_failure.callback(trace.close)
 
     def load(transcript_of: TranscriptOf) -> Loaded:
-        runtime = Runtime(setup, config)
-        executor, elsewhere = start(runtime)
+        runner = ModelRunner(setup, config)
+        executor, elsewhere = start(runner)
         on_failure.callback(executor.close)
-        sleepers: list[Sleeper] = [runtime]
-        replacers = [_replacer(runtime), *elsewhere]
+        sleepers: list[Sleeper] = [runner]
+        replacers = [_replacer(runner), *elsewhere]
         handoffs = speculator = None
         if prefills:
             prefills.start()
@@ -119,7 +119,7 @@ def _lead(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) 
         if not (cluster or config.workers):
             timeout = math.inf
         parts = scheduler, executor, prefills, trace, speculator, timeout
-        loop = Leader(cluster, transcript_of, *parts) if cluster else StepLoop(*parts)
+        loop = Leader(cluster, transcript_of, *parts) if cluster else EngineLoop(*parts)
         return Loaded(loop, sleepers, replacers)
 
     return Settled(setup.source, capacity, load, setup.weights_hash)
@@ -128,9 +128,9 @@ def _lead(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) 
 def _on_one_mesh(config: EngineConfig, cluster: Cluster | None, drafter: Footprint) -> Layers:
     setup = Setup.of(config, drafter=drafter)
     if cluster is None:
-        return Layers(setup, setup.capacity, lambda runtime: (runtime, []))
+        return Layers(setup, setup.capacity, lambda runner: (runner, []))
     setup = _agreed_setup(config, cluster, setup)
-    return Layers(setup, setup.capacity, lambda runtime: (Broadcast(runtime, cluster), []))
+    return Layers(setup, setup.capacity, lambda runner: (SpmdExecutor(runner, cluster), []))
 
 
 def _over_links(
@@ -140,12 +140,12 @@ def _over_links(
     secret = cluster.secret if cluster else config.secret
     addresses = cluster.addresses() if cluster else config.workers
     dialer, remotes = _dial(config, secret, addresses, on_failure)
-    hosts = ChainSetup.of(config, dialer, remotes, drafter)
+    hosts = PipelineSetup.of(config, dialer, remotes, drafter)
     if cluster:
         cluster.gather(asdict(hosts.capacity))
 
-    def start(runtime: Runtime) -> tuple[Executor, list[Replace]]:
-        chain = Chain(runtime, hosts.roster, remotes, config)
+    def start(runner: ModelRunner) -> tuple[Executor, list[Replace]]:
+        chain = PipelineExecutor(runner, hosts.roster, remotes, config)
         return chain, [chain.replacing]
 
     return Layers(hosts.setup, hosts.capacity, start)
@@ -166,10 +166,10 @@ def _mirror(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Se
     setup = _agreed_setup(config, cluster, Setup.of(config))
 
     def load(_: TranscriptOf) -> Loaded:
-        mirror = Mirror(runtime := Runtime(setup, config))
+        mirror = SpmdWorker(runner := ModelRunner(setup, config))
         on_failure.callback(mirror.close)
         follower = Follower(cluster, mirror, mirror.close, config.step_timeout)
-        return Loaded(follower, [runtime], [_replacer(runtime)])
+        return Loaded(follower, [runner], [_replacer(runner)])
 
     return Settled(setup.source, setup.capacity, load)
 
@@ -184,13 +184,13 @@ def _work(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Sett
 
     def load(_: TranscriptOf) -> Loaded:  # new weights come over its link
         follower = Follower(cluster, None, worker.close, config.step_timeout)
-        return Loaded(follower, [worker.resident], [])
+        return Loaded(follower, [worker.loaded_runner], [])
 
     return Settled(worker.source, capacity, load)
 
 
-def _replacer(runtime: Runtime) -> Replace:
-    return lambda new: runtime.replacing(new.weights)
+def _replacer(runner: ModelRunner) -> Replace:
+    return lambda new: runner.replacing(new.weights)
 
 
 def _agreed_setup(config: EngineConfig, cluster: Cluster, setup: Setup) -> Setup:

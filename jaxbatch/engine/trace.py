@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from jaxbatch.engine.executor import Step
+from jaxbatch.distributed.executor import Step
 from jaxbatch.errors import InputError
 
 

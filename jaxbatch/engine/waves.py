@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from jaxbatch.engine.transcript import Transcript
-from jaxbatch.plan import Request
+from jaxbatch.engine.output.collector import Transcript
+from jaxbatch.records import Request
 
 
 class Waves:

@@ -12,9 +12,9 @@ from jaxbatch.kernels.attention import AttentionSpec, RaggedBatch
 from jaxbatch.kernels.gpu.attention import ATTENTION_KERNEL, MERGE_KERNEL, MosaicAttention
 from jaxbatch.kernels.gpu.attention_kernels import NARROW_ROWS
 from jaxbatch.kernels.gpu.work_list import NOT_SPLIT, Item
-from jaxbatch.plan import Plan
-from jaxbatch.runtime.packing import bucket_for
-from jaxbatch.runtime.setup import Setup
+from jaxbatch.records import Plan
+from jaxbatch.runner.input_batch import bucket_for
+from jaxbatch.runner.setup import Setup
 
 
 def with_attention_costs(launches: list[Launch], plan: Plan, setup: Setup) -> list[Launch]:

@@ -6,7 +6,7 @@ from jax.experimental import topologies
 from jaxlib import xla_client
 
 from jaxbatch.errors import InputError
-from jaxbatch.runtime.free_memory import FreeMemory
+from jaxbatch.runner.platforms.free_memory import FreeMemory
 
 _KIB, _MIB = 2**10, 2**20
 _CONTEXT_BYTES = 600 * _MIB  # about what CUDA takes for a process

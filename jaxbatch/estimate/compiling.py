@@ -1,4 +1,4 @@
-"""Compiles one step's programs for a card that is absent, by having the runtime launch it."""
+"""Compiles one step's programs for a card that is absent, by having the runner launch it."""
 
 import re
 import tempfile
@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.plan import Plan
-from jaxbatch.runtime.rehearsal import Rehearsal
-from jaxbatch.runtime.runtime import Runtime
-from jaxbatch.runtime.setup import Setup
+from jaxbatch.records import Plan
+from jaxbatch.runner.ahead_of_time import AheadOfTime
+from jaxbatch.runner.model_runner import ModelRunner
+from jaxbatch.runner.setup import Setup
 
 
 class CompiledProgram(NamedTuple):
@@ -24,12 +24,12 @@ class CompiledProgram(NamedTuple):
 def compile_step(plan: Plan, setup: Setup, config: EngineConfig) -> list[CompiledProgram]:
     """With the pipeline full: every stage of every replica runs `plan`. The forward
     pass is the first program."""
-    with tempfile.TemporaryDirectory() as folder, Rehearsal(setup) as rehearsal:
+    with tempfile.TemporaryDirectory() as folder, AheadOfTime(setup) as rehearsal:
         rehearsal.options = rehearsal.options | {"xla_dump_to": folder}
-        runtime = Runtime(rehearsal.setup, config, rehearsal)
+        runner = ModelRunner(rehearsal.setup, config, rehearsal)
         for _ in range(setup.capacity.num_stages + 1):  # the first also writes page tables
             rehearsal.launched.clear()
-            runtime.launch((plan,) * setup.capacity.num_replicas)
+            runner.launch((plan,) * setup.capacity.num_replicas)
         programs = [(rehearsal.programs[key], n) for key, n in rehearsal.launched.items()]
         return [_read(p.name, p.compiled.result(), n, Path(folder)) for p, n in programs]
 

@@ -16,8 +16,8 @@ from jaxbatch.estimate.compiling import CompiledProgram, compile_step
 from jaxbatch.estimate.hlo import Module
 from jaxbatch.estimate.launches import Launch, launches_of, unaligned_operands
 from jaxbatch.estimate.workload import Workload, floors_of, plan_of
-from jaxbatch.runtime import memory
-from jaxbatch.runtime.setup import Setup
+from jaxbatch.runner import memory
+from jaxbatch.runner.setup import Setup
 from jaxbatch.sampling_params import SamplingParams
 
 # What the estimated time assumes. None of it is fitted to a card.

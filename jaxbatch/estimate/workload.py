@@ -8,15 +8,15 @@ import numpy as np
 from flax import nnx
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.engine.constraints.masks import Constraints
-from jaxbatch.engine.requests import RequestChecker
+from jaxbatch.engine.input.processor import InputProcessor
+from jaxbatch.engine.structured_output.masks import Constraints
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import AttentionSpec
-from jaxbatch.models.experts import sparse_mlps
-from jaxbatch.models.layers import Attention
-from jaxbatch.plan import Chunk, Plan
-from jaxbatch.runtime.loader import leaf_shape, size_of
-from jaxbatch.runtime.setup import Setup
+from jaxbatch.layers.decoder import Attention
+from jaxbatch.layers.moe import sparse_mlps
+from jaxbatch.records import Chunk, Plan
+from jaxbatch.runner.setup import Setup
+from jaxbatch.runner.weights.placement import leaf_shape, size_of
 from jaxbatch.sampling_params import SamplingParams
 
 
@@ -45,10 +45,10 @@ def plan_of(workload: Workload, setup: Setup, config: EngineConfig, params: Samp
             f"max_model_len={capacity.max_model_len}: lower it"
         )
     count, budget = -(-batch // capacity.num_replicas), capacity.buckets[-1]
-    if count > capacity.num_seats:
+    if count > capacity.max_num_seqs:
         raise InputError(
             f"--batch {batch} gives a replica {count} sequences, but max_num_seqs is "
-            f"{capacity.num_seats}: raise --max-num-seqs"
+            f"{capacity.max_num_seqs}: raise --max-num-seqs"
         )
     size = min(context, budget) if prefill else 1  # of a longer prompt, its last chunk
     count = min(-(-count // capacity.num_stages), budget // size)
@@ -58,7 +58,7 @@ def plan_of(workload: Workload, setup: Setup, config: EngineConfig, params: Samp
     plain = params.model_copy(update=without | {"max_tokens": 1, "n": 1})
     constraints = Constraints(vocab_size, None, frozenset())
     most = config.most_logprobs(vocab_size)
-    checker = RequestChecker(capacity, vocab_size, most, frozenset(), None, constraints)
+    checker = InputProcessor(capacity, vocab_size, most, frozenset(), None, constraints)
     request = checker.check({"prompt_token_ids": [0] * context}, plain).numbered(0, 0)
     start, pages = context - size, (0,) * -(-context // capacity.page_size)
     scored = range(start, context - 1) if params.prompt_logprobs is not None else range(0)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbatch.kernels.matmul_cpu import has_few_rows, streamed
+from jaxbatch.kernels.cpu.matmul import has_few_rows, streamed
 
 # A CPU widens or repacks a matrix before it multiplies. In tiles, the copy stays in its cache.
 _TILE_ELEMENTS = 1 << 21

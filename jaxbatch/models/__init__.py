@@ -1,1 +1,1 @@
-"""Flax NNX layers, model families and checkpoint loading."""
+"""The families. Each says how its layers are put together."""

@@ -9,10 +9,10 @@ from flax import nnx
 
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.matmul import einsum, project_on_rows
-from jaxbatch.models.experts import sparse_mlps
-from jaxbatch.models.layers import Context, DecoderLayer, RMSNorm, Table, head_dim
-from jaxbatch.models.predictor import Predictor
-from jaxbatch.models.rope import Rope
+from jaxbatch.layers.decoder import Context, DecoderLayer, RMSNorm, Table, head_dim
+from jaxbatch.layers.moe import sparse_mlps
+from jaxbatch.layers.mtp import Predictor
+from jaxbatch.layers.rope import Rope
 
 
 class Ends(nnx.Module):

@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 
 from jaxbatch.errors import InputError
+from jaxbatch.layers.decoder import DecoderLayer, GatedMLP
+from jaxbatch.layers.delta_attention import DeltaAttention
+from jaxbatch.layers.hyper_connections import StreamEnds, StreamLayer
+from jaxbatch.layers.latent_attention import LatentAttention
+from jaxbatch.layers.moe import SharedAndRoutedExperts
+from jaxbatch.layers.mtp import Predictor
+from jaxbatch.layers.rope import Rope
 from jaxbatch.models.causal_lm import CausalLM, Ends
-from jaxbatch.models.delta_attention import DeltaAttention
-from jaxbatch.models.experts import SharedAndRoutedExperts
-from jaxbatch.models.latent_attention import LatentAttention
-from jaxbatch.models.layers import DecoderLayer, GatedMLP
-from jaxbatch.models.predictor import Predictor
-from jaxbatch.models.rope import Rope
-from jaxbatch.models.streams import StreamEnds, StreamLayer
 
 # Keys that transformers does not read or that have other values there, and what they must be.
 _FIXED = {

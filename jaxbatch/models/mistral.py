@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from jaxbatch.layers.decoder import Attention, DecoderLayer, GatedMLP
 from jaxbatch.models.causal_lm import CausalLM
-from jaxbatch.models.layers import Attention, DecoderLayer, GatedMLP
 
 
 class Mistral(CausalLM):

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from jaxbatch.layers.decoder import Attention, DecoderLayer
+from jaxbatch.layers.moe import RoutedExperts, Router, SparseMLP
+from jaxbatch.loader.spellings import MIXTRAL
 from jaxbatch.models.causal_lm import CausalLM
-from jaxbatch.models.experts import RoutedExperts, Router, SparseMLP
-from jaxbatch.models.layers import Attention, DecoderLayer
-from jaxbatch.models.spellings import MIXTRAL
 
 _NAMES = {ours: theirs for theirs, ours in MIXTRAL.items()}
 

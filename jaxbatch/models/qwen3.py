@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from jaxbatch.layers.decoder import Attention, DecoderLayer, GatedMLP, layer_window
 from jaxbatch.models.causal_lm import CausalLM
-from jaxbatch.models.layers import Attention, DecoderLayer, GatedMLP, layer_window
 
 
 class Qwen3(CausalLM):

@@ -3,9 +3,9 @@
 from typing import Any
 
 from jaxbatch.errors import InputError
+from jaxbatch.layers.decoder import Attention, DecoderLayer, GatedMLP
+from jaxbatch.layers.moe import RoutedExperts, Router, SparseMLP
 from jaxbatch.models.causal_lm import CausalLM
-from jaxbatch.models.experts import RoutedExperts, Router, SparseMLP
-from jaxbatch.models.layers import Attention, DecoderLayer, GatedMLP
 
 
 class Qwen3Moe(CausalLM):

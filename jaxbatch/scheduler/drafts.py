@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from jaxbatch.plan import Capacity, Chunk, ChunkResult, Draft, Prefix
-from jaxbatch.scheduler.groups import Group, Sequence
+from jaxbatch.records import Capacity, Chunk, ChunkResult, Draft, Prefix
 from jaxbatch.scheduler.replica import Replica, Work
+from jaxbatch.scheduler.sequence import Group, Sequence
 from jaxbatch.trees import path_of
 
 
@@ -57,7 +57,7 @@ class Drafts:
             sequence.draft = draft if draft.tokens else None
             self.num_drafted += len(draft.tokens)
             totals[group.replica] += len(draft.tokens)
-            replicas[group.replica].reservations.trim(group, sequence, len(draft.tokens))
+            replicas[group.replica].kv_cache.trim(group, sequence, len(draft.tokens))
         return max(totals)
 
     def ahead(self, replica: Replica, group: Group, sequence: Sequence) -> int:
@@ -66,7 +66,7 @@ class Drafts:
             return 0
         own = len(sequence.draft.tokens) if sequence.draft else 0
         wanted = min(own + self.size - 1, group.max_length - 1 - sequence.length)
-        return 1 + replica.reservations.extend_by(group, sequence, wanted) - own
+        return 1 + replica.kv_cache.extend_by(group, sequence, wanted) - own
 
     def settle(
         self, replica: Replica, group: Group, sequence: Sequence, chunk: Chunk, result: ChunkResult
@@ -77,8 +77,8 @@ class Drafts:
             tokens = result.tokens
             sequence.draft, sequence.accepted = None, tuple(tokens)
             self.num_accepted += len(tokens) - 1
-            replica.reservations.keep(sequence, path_of(chunk.tree, chunk.drafts, tokens)[1:])
-            replica.reservations.trim(group, sequence, 0)
+            replica.kv_cache.keep(sequence, path_of(chunk.tree, chunk.drafts, tokens)[1:])
+            replica.kv_cache.trim(group, sequence, 0)
 
 
 def _reserve(
@@ -93,7 +93,7 @@ def _reserve(
     for index, (group, sequence) in enumerate(able):
         # Only up to its full length is a request sure to fit the pool, and its page table.
         left, share = group.max_length - 1 - sequence.length, -(-room // (len(able) - index))
-        if count := replica.reservations.extend_by(group, sequence, min(size, left, share)):
+        if count := replica.kv_cache.extend_by(group, sequence, min(size, left, share)):
             room -= count
             yield group, sequence, count
 

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import deque
 
-from jaxbatch.plan import Capacity
+from jaxbatch.records import Capacity
 
 MAX_ROUNDS = 12  # through the pipeline, over which a backlog of prefill is spread
 STEP_OVERHEAD = 128  # about what a step costs beside its tokens, in tokens

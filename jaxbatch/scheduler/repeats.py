@@ -3,9 +3,9 @@
 from dataclasses import replace
 from statistics import median_high
 
-from jaxbatch.plan import Capacity, Plan
+from jaxbatch.records import Capacity, Plan
+from jaxbatch.scheduler.kv_cache.manager import KVCacheManager
 from jaxbatch.scheduler.replica import Ready, Work
-from jaxbatch.scheduler.reservations import Reservations
 
 # Of the mean output so far. A sequence that ends leaves its seat idle for a plan or two, which
 # must be little beside its life.
@@ -30,7 +30,7 @@ def can_repeat(planned: list[Work]) -> bool:
     )
 
 
-def repeated(plan: Plan, planned: list[Work], reservations: Reservations, most: int) -> Plan:
+def repeated(plan: Plan, planned: list[Work], kv_cache: KVCacheManager, most: int) -> Plan:
     """Each sequence goes as far as its length and the free pages allow."""
     if not planned:
         return plan
@@ -39,7 +39,7 @@ def repeated(plan: Plan, planned: list[Work], reservations: Reservations, most: 
     chunks, repeats = [], []
     for chunk, (group, sequence), wanted in zip(plan.chunks, planned, left):
         # The last token is sampled but not computed, and so needs no room.
-        count = reservations.extend_by(group, sequence, min(wanted, most) - 1) + 1
+        count = kv_cache.extend_by(group, sequence, min(wanted, most) - 1) + 1
         sequence.num_pending += count
         sequence.num_computed += count
         same = sequence.pages is chunk.pages

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxbatch.plan import Capacity, Fork
-from jaxbatch.scheduler.groups import Group, Sequence
-from jaxbatch.scheduler.reservations import Reservations
-from jaxbatch.scheduler.turns import Turns
+from jaxbatch.records import Capacity, Fork
+from jaxbatch.scheduler.kv_cache.manager import KVCacheManager
+from jaxbatch.scheduler.sequence import Group, Sequence
+from jaxbatch.scheduler.swapping import Swapper
 
 Work = tuple[Group, Sequence]
 
@@ -32,24 +32,24 @@ class Replica:
     def __init__(
         self, capacity: Capacity, prefix_caching: bool, requeue: Callable[[Group], None]
     ) -> None:
-        self.reservations = Reservations(capacity, prefix_caching)
+        self.kv_cache = KVCacheManager(capacity, prefix_caching)
         self.running: dict[int, Group] = {}  # by request id, oldest first
         self.turns = (
-            Turns(capacity, self.reservations, self.running) if capacity.num_host_pages else None
+            Swapper(capacity, self.kv_cache, self.running) if capacity.num_host_pages else None
         )
         self.leaving: set[Sequence] = set()  # to be released when their work in flight is done
         self._requeue, self._samples_elsewhere = requeue, capacity.samples_elsewhere
 
     def admit(self, group: Group) -> bool:
-        if len(group.unfinished) > len(self.reservations.free_seats):
+        if len(group.unfinished) > len(self.kv_cache.free_seats):
             return False
         if self.turns:
             admitted = self.turns.admit(group)
         # A page for each running group stays free, or its next one would evict the newcomer.
-        elif admitted := self.reservations.start(group, headroom=len(self.running)):
+        elif admitted := self.kv_cache.start(group, headroom=len(self.running)):
             self.running[group.request.id] = group
         if admitted:
-            self.reservations.seat(group)
+            self.kv_cache.seat(group)
         return admitted
 
     def ready(self, step: int, drafting: bool) -> Ready:
@@ -82,12 +82,12 @@ class Replica:
         """Beams give up their pages for their parents'. A parent must be an heir of its own."""
         for sequence, fork in zip(group.sequences, forks):
             if (parent := group.sequences[fork.parent]) is not sequence:
-                self.reservations.pool.share(parent.pages)
-                self.reservations.pool.release(reversed(sequence.pages))
+                self.kv_cache.pool.share(parent.pages)
+                self.kv_cache.pool.release(reversed(sequence.pages))
                 if self.turns:
                     self.turns.host.pool.share(parent.host_pages)
                     self.turns.host.forget(sequence)
-                self.reservations.copy_slot(parent.seat, sequence.seat)
+                self.kv_cache.copy_slot(parent.seat, sequence.seat)
                 sequence.become(parent)
         for sequence, fork in zip(group.sequences, forks):
             sequence.tokens.append(fork.token)
@@ -104,13 +104,13 @@ class Replica:
             self.leaving.add(sequence)
             return
         self.leaving.discard(sequence)
-        self.reservations.release(group, sequence)
+        self.kv_cache.release(group, sequence)
         if self.turns:
             self.turns.host.forget(sequence)
 
     def _extend(self, group: Group, sequence: Sequence) -> bool:
         while group.request.id in self.running:
-            if self.reservations.extend(group, sequence):
+            if self.kv_cache.extend(group, sequence):
                 return True
             if self.leaving:  # pages are on their way back
                 break

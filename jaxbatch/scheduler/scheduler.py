@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from jaxbatch.plan import (
+from jaxbatch.records import (
     ON_DEVICE,
     Capacity,
     Chunk,
@@ -17,11 +17,11 @@ from jaxbatch.plan import (
     num_repeats,
 )
 from jaxbatch.scheduler.drafts import Drafts, Speculator
-from jaxbatch.scheduler.groups import Group, Sequence
-from jaxbatch.scheduler.handoffs import Handoff, Handoffs
+from jaxbatch.scheduler.kv_transfer import KVTransfer, KVTransfers
 from jaxbatch.scheduler.pacing import Pacer
 from jaxbatch.scheduler.repeats import can_repeat, repeated, repeats_wanted
 from jaxbatch.scheduler.replica import Ready, Replica, Work
+from jaxbatch.scheduler.sequence import Group, Sequence
 
 # A cached prefix draws a request unless its replica has this many sequences more than another.
 AFFINITY_SLACK = 8
@@ -46,7 +46,7 @@ class Scheduler:
         self,
         capacity: Capacity,
         prefix_caching: bool,
-        handoffs: Handoffs | None = None,
+        handoffs: KVTransfers | None = None,
         speculator: Speculator | None = None,
     ) -> None:
         self.handoffs = handoffs
@@ -142,10 +142,10 @@ class Scheduler:
             self.replicas[group.replica].remove(group)
         self._release(group, sequence)
 
-    def receive(self) -> list[Handoff]:
+    def receive(self) -> list[KVTransfer]:
         """Take in what other hosts have computed. Returns the hand-offs that this completes."""
-        reservations = [replica.reservations for replica in self.replicas]
-        return self.handoffs.receive(reservations) if self.handoffs else []
+        kv_cache = [replica.kv_cache for replica in self.replicas]
+        return self.handoffs.receive(kv_cache) if self.handoffs else []
 
     def restart(self) -> None:
         """All pages and all plans in flight are lost. Every group is computed again."""
@@ -167,11 +167,11 @@ class Scheduler:
         return ended
 
     def stats(self) -> dict[str, int]:
-        pools = [replica.reservations for replica in self.replicas]
+        pools = [replica.kv_cache for replica in self.replicas]
         hosts = [replica.turns.host for replica in self.replicas if replica.turns]
         return {
             "steps": self._step,
-            "pages_in_use": sum(reservations.pool.num_held for reservations in pools),
+            "pages_in_use": sum(kv_cache.pool.num_held for kv_cache in pools),
             "host_pages_in_use": sum(host.pool.num_held for host in hosts),
             "preemptions": self._preemptions,
             "recomputed_tokens": self._recomputed_tokens,
@@ -193,7 +193,7 @@ class Scheduler:
         """About how many tokens a replica has to prefill, in groups that have or can get seats."""
         own = [sum(sequence.num_uncomputed for _, sequence in r.prefills) for r in ready]
         seats = sum(
-            len(replica.reservations.free_seats)
+            len(replica.kv_cache.free_seats)
             for replica, r in zip(self.replicas, ready)
             if not r.short_of_pages
         )
@@ -220,11 +220,11 @@ class Scheduler:
         """The replicas that hold the longest prefix first, then those with the most free seats."""
         if len(candidates) == 1:
             return candidates
-        free = {i: len(self.replicas[i].reservations.free_seats) for i in candidates}
+        free = {i: len(self.replicas[i].kv_cache.free_seats) for i in candidates}
         least = max(free.values()) - AFFINITY_SLACK
 
         def merit(i: int) -> tuple[int, int]:
-            hits = self.replicas[i].reservations.cached_prefix(group) if free[i] > least else []
+            hits = self.replicas[i].kv_cache.cached_prefix(group) if free[i] > least else []
             return len(hits), free[i]
 
         return sorted(candidates, key=merit, reverse=True)
@@ -241,7 +241,7 @@ class Scheduler:
             return
         assert sequence.seat is not None
         start, replica = sequence.num_computed, self.replicas[group.replica]
-        end = min(replica.reservations.stop(group, sequence), start + sketch.room)
+        end = min(replica.kv_cache.stop(group, sequence), start + sketch.room)
         samples = end == sequence.length
         ahead = self._drafts.ahead(replica, group, sequence) if samples and self._drafts else 0
         tokens = (ON_DEVICE,) if sequence.num_pending else tuple(sequence.tokens[start:end])
@@ -263,7 +263,7 @@ class Scheduler:
         if samples:
             sequence.num_pending, sequence.accepted = sequence.num_pending + 1, ()
             sequence.ready_at = self._step + self._capacity.num_stages
-        replica.reservations.cache_full_pages(sequence)
+        replica.kv_cache.cache_full_pages(sequence)
         sketch.room -= end - start + len(drafts)
         sketch.planned.append((group, sequence))
         sketch.chunks.append(
@@ -286,11 +286,11 @@ class Scheduler:
         )
 
     def _seal(self, sketch: Sketch, replica: Replica) -> Plan:
-        plan = Plan(tuple(sketch.chunks), replica.reservations.take_moves())
+        plan = Plan(tuple(sketch.chunks), replica.kv_cache.take_moves())
         for chunk in plan.chunks:
             if chunk.history is not None or not chunk.samples:
                 group = self.groups[chunk.request.id]
-                replica.reservations.after(group, group.sequences[chunk.sample_index])
+                replica.kv_cache.after(group, group.sequences[chunk.sample_index])
         return plan
 
     def _repeated(self, plans: Plans, sketches: list[Sketch], most: int) -> Plans:
@@ -298,7 +298,7 @@ class Scheduler:
         if not all(sketch.room and can_repeat(sketch.planned) for sketch in sketches):
             return plans
         plans = tuple(
-            repeated(plan, sketch.planned, replica.reservations, most)
+            repeated(plan, sketch.planned, replica.kv_cache, most)
             for plan, sketch, replica in zip(plans, sketches, self.replicas)
         )
         self._step += num_repeats(plans)

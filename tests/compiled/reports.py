@@ -11,7 +11,7 @@ from jaxbatch import SamplingParams
 from jaxbatch.config import EngineConfig
 from jaxbatch.estimate.report import estimate
 from jaxbatch.estimate.workload import Workload
-from scripts.gpu_checks.common import LLAMA_8B, model_folder
+from scripts.benchmarks.gpu_checks.common import LLAMA_8B, model_folder
 
 LAYERS, CONTEXT, BATCHES = 4, 1024, (1, 32, 256)
 LLAMA = LLAMA_8B | {"num_hidden_layers": LAYERS, "max_position_embeddings": 131072}

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from scripts.gpu_checks.common import model_folder
+from scripts.benchmarks.gpu_checks.common import model_folder
 from tests.compiled.reports import BATCHES, CONTEXT, LAYERS, LLAMA, OTHER_SHAPES
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 
 CARDS = {"h100": "hopper", "a100": "portable", "b200": "portable"}
 LAYER_WEIGHTS = 4096 * (6144 + 4096 + 3 * 14336)

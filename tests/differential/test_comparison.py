@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from jaxbatch import LLM, SamplingParams
-from scripts import soak
+from scripts.tools import soak
 from tests.conftest import TINY_OPTIONS
-from tests.differential.comparison import compare
-from tests.differential.requests import Drawn, play
-from tests.tiny_models import write_model
+from tests.support.differential.comparison import compare
+from tests.support.differential.requests import Drawn, play
+from tests.support.tiny_models import write_model
 
 
 def test_every_kind_of_difference_is_noticed(llm):

@@ -2,11 +2,11 @@
 
 import pytest
 
-from jaxbatch.scheduler.reservations import Reservations
-from tests.differential.combinations import Combination
-from tests.differential.comparison import compare
-from tests.differential.requests import draw_requests, play
-from tests.differential.rig import Rig
+from jaxbatch.scheduler.kv_cache.manager import KVCacheManager
+from tests.support.differential.combinations import Combination
+from tests.support.differential.comparison import compare
+from tests.support.differential.requests import draw_requests, play
+from tests.support.differential.rig import Rig
 
 OPTIONS = {
     "workers": [],
@@ -20,11 +20,11 @@ OPTIONS = {
     "max_num_batched_tokens": 24,
     "logprobs_mode": "raw_logprobs",
 }
-COMBINATION = Combination("llama", OPTIONS, all_buckets=False, turn_tokens=4)
+COMBINATION = Combination("llama", OPTIONS, all_buckets=False, time_slice=4)
 
 
 def test_the_loss_of_any_kind_of_page_move_is_noticed(tmp_path):
-    take_moves = Reservations.take_moves
+    take_moves = KVCacheManager.take_moves
 
     def check(llm, times):
         for draw in range(times):
@@ -37,7 +37,7 @@ def test_the_loss_of_any_kind_of_page_move_is_noticed(tmp_path):
     with Rig(tmp_path) as rig, rig.engine(COMBINATION) as llm:
         for way in ("within", "row", "in"):
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(Reservations, "take_moves", without(way))
+                patch.setattr(KVCacheManager, "take_moves", without(way))
                 with pytest.raises(AssertionError, match="in request"):
                     check(llm, times=30)
             check(llm, times=1)

@@ -1,8 +1,8 @@
-"""A few of the combinations of `scripts/differential.py`."""
+"""A few of the combinations of `scripts/tools/differential.py`."""
 
 import pytest
 
-from tests.differential.rig import Rig
+from tests.support.differential.rig import Rig
 
 
 @pytest.fixture(scope="module")

@@ -14,14 +14,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxbatch import LLM, BeamSearchParams, EngineError, InputError, SamplingParams
 from jaxbatch.engine.cluster import follower, leader
-from jaxbatch.models.checkpoint import Checkpoint
-from jaxbatch.plan import num_repeats
-from jaxbatch.runtime import programs
-from jaxbatch.runtime.runtime import Runtime
-from tests.helpers import chosen, eager_repeats, greedy, ids, run, tokens_of
-from tests.quick import quick_programs, tune_process
-from tests.tiny_models import random_prompt, read_checkpoint
-from tests.traffic import PARAMS, PROMPTS
+from jaxbatch.loader.safetensors_files import Checkpoint
+from jaxbatch.records import num_repeats
+from jaxbatch.runner import compilation
+from jaxbatch.runner.model_runner import ModelRunner
+from tests.support.helpers import chosen, eager_repeats, greedy, ids, run, tokens_of
+from tests.support.quick import quick_programs, tune_process
+from tests.support.tiny_models import random_prompt, read_checkpoint
+from tests.support.traffic import PARAMS, PROMPTS
 
 
 def error_of(call):
@@ -54,8 +54,8 @@ def traffic(options):
 
 
 def repeating(options):
-    repeats, launch = [], Runtime.launch
-    Runtime.launch = lambda *args: repeats.append(num_repeats(args[1])) or launch(*args)
+    repeats, launch = [], ModelRunner.launch
+    ModelRunner.launch = lambda *args: repeats.append(num_repeats(args[1])) or launch(*args)
     with eager_repeats(), LLM(**options) as llm:
         return {"tokens": tokens_of(run(llm, PROMPTS[:2], PARAMS[:2])), "repeats": max(repeats)}
 
@@ -79,8 +79,8 @@ def manners(options):
     report["different"] = error_of(lambda: run(llm, [[3, 4 + me]], greedy(2)))
     report["one refuses"] = error_of(lambda: run(llm, [[3, 4 + 1000 * me]], greedy(2)))
     if me:
-        launch = Runtime.launch
-        Runtime.launch = lambda *args: time.sleep(0.02) or launch(*args)
+        launch = ModelRunner.launch
+        ModelRunner.launch = lambda *args: time.sleep(0.02) or launch(*args)
     handles = [llm.submit(ids(random_prompt(3, seed)), greedy(12)) for seed in range(20)]
     next(iter(handles[1]))
     for handle in handles[1 + me :: 2]:
@@ -115,7 +115,7 @@ def raising(options):
 
 def raising_in_a_step(options):
     """As `raising`, once both have begun a step, which process 1 is slow to finish."""
-    begun, launch, launches = threading.Event(), Runtime.launch, []
+    begun, launch, launches = threading.Event(), ModelRunner.launch, []
 
     def slow_launch(*args):
         begun.set()
@@ -123,7 +123,7 @@ def raising_in_a_step(options):
         launches.append(launch(*args))
         return launches[-1]
 
-    Runtime.launch, error = slow_launch, None
+    ModelRunner.launch, error = slow_launch, None
     with suppress(ZeroDivisionError), LLM(**options) as llm:
         if jax.process_index() == int(os.environ["RAISER"]):
             begun.wait()
@@ -140,14 +140,14 @@ def failing_in_a_step(options):
         time.sleep(60 * jax.process_index())
         raise MemoryError
 
-    Runtime.launch = launch
+    ModelRunner.launch = launch
     with LLM(**options) as llm:
         return error_of(lambda: run(llm, [[3]], greedy(1)))
 
 
 def hanging(options):
     """Process 1 never comes back from a step. With RAISER, that script raises meanwhile."""
-    begun, launch = threading.Event(), Runtime.launch
+    begun, launch = threading.Event(), ModelRunner.launch
 
     def hanging_launch(*args):
         begun.set()
@@ -157,7 +157,7 @@ def hanging(options):
     def script():
         with LLM(**options) as llm:
             run(llm, [[3]], greedy(2))  # so that no compilation is timed
-            Runtime.launch = hanging_launch
+            ModelRunner.launch = hanging_launch
             if "RAISER" not in os.environ:
                 llm._engine.loop._step_timeout = 1
                 run(llm, [[3]], greedy(2))
@@ -173,7 +173,7 @@ def hanging(options):
 
 def other_release(options):
     """The same programs, with arguments of another name if RENAMED is set."""
-    bind = programs.bind
+    bind = compilation.bind
 
     def renaming(*args):
         def renamed(*others):
@@ -182,7 +182,7 @@ def other_release(options):
         renamed.__name__ = (bound := bind(*args)).__name__
         return renamed
 
-    programs.bind = renaming if "RENAMED" in os.environ else bind
+    compilation.bind = renaming if "RENAMED" in os.environ else bind
     with LLM(**options) as llm:
         return tokens_of(run(llm, PROMPTS[:1], greedy(3)))
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from jaxbatch import BeamSearchParams, InputError, SamplingParams
-from tests.helpers import greedy, ids, mesh, run
-from tests.tiny_models import MANY_EOS
-from tests.traffic import PARAMS, PROMPTS, assert_same
+from tests.support.helpers import greedy, ids, mesh, run
+from tests.support.tiny_models import MANY_EOS
+from tests.support.traffic import PARAMS, PROMPTS, assert_same
 
 TIGHT = {"num_pages": 23, "max_num_seqs": 16, "enable_prefix_caching": False}
 
@@ -46,7 +46,7 @@ def test_beams_equal_transformers_on_smollm2(smol, record):
     ids=str,
 )
 def test_beams_that_end_at_many_lengths_on_any_layout(
-    make_deep, record, short_turns, layout, counter
+    make_deep, record, short_time_slices, layout, counter
 ):
     llm = make_deep(hf_overrides=MANY_EOS, **layout)
     assert_recorded(llm, record("beams")["tiny"] * 3)

@@ -9,12 +9,12 @@ import pytest
 
 from jaxbatch import LLM, BeamSearchParams
 from jaxbatch.config import EngineConfig
-from jaxbatch.models.convert import convert_model
-from scripts.spawn import environments
+from jaxbatch.loader.convert import convert_model
+from scripts.tools.spawn import environments
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import chosen, greedy, ids, mesh, run, tokens_of
-from tests.tiny_models import random_prompt, write_trained
-from tests.traffic import PROMPTS
+from tests.support.helpers import chosen, greedy, ids, mesh, run, tokens_of
+from tests.support.tiny_models import random_prompt, write_trained
+from tests.support.traffic import PROMPTS
 
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 1}  # few programs
 

@@ -14,17 +14,17 @@ import psutil
 import pytest
 
 from jaxbatch import LLM, EngineError, InputError, SamplingParams
-from jaxbatch.engine.constraints import grammars, sandbox
-from jaxbatch.engine.constraints.grammars import Grammars
-from jaxbatch.engine.constraints.masks import Constraint
-from jaxbatch.engine.detokenizer import Detokenizer
-from jaxbatch.engine.transcript import Transcript
+from jaxbatch.engine.output.collector import Transcript
+from jaxbatch.engine.output.detokenizer import Detokenizer
+from jaxbatch.engine.structured_output import grammars, sandbox
+from jaxbatch.engine.structured_output.grammars import Grammars
+from jaxbatch.engine.structured_output.masks import Constraint
 from jaxbatch.errors import Busy
-from tests import tiny_models
-from tests.caps import HUGE_STRUCTURES, capped
 from tests.conftest import TINY_OPTIONS
-from tests.frontends.servers import eventually
-from tests.helpers import greedy, ids, run, tokens_of
+from tests.support import tiny_models
+from tests.support.caps import HUGE_STRUCTURES, capped
+from tests.support.helpers import greedy, ids, run, tokens_of
+from tests.support.servers import eventually
 
 PATTERN = "[a-z]{30}"
 GOOD = SamplingParams(structured_outputs={"regex": PATTERN}, max_tokens=40, seed=1)

@@ -9,11 +9,11 @@ import sentencepiece
 from openai.types.chat import ChatCompletionMessage
 
 from jaxbatch import InputError
-from jaxbatch.frontends.openai.translation import CHAT, Translator
-from tests import tiny_models
-from tests.frontends import reciting
-from tests.frontends.reciting import WEATHER
-from tests.helpers import greedy
+from jaxbatch.entrypoints.openai.translation import CHAT, Translator
+from tests.entrypoints import reciting
+from tests.entrypoints.reciting import WEATHER
+from tests.support import tiny_models
+from tests.support.helpers import greedy
 
 ASK = {"role": "user", "content": "Rain?"}
 # As Mistral's, it wants ids of nine characters, and as DeepSeek's, arguments as text.

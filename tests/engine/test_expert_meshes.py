@@ -11,23 +11,23 @@ import pytest
 from jaxbatch import LLM, InputError
 from jaxbatch.config import EngineConfig
 from jaxbatch.kernels.attention import BatchBounds
-from jaxbatch.kernels.attention_xla import GpuXlaAttention
-from jaxbatch.models.experts import SharedAndRoutedExperts
+from jaxbatch.kernels.reference.attention import GpuXlaAttention
+from jaxbatch.layers.moe import SharedAndRoutedExperts
+from jaxbatch.loader.source import ModelSource
+from jaxbatch.loader.weights import stored_tensors
 from jaxbatch.models.families import FAMILIES
-from jaxbatch.models.loading import ModelSource
 from jaxbatch.models.qwen3_moe import Qwen3Moe
-from jaxbatch.models.weights import stored_tensors
-from jaxbatch.plan import Plan
-from jaxbatch.runtime import step as stepping
-from jaxbatch.runtime.loader import narrowest_blocks
-from jaxbatch.runtime.packing import pack
-from jaxbatch.runtime.programs import on_blocks
-from jaxbatch.runtime.setup import Setup
+from jaxbatch.records import Plan
+from jaxbatch.runner import step as stepping
+from jaxbatch.runner.compilation import on_blocks
+from jaxbatch.runner.input_batch import pack
+from jaxbatch.runner.setup import Setup
+from jaxbatch.runner.weights.placement import narrowest_blocks
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import chosen, greedy, mesh, prompt_logprobs, run
-from tests.models.test_experts import GLM
-from tests.tiny_models import random_prompt, read_checkpoint, write_checkpoint, write_model
-from tests.traffic import PARAMS, PROMPTS, assert_same
+from tests.layers.test_moe import GLM
+from tests.support.helpers import chosen, greedy, mesh, prompt_logprobs, run
+from tests.support.tiny_models import random_prompt, read_checkpoint, write_checkpoint, write_model
+from tests.support.traffic import PARAMS, PROMPTS, assert_same
 
 SPREAD = {"enable_expert_parallel": True}
 HALVES = {"prefill_overlap_tokens": 8}

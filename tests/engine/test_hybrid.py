@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from jaxbatch import LLM, BeamSearchParams, InputError, SamplingParams
+from jaxbatch.layers.decoder import Context
+from jaxbatch.loader.source import ModelSource
 from jaxbatch.models.causal_lm import plain_attention
-from jaxbatch.models.layers import Context
-from jaxbatch.models.loading import ModelSource
-from tests import tiny_glm
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import chosen, greedy, ids, mesh, run, tokens_of
-from tests.speculation.oracle import Oracle, fixed
-from tests.tiny_models import random_prompt
-from tests.traffic import PARAMS, PROMPTS, SHARED, assert_same
+from tests.spec_decode.oracle import Oracle, fixed
+from tests.support import tiny_glm
+from tests.support.helpers import chosen, greedy, ids, mesh, run, tokens_of
+from tests.support.tiny_models import random_prompt
+from tests.support.traffic import PARAMS, PROMPTS, SHARED, assert_same
 
 LENGTH = 80  # of the plain model's one program
 OPTIONS = TINY_OPTIONS | {"page_size": 8, "max_num_batched_tokens": 16}
@@ -83,7 +83,7 @@ def test_a_prefix_is_reused_through_a_snapshot(glm, alone, model):
 
 
 @pytest.mark.parametrize(("host_pages", "counter"), [(0, "preemptions"), (100, "fetched_bytes")])
-def test_when_pages_run_out(make_glm, alone, short_turns, host_pages, counter):
+def test_when_pages_run_out(make_glm, alone, short_time_slices, host_pages, counter):
     llm = make_glm(num_pages=14, num_host_pages=host_pages, **fixed(num_speculative_tokens=2))
     assert_same(run(llm, PROMPTS * 2, PARAMS * 2), alone * 2)
     assert llm.stats()[counter] > 0

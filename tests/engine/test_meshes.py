@@ -9,15 +9,15 @@ import pytest
 
 from jaxbatch import LLM, InputError, SamplingParams
 from jaxbatch.config import EngineConfig
-from jaxbatch.frontends import bench
-from jaxbatch.models.convert import convert_model
-from jaxbatch.runtime.forward import Forward
-from jaxbatch.runtime.launch import Launch
-from jaxbatch.runtime.runtime import Runtime
+from jaxbatch.entrypoints import bench
+from jaxbatch.loader.convert import convert_model
+from jaxbatch.runner.forward.forward_pass import ForwardPass
+from jaxbatch.runner.model_runner import ModelRunner
+from jaxbatch.runner.pending import Launch
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import greedy, ids, mesh, run, tokens_of
-from tests.tiny_models import SMOL, VOCAB, random_prompt
-from tests.traffic import PARAMS, PROMPTS, assert_same
+from tests.support.helpers import greedy, ids, mesh, run, tokens_of
+from tests.support.tiny_models import SMOL, VOCAB, random_prompt
+from tests.support.traffic import PARAMS, PROMPTS, assert_same
 
 
 @pytest.mark.parametrize(
@@ -94,9 +94,9 @@ def test_aborts_in_every_micro_batch_of_four_stages_return_every_page(make_deep,
 
 def test_a_warmup_in_mid_generation_spares_what_is_between_stages(make_deep, monkeypatch):
     llm = make_deep(2, max_num_seqs=2, max_num_batched_tokens=1)
-    prompts, launch = [random_prompt(3), random_prompt(4)], Runtime.launch
+    prompts, launch = [random_prompt(3), random_prompt(4)], ModelRunner.launch
     expected = tokens_of(run(llm, prompts, greedy(4)))
-    monkeypatch.setattr(Runtime, "launch", lambda *a: [*a[0].warmup()] and launch(*a))
+    monkeypatch.setattr(ModelRunner, "launch", lambda *a: [*a[0].warmup()] and launch(*a))
     assert tokens_of(run(llm, prompts, greedy(4))) == expected
 
 
@@ -125,7 +125,7 @@ def test_four_stages_are_kept_full_and_the_trace_shows_it(
     deep_folder, tmp_path, monkeypatch, seats
 ):
     # The lengths are fixed, so the plans are the same without compiling the layers for each bucket.
-    monkeypatch.setattr(Forward, "_step", lambda *args: (args[3], None))
+    monkeypatch.setattr(ForwardPass, "_step", lambda *args: (args[3], None))
     options = bench.ENGINE_OPTIONS | {"max_num_seqs": seats, "trace_file": tmp_path / "trace.json"}
     llm = LLM(deep_folder, skip_tokenizer_init=True, pipeline_parallel_size=4, **options)
     workload = bench.make_workload("mixed", VOCAB, count=256)
@@ -145,8 +145,8 @@ def test_four_stages_are_kept_full_and_the_trace_shows_it(
 
 def test_replicas_are_sized_for_their_own_share(make_deep):
     def blocks(llm):
-        runtime = llm._engine.loop.runtime
-        held = (runtime._state.pools, runtime._sampler.tables, runtime.forward.activations)
+        runner = llm._engine.loop.runner
+        held = (runner._state.pools, runner._sampler.tables, runner.forward.activations)
         return [array.addressable_data(0).shape for array in jax.tree.leaves(held)]
 
     assert blocks(make_deep(data=4)) == blocks(make_deep())

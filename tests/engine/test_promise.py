@@ -6,9 +6,9 @@ from safetensors.numpy import load_file, save_file
 
 from jaxbatch import LLM
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import greedy, nans_let_in, run, run_or_fail, tokens_of
-from tests.tiny_models import random_prompt, write_model
-from tests.traffic import PARAMS, PROMPTS, assert_same
+from tests.support.helpers import greedy, nans_let_in, run, run_or_fail, tokens_of
+from tests.support.tiny_models import random_prompt, write_model
+from tests.support.traffic import PARAMS, PROMPTS, assert_same
 
 
 @pytest.fixture(scope="module")

@@ -3,21 +3,21 @@
 import pytest
 
 from jaxbatch import LLM, SamplingParams
-from jaxbatch.engine.wire import PlanStream
-from jaxbatch.plan import num_repeats
-from jaxbatch.runtime.runtime import Runtime
+from jaxbatch.distributed.protocol import PlanStream
+from jaxbatch.records import num_repeats
+from jaxbatch.runner.model_runner import ModelRunner
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import eager_repeats, greedy, ids, mesh, run, tokens_of
-from tests.tiny_models import random_prompt
-from tests.traffic import PARAMS, PROMPTS, assert_same
+from tests.support.helpers import eager_repeats, greedy, ids, mesh, run, tokens_of
+from tests.support.tiny_models import random_prompt
+from tests.support.traffic import PARAMS, PROMPTS, assert_same
 
 ROOMY = {"max_num_batched_tokens": 16}  # a full step is never repeated
 
 
 @pytest.fixture
 def launched(monkeypatch):
-    steps, launch = [], Runtime.launch
-    monkeypatch.setattr(Runtime, "launch", lambda *a: steps.append(a[1]) or launch(*a))
+    steps, launch = [], ModelRunner.launch
+    monkeypatch.setattr(ModelRunner, "launch", lambda *a: steps.append(a[1]) or launch(*a))
     return steps
 
 
@@ -53,15 +53,15 @@ def test_min_tokens_ends_within_a_plan_and_tokens_after_a_stop_are_dropped(llm, 
 
 
 def test_an_abort_amid_repeats_keeps_the_tokens_so_far_and_spares_a_stream(llm, monkeypatch):
-    prompts, launch, victims = [random_prompt(3, seed) for seed in range(4)], Runtime.launch, []
+    prompts, launch, victims = [random_prompt(3, seed) for seed in range(4)], ModelRunner.launch, []
     expected = [tokens for (tokens,) in tokens_of(run(llm, prompts, greedy(40)))]
 
-    def launch_and_abort(runtime, plans):
+    def launch_and_abort(runner, plans):
         if num_repeats(plans) > 1 and victims:
             victims.pop().abort()
-        return launch(runtime, plans)
+        return launch(runner, plans)
 
-    monkeypatch.setattr(Runtime, "launch", launch_and_abort)
+    monkeypatch.setattr(ModelRunner, "launch", launch_and_abort)
     with eager_repeats():
         llm._engine.loop.hold()
         aborted, streamed, *others = [llm.submit(ids(prompt), greedy(40)) for prompt in prompts]

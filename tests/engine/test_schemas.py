@@ -14,7 +14,7 @@ import pytest
 from pydantic import BaseModel, Field, TypeAdapter, WithJsonSchema
 
 from jaxbatch import SamplingParams, StructuredOutputsParams
-from tests.helpers import run
+from tests.support.helpers import run
 
 
 class Cat(BaseModel, extra="forbid"):

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from jaxbatch import InputError, SamplingParams
-from jaxbatch.engine.constraints.masks import Constraint
-from tests import tiny_models
-from tests.helpers import greedy, ids, mesh, run, tokens_of
-from tests.speculation.oracle import Oracle, fixed
-from tests.tiny_models import random_prompt
-from tests.traffic import assert_same
+from jaxbatch.engine.structured_output.masks import Constraint
+from tests.spec_decode.oracle import Oracle, fixed
+from tests.support import tiny_models
+from tests.support.helpers import greedy, ids, mesh, run, tokens_of
+from tests.support.tiny_models import random_prompt
+from tests.support.traffic import assert_same
 
 SCHEMA = {
     "type": "object",

@@ -10,14 +10,14 @@ from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from jaxbatch import InputError, SamplingParams
-from jaxbatch.engine.conversations import render_chat
-from jaxbatch.engine.detokenizer import Detokenizer, TextRules, TokenBytes
-from jaxbatch.engine.text import Tokenizer
-from jaxbatch.engine.transcript import Transcript
-from jaxbatch.models.folder import ModelFolder
-from jaxbatch.plan import ChunkResult, Request
-from tests.helpers import greedy
-from tests.tiny_models import SMOL
+from jaxbatch.engine.input.conversations import render_chat
+from jaxbatch.engine.input.tokenizer import Tokenizer
+from jaxbatch.engine.output.collector import Transcript
+from jaxbatch.engine.output.detokenizer import Detokenizer, TextRules, TokenBytes
+from jaxbatch.loader.folder import ModelFolder
+from jaxbatch.records import ChunkResult, Request
+from tests.support.helpers import greedy
+from tests.support.tiny_models import SMOL
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 

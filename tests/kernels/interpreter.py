@@ -9,7 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxbatch.kernels.gpu.attention import MosaicAttention
 from jaxbatch.kernels.gpu.cut_search import MosaicCutSearch
-from jaxbatch.runtime import platforms, setup
+from jaxbatch.runner import setup
+from jaxbatch.runner.platforms import interface
 
 FORMS = {"ampere": (False, False), "portable": (True, False), "hopper": (True, True)}
 
@@ -53,7 +54,7 @@ def stand_ins():
 def cpus_as_gpus(form=None, **options):
     """Engines that are made meanwhile take a GPU's defaults and layout of weights, and with a
     `form` its kernels too."""
-    replaced = {"platform_of": lambda device: platforms.GPU}
+    replaced = {"platform_of": lambda device: interface.GPU}
     if form:
         replaced["choose_attention"] = lambda *args: attention(form, **options)
     with patch.multiple(setup, **replaced), stand_ins():

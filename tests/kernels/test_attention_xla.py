@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxbatch.kernels.attention import AttentionSpec, LayerCache, RaggedBatch
-from jaxbatch.kernels.attention_xla import GpuXlaAttention, XlaAttention
+from jaxbatch.kernels.reference.attention import GpuXlaAttention, XlaAttention
 from tests.kernels.reference import TREE, Case, error_against_reference
 
 CASES = {

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxbatch.kernels import experts as kernel
-from jaxbatch.kernels.experts import Experts, Matrices, mix_experts
+from jaxbatch.kernels.reference import experts as kernel
+from jaxbatch.kernels.reference.experts import Experts, Matrices, mix_experts
 
 COUNT, WIDTH, INNER, LIMIT = 7, 16, 12, 0.8
 

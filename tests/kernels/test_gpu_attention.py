@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxbatch.kernels.attention import AttentionSpec, RaggedBatch
 from jaxbatch.kernels.gpu.work_list import NOT_SPLIT, Geometry, Item, Merge, make_work_list
-from jaxbatch.runtime.kernel_choice import kernel_for
+from jaxbatch.runner.platforms.kernel_choice import kernel_for
 from tests.kernels.interpreter import attention, stand_ins
 from tests.kernels.reference import TREE, Case, error_against_reference
 

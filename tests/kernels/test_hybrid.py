@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxbatch.kernels import kda
 from jaxbatch.kernels.attention import RaggedBatch
-from jaxbatch.kernels.indexer import Probe, select_pools
-from jaxbatch.kernels.latent import attend_to_pools
-from jaxbatch.kernels.slots import CPU_GRAIN, GPU_GRAIN, Grain, Seated, recent
-from jaxbatch.kernels.streams import Mixing, connect
-from tests import hybrid_reference as reference
+from jaxbatch.kernels.recurrent_state import CPU_GRAIN, GPU_GRAIN, Grain, RecurrentMetadata, recent
+from jaxbatch.kernels.reference import kda
+from jaxbatch.kernels.reference.hyper_connections import Mixing, connect
+from jaxbatch.kernels.reference.indexer import Probe, select_pools
+from jaxbatch.kernels.reference.latent import attend_to_pools
+from tests.support import hybrid_reference as reference
 
 SMALL_GRAIN = Grain(tile_tokens=4, sequences=2, block_pools=6, tiles=3, gathered=500)
 GRAINS = pytest.mark.parametrize("grain", [SMALL_GRAIN, CPU_GRAIN, GPU_GRAIN])
@@ -23,7 +23,9 @@ def seated(chunks, page_table=None):
     seats, starts, lens, tentative = np.array(chunks + [(0, 0, 0, 0)] * (SEATS - len(chunks))).T
     table = np.zeros((SEATS, 1), np.int32) if page_table is None else page_table
     batch = RaggedBatch(*map(jnp.asarray, (lens, starts + lens, table)))
-    return Seated.of(batch, jnp.asarray(seats), jnp.asarray(starts + lens - tentative), TOKENS)
+    return RecurrentMetadata.of(
+        batch, jnp.asarray(seats), jnp.asarray(starts + lens - tentative), TOKENS
+    )
 
 
 def padded(rows):
@@ -35,7 +37,7 @@ def padded(rows):
 
 
 def delta_inputs(rng, length):
-    """[tokens, heads, 4 * dim + 1] queries and updates. One channel forgets at once."""
+    """[tokens, heads, 4 * dim + 1] queries and updates. One collector forgets at once."""
     queries, keys, values = rng.standard_normal((3, length, HEADS, DIM))
     keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
     log_decays = -rng.random((length, HEADS, DIM)) * np.geomspace(0.01, 5, DIM)

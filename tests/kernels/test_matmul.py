@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxbatch.kernels.cpu.matmul import streamed
 from jaxbatch.kernels.matmul import project, project_by_output, project_on_rows
-from jaxbatch.kernels.matmul_cpu import streamed
 
 RNG = np.random.default_rng(0)
 MATRIX = RNG.standard_normal((5000, 512)).astype(jnp.bfloat16)  # its tiles do not divide it

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from jaxbatch import LLM
-from jaxbatch.models.loading import ModelSource
-from tests.helpers import bfloat16_error_ratio, chosen, greedy, mesh, prompt_logprobs, run
-from tests.quick import quick_programs
-from tests.tiny_models import CONFIGS, SMOL
+from jaxbatch.loader.source import ModelSource
+from tests.support.helpers import bfloat16_error_ratio, chosen, greedy, mesh, prompt_logprobs, run
+from tests.support.quick import quick_programs
+from tests.support.tiny_models import CONFIGS, SMOL
 
 
 def assert_matches(llm, cases, tolerance=1e-4):

@@ -8,14 +8,14 @@ from safetensors.numpy import load_file, save_file
 
 from jaxbatch import LLM, InputError
 from jaxbatch.config import EngineConfig
+from jaxbatch.layers.decoder import Context
+from jaxbatch.loader.convert import convert_model
+from jaxbatch.loader.source import ModelSource
 from jaxbatch.models.causal_lm import plain_attention
-from jaxbatch.models.convert import convert_model
-from jaxbatch.models.layers import Context
-from jaxbatch.models.loading import ModelSource
-from tests import hybrid_reference as reference
-from tests import tiny_glm
 from tests.conftest import TINY_OPTIONS
-from tests.helpers import (
+from tests.support import hybrid_reference as reference
+from tests.support import tiny_glm
+from tests.support.helpers import (
     chosen,
     greedy,
     mesh,
@@ -25,8 +25,8 @@ from tests.helpers import (
     run_or_fail,
     tokens_of,
 )
-from tests.quick import quick_programs
-from tests.tiny_models import random_prompt, write_fp8
+from tests.support.quick import quick_programs
+from tests.support.tiny_models import random_prompt, write_fp8
 
 FLOAT32 = jnp.dtype("float32")
 OPTIONS = TINY_OPTIONS | {"enable_prefix_caching": False, "page_size": 8}
@@ -153,7 +153,7 @@ def test_fp8_with_spread_experts_equals_the_widened_checkpoint(tmp_path, make_gl
     for prompt, result in zip(prompts, run(llm, prompts, greedy(1, prompt_logprobs=0))):
         expected = logprobs_of(model, jnp.array(prompt))
         np.testing.assert_allclose(prompt_logprobs(result), expected, rtol=0, atol=1e-4)
-    attention = llm._engine.loop.runtime.setup.model.layers[2].self_attn
+    attention = llm._engine.loop.runner.setup.model.layers[2].self_attn
     assert attention.kv_b_proj.weight_scale_inv is not None
 
 

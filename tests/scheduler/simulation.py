@@ -5,10 +5,19 @@ from collections import Counter, deque
 from types import SimpleNamespace
 
 from jaxbatch import SamplingParams
-from jaxbatch.plan import ON_DEVICE, Capacity, ChunkResult, Draft, Fork, Plan, Request, num_repeats
-from jaxbatch.scheduler.groups import Sequence
-from jaxbatch.scheduler.handoffs import Handoffs
+from jaxbatch.records import (
+    ON_DEVICE,
+    Capacity,
+    ChunkResult,
+    Draft,
+    Fork,
+    Plan,
+    Request,
+    num_repeats,
+)
+from jaxbatch.scheduler.kv_transfer import KVTransfers
 from jaxbatch.scheduler.scheduler import Scheduler
+from jaxbatch.scheduler.sequence import Sequence
 from jaxbatch.trees import follow, full_tree
 
 STOP = 0
@@ -78,7 +87,7 @@ class Replica:
         assert not plan.repeats or all(chunk.num_rows == 1 for chunk in plan.chunks)
         for number in range(1, num_repeats((plan,)) + 1):
             going = [pair for pair, n in zip(sampled, plan.repeats, strict=True) if n >= number]
-            decode = {"tokens": (ON_DEVICE,), "history": None, "scored": (), "num_tentative": 0}
+            decode = {"tokens": (ON_DEVICE,), "history": None, "scored": (), "num_speculative": 0}
             chunks = [
                 c._replace(start=c.start + len(c.tokens) + number - 1, **decode) for c, _ in going
             ]
@@ -118,7 +127,7 @@ class Replica:
                 seen, firm = self.slots[chunk.seat]
                 assert seen[: chunk.start] == context and firm <= chunk.start
             assert len(places) + chunk.ahead - 1 <= len(chunk.pages) * size
-            assert max(chunk.ahead, chunk.num_tentative) <= self.capacity.max_tentative
+            assert max(chunk.ahead, chunk.num_speculative) <= self.capacity.max_speculative
             assert written.isdisjoint(places[chunk.start :])
             written.update(places[chunk.start :])
             for place, token in zip(places[chunk.start : known], chunk.tokens):
@@ -138,7 +147,7 @@ class Replica:
             for place, parent, token in zip(places[known:], chunk.tree, chunk.drafts):
                 contexts.append((*contexts[parent], token))
                 self.memory[place] = contexts[-1]
-            self.slots[chunk.seat] = contexts[-1], len(places) - chunk.num_tentative
+            self.slots[chunk.seat] = contexts[-1], len(places) - chunk.num_speculative
             rows = [next_token(own, chunk.sample_index) for own in contexts]
             path = follow(chunk.tree, chunk.drafts, rows.__getitem__) if chunk.samples else []
             tokens = [rows[node] for node in path]
@@ -173,7 +182,7 @@ class Simulation:
         widths = widths if snapshots is None else (1,) * len(widths)
         sizes = 1 if linked else stages, replicas, host_pages, linked, len(full_tree(widths))
         self.capacity = Capacity(seats, pages, page_size, 1000, buckets, *sizes, *slots)
-        handoffs = Handoffs(page_size, 8) if hands_off else None
+        handoffs = KVTransfers(page_size, 8) if hands_off else None
         self.scheduler = Scheduler(
             self.capacity, cache, handoffs, Guesser(widths) if widths else None
         )
@@ -289,7 +298,7 @@ class Simulation:
 
     def audit(self):
         for index, (replica, device) in enumerate(zip(self.scheduler.replicas, self.replicas)):
-            pool, turns = replica.reservations.pool, replica.turns
+            pool, turns = replica.kv_cache.pool, replica.turns
             groups = [group for group in self.scheduler.groups.values() if group.replica == index]
             sequences = [sequence for group in groups for sequence in group.sequences]
             held = Counter(page for sequence in sequences for page in sequence.pages)
@@ -305,10 +314,10 @@ class Simulation:
                     copies[p] for p in range(len(turns.host.pool.holders))
                 ]
             seats = [s.seat for s in sequences if s.seat is not None]
-            assert sorted(seats + replica.reservations.free_seats) == [
-                *range(self.capacity.num_seats)
+            assert sorted(seats + replica.kv_cache.free_seats) == [
+                *range(self.capacity.max_num_seqs)
             ]
-            size, moves = self.capacity.page_size, replica.reservations.moves
+            size, moves = self.capacity.page_size, replica.kv_cache.moves
             moving = {
                 m.target // size if m.way == "row" else m.target
                 for m in moves

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxbatch.plan import ON_DEVICE, num_repeats
-from jaxbatch.scheduler import turns
-from jaxbatch.scheduler.groups import pages_needed
-from tests.helpers import eager_repeats
+from jaxbatch.records import ON_DEVICE, num_repeats
+from jaxbatch.scheduler import swapping
+from jaxbatch.scheduler.sequence import pages_needed
 from tests.scheduler.simulation import Simulation
+from tests.support.helpers import eager_repeats
 
 arrivals = st.fixed_dictionaries(
     {
@@ -57,7 +57,7 @@ TRAFFIC = {
     turn=st.sampled_from([1, 2, 5]),
 )
 def test_any_traffic_ends_with_the_right_tokens_and_no_page_lost(turn, **drawn):
-    with patch.multiple(turns, TURN_TOKENS=turn, FETCH_TOKENS=turn), eager_repeats():
+    with patch.multiple(swapping, TIME_SLICE_TOKENS=turn, SWAP_IN_TOKENS=turn), eager_repeats():
         play(**drawn, step_seconds=0.01)
 
 
@@ -244,7 +244,9 @@ def test_turns_are_long_fetched_ahead_and_copy_a_full_page_out_once():
         runs = (any(c.request.id == request for c in plan.chunks) for plan in simulation.plans)
         lengths = [len(list(steps)) for running, steps in groupby(runs) if running]
         assert len(lengths) > 2
-        assert min(length for length in lengths[:-1] if length > 3) >= turns.TURN_TOKENS - 1
+        assert (
+            min(length for length in lengths[:-1] if length > 3) >= swapping.TIME_SLICE_TOKENS - 1
+        )
     fetches = [(plan, {m.target for m in plan.moves if m.way == "in"}) for plan in simulation.plans]
     assert not any(pages & {*chunk.pages} for plan, pages in fetches for chunk in plan.chunks)
     beside_compute = [bool(plan.chunks) for plan, pages in fetches if pages]

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from jaxbatch.engine.cluster.mirror import Mirror
-from jaxbatch.engine.cluster.processes import WIND_DOWN_SECONDS, Cluster
-from jaxbatch.engine.handle import Channel, OpenChannels
+from jaxbatch.distributed.cluster import WIND_DOWN_SECONDS, Cluster
+from jaxbatch.distributed.protocol import read_result, write_request
+from jaxbatch.distributed.spmd_executor import SpmdWorker
+from jaxbatch.distributed.watchdog import watching
+from jaxbatch.engine.output.handle import OpenCollectors, OutputCollector
 from jaxbatch.engine.shutdown import close_at_exit
-from jaxbatch.engine.watchdog import watching
-from jaxbatch.engine.wire import read_result, write_request
 from jaxbatch.errors import EngineError, reported
 
 
@@ -19,7 +19,11 @@ class Follower:
     """Stands where process 0 has its step loop. Its thread lives until process 0 has closed."""
 
     def __init__(
-        self, cluster: Cluster, mirror: Mirror | None, free: Callable[[], None], step_timeout: float
+        self,
+        cluster: Cluster,
+        mirror: SpmdWorker | None,
+        free: Callable[[], None],
+        step_timeout: float,
     ) -> None:
         """Without a `mirror`, this process is a worker. Waits until the others have loaded."""
         cluster.gather(None)
@@ -29,8 +33,8 @@ class Follower:
         self._notes = self._leader.notes()
         (_, self._stats), _ = next(self._notes)
         self._changed = threading.Condition()  # guards the rest; reentrant, as the loop's lock is
-        self._channels: dict[int, Channel] = {}
-        self._calls: deque[tuple[OpenChannels, Future[list[Channel]]]] = deque()
+        self._collectors: dict[int, OutputCollector] = {}
+        self._calls: deque[tuple[OpenCollectors, Future[list[OutputCollector]]]] = deque()
         self._warmups = 0  # that process 0 has finished, and no call here has waited for
         self._refusal: str | None = None
         self.failure: BaseException | None = None
@@ -40,11 +44,13 @@ class Follower:
         self._leader.link.on_failure(self._link_failed)
         close_at_exit(self)
 
-    def open_together(self, fingerprint: str, open_channels: OpenChannels) -> list[Channel]:
-        call = Future[list[Channel]]()
+    def open_together(
+        self, fingerprint: str, open_collectors: OpenCollectors
+    ) -> list[OutputCollector]:
+        call = Future[list[OutputCollector]]()
         with self._changed:
             self.check_open()
-            self._calls.append((open_channels, call))
+            self._calls.append((open_collectors, call))
             self._leader.post("call", fingerprint)
             self._refuse_calls()
         return call.result()
@@ -69,19 +75,19 @@ class Follower:
     def forget_pages(self) -> None:
         pass
 
-    def submit(self, channels: list[Channel]) -> None:
+    def submit(self, collectors: list[OutputCollector]) -> None:
         with self._changed:
             self.check_open()
-            for channel in channels:
-                if (request := channel.transcript.request).id < 0:  # else process 0 has it too
-                    self._channels[request.id] = channel
+            for collector in collectors:
+                if (request := collector.transcript.request).id < 0:  # else process 0 has it too
+                    self._collectors[request.id] = collector
                     self._leader.post("submit", write_request(request))
 
-    def abort(self, *request_ids: int) -> list[Channel]:
+    def abort(self, *request_ids: int) -> list[OutputCollector]:
         with self._changed:
-            if open_ids := [number for number in request_ids if number in self._channels]:
+            if open_ids := [number for number in request_ids if number in self._collectors]:
                 self._leader.post("abort", open_ids)
-            return [self._channels[number] for number in open_ids]
+            return [self._collectors[number] for number in open_ids]
 
     def warmup(self) -> None:
         """Waits for the one that process 0 leads."""
@@ -102,7 +108,7 @@ class Follower:
         with self._changed:
             if not self._refusal:
                 self._refusal = "the engine is closed"
-                self.abort(*self._channels)
+                self.abort(*self._collectors)
                 self._leader.post("closing")
             self._changed.wait_for(lambda: self._ended or self.failure)
             # Longer than process 0 waits, whose report would be the better one.
@@ -117,7 +123,7 @@ class Follower:
             raise EngineError(f"{self._leader.link.peer} did not wind down within {patience:g} s")
 
     def has_requests(self) -> bool:
-        return bool(self._channels)
+        return bool(self._collectors)
 
     def abandon(self, error: BaseException) -> None:
         """The thread follows on, until process 0 has wound down."""
@@ -157,7 +163,7 @@ class Follower:
             case ["closed"] if mirror:
                 mirror.wait()
             case _:
-                if mirror and note[0] == "end" and len(self._channels) == 1:
+                if mirror and note[0] == "end" and len(self._collectors) == 1:
                     mirror.wait()  # no work outlives the last request
                 with self._changed:
                     self._replay(note)
@@ -165,18 +171,20 @@ class Follower:
     def _replay(self, note: list[Any]) -> None:
         match note:
             case ["record", request_id, index, result]:
-                self._channels[request_id].record(index, read_result(result))
+                self._collectors[request_id].record(index, read_result(result))
             case ["abort", request_id]:
-                self._channels[request_id].abort()
+                self._collectors[request_id].abort()
             case ["end", request_id, stats, num_cached_tokens, reason]:
                 self._stats = stats
-                self._channels[request_id].transcript.num_cached_tokens = num_cached_tokens
-                self._channels.pop(request_id).close(reason and reported(*reason))
+                self._collectors[request_id].transcript.num_cached_tokens = num_cached_tokens
+                self._collectors.pop(request_id).close(reason and reported(*reason))
             case ["agreed", first]:
-                open_channels, call = self._calls.popleft()
-                channels = open_channels(first)
-                self._channels |= {channel.transcript.request.id: channel for channel in channels}
-                call.set_result(channels)
+                open_collectors, call = self._calls.popleft()
+                collectors = open_collectors(first)
+                self._collectors |= {
+                    collector.transcript.request.id: collector for collector in collectors
+                }
+                call.set_result(collectors)
             case ["refused", by_input, reason] if self._calls:
                 self._calls.popleft()[1].set_exception(reported(by_input, reason))
             case ["warmed", stats]:
@@ -215,8 +223,8 @@ class Follower:
             if failure and not self._ended:
                 self._refuse(failure)
             if self.failure:
-                for channel in self._channels.values():
-                    channel.close(self.failure)
+                for collector in self._collectors.values():
+                    collector.close(self.failure)
             self._ended = True
             self._refuse_calls()
             self._changed.notify_all()

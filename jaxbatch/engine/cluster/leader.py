@@ -6,22 +6,22 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from jaxbatch.engine.cluster.processes import WIND_DOWN_SECONDS, Cluster, Peer
-from jaxbatch.engine.handle import Channel, OpenChannels
-from jaxbatch.engine.loop import StepLoop
-from jaxbatch.engine.transcript import Transcript
-from jaxbatch.engine.watchdog import Hang, watching
-from jaxbatch.engine.wire import read_request
+from jaxbatch.distributed.cluster import WIND_DOWN_SECONDS, Cluster, Peer
+from jaxbatch.distributed.protocol import read_request
+from jaxbatch.distributed.watchdog import Hang, watching
+from jaxbatch.engine.loop import EngineLoop
+from jaxbatch.engine.output.collector import Transcript
+from jaxbatch.engine.output.handle import OpenCollectors, OutputCollector
 from jaxbatch.errors import EngineError, InputError
-from jaxbatch.plan import ChunkResult, Request
+from jaxbatch.records import ChunkResult, Request
 
 TranscriptOf = Callable[[Request], Transcript]
 
 
-class Relay(Channel):
+class Relay(OutputCollector):
     """A request that other processes wait for. They replay what happens to it."""
 
-    def __init__(self, transcript: Transcript, peers: list[Peer], loop: StepLoop) -> None:
+    def __init__(self, transcript: Transcript, peers: list[Peer], loop: EngineLoop) -> None:
         super().__init__(transcript)
         self._peers, self._loop = peers, loop
 
@@ -45,9 +45,9 @@ class Relay(Channel):
             peer.post(kind, self.transcript.request.id, *values)
 
 
-class Leader(StepLoop):
+class Leader(EngineLoop):
     def __init__(self, cluster: Cluster, transcript_of: TranscriptOf, *parts: Any) -> None:
-        """`parts` are those of a `StepLoop`. Waits until the others have loaded."""
+        """`parts` are those of a `EngineLoop`. Waits until the others have loaded."""
         cluster.gather(None)
         super().__init__(*parts)
         self._cluster, self._transcript_of, self._tell = cluster, transcript_of, cluster.tell
@@ -59,7 +59,9 @@ class Leader(StepLoop):
         for peer in cluster.peers:
             threading.Thread(target=self._listen, args=(peer,), daemon=True).start()
 
-    def open_together(self, fingerprint: str, open_channels: OpenChannels) -> list[Channel]:
+    def open_together(
+        self, fingerprint: str, open_collectors: OpenCollectors
+    ) -> list[OutputCollector]:
         self._meet(
             fingerprint,
             lambda index, _: (
@@ -67,9 +69,9 @@ class Leader(StepLoop):
                 "process 0: give generate the same on every process, or use submit"
             ),
         )
-        channels = open_channels(None)
-        self._tell("agreed", channels[0].transcript.request.id if channels else 0)
-        return [Relay(channel.transcript, self._cluster.peers, self) for channel in channels]
+        collectors = open_collectors(None)
+        self._tell("agreed", collectors[0].transcript.request.id if collectors else 0)
+        return [Relay(collector.transcript, self._cluster.peers, self) for collector in collectors]
 
     def agree(self, state: str) -> None:
         self._meet(
@@ -115,7 +117,7 @@ class Leader(StepLoop):
             self._closing = True
             self._tell("closing")
             with self._lock:
-                self.abort(*(number for number in self._open_channels() if number >= 0))
+                self.abort(*(number for number in self._open_collectors() if number >= 0))
         for left in self._left.values():
             left.wait()
         patience = min(self._step_timeout, WIND_DOWN_SECONDS) if self._refusal else math.inf
@@ -154,10 +156,10 @@ class Leader(StepLoop):
                 return
             self._closing, self._refusal = True, f"the engine failed earlier: {reason!r}"
             self._tell("abandoned", str(reason))
-            channels = self._open_channels()
-            for channel in channels.values():
-                channel.failure = reason
-            self.abort(*channels)
+            collectors = self._open_collectors()
+            for collector in collectors.values():
+                collector.failure = reason
+            self.abort(*collectors)
         for peer in self._cluster.peers:
             self._leave(peer)
 

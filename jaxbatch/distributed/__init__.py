@@ -1,0 +1,1 @@
+"""Executors for several processes and hosts, workers, and the links between them."""

@@ -1,0 +1,1 @@
+"""Prefill/decode disaggregation: workers compute prompts, and send their KV."""

@@ -1,0 +1,1 @@
+"""A pipeline over links: each worker runs a further range of layers."""

@@ -1,0 +1,163 @@
+"""A pipeline over links, seen from the engine's host, which runs the first layers.
+
+Activations go from each host straight to the next. The last samples, and returns only tokens.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.distributed.pipeline.balance import Depth, split_layers
+from jaxbatch.distributed.pipeline.session import PipelineSession
+from jaxbatch.distributed.pipeline.worker import Report
+from jaxbatch.distributed.protocol import read_result
+from jaxbatch.distributed.transport.link import LinkError
+from jaxbatch.distributed.workers import weight_transfer
+from jaxbatch.distributed.workers.config import Roster, configure, layer_terms
+from jaxbatch.distributed.workers.rejoining import Rejoining
+from jaxbatch.distributed.workers.remote import Dialer, Remote
+from jaxbatch.errors import EngineError
+from jaxbatch.records import Capacity, Chunk, ChunkResult, Plans
+from jaxbatch.runner.input_batch import bucket_for
+from jaxbatch.runner.memory import Footprint
+from jaxbatch.runner.model_runner import ModelRunner
+from jaxbatch.runner.setup import Setup
+from jaxbatch.runner.weights.updates import NewWeights
+
+
+@dataclass(frozen=True)
+class PipelineSetup:
+    """The hosts' layers and sizes. Once it is made, the workers are loading."""
+
+    setup: Setup  # of this host
+    capacity: Capacity  # for the scheduler, which sees one stage
+    roster: Roster
+
+    @classmethod
+    def of(
+        cls, config: EngineConfig, dialer: Dialer, remotes: list[Remote], drafter: Footprint
+    ) -> "PipelineSetup":
+        own = config.pipeline_parallel_size, config.tensor_parallel_size
+        meshes = [own, *((remote.num_stages, remote.num_shards) for remote in remotes)]
+
+        @cache
+        def ranges(model: Any) -> list[range]:
+            layers, head = model.weight_counts()  # only the rows that sample reach the head
+            return split_layers(layers, head // 2, meshes, config.layers_per_host)
+
+        setup = Setup.of(config, lambda model: ranges(model)[0], drafter)
+        terms = {
+            remote.address: layer_terms(config, setup, remote, layers)
+            for remote, layers in zip(remotes, ranges(setup.model)[1:])
+        }
+        pages = [configure(remote, terms[remote.address]) for remote in remotes]
+        setup = setup.with_num_pages(min(setup.capacity.num_pages, *pages))
+        capacity = replace(setup.capacity, num_stages=1, samples_elsewhere=True)
+        roster = Roster(dialer, terms, capacity.num_pages, config.worker_timeout)
+        return cls(setup, capacity, roster)
+
+
+@dataclass(frozen=True)
+class Round:
+    """A micro-batch on its way round the hosts."""
+
+    time: float
+    stages: tuple[Plans, ...]
+    bucket: int
+    read: Callable[[], list[tuple[Chunk, ChunkResult]]]
+
+
+class PipelineExecutor:
+    def __init__(
+        self, runner: ModelRunner, roster: Roster, remotes: list[Remote], config: EngineConfig
+    ) -> None:
+        self._runner, self._dialer = runner, roster.dialer
+        self._fixed_depth = config.num_micro_batches
+        self._depth = Depth(runner.capacity.num_stages + sum(r.num_stages for r in remotes))
+        self._compilations = [0] * len(remotes)
+        self._between_workers = Counter[str]()  # bytes, in this session
+        self._earlier = Counter[str]()
+        self._loss: BaseException | None = None  # that the loop has yet to hear of
+        self._hosts = Rejoining(
+            roster, partial(PipelineSession, runner, config.step_timeout), remotes
+        )
+
+    @property
+    def depth(self) -> int:
+        return self._fixed_depth or self._depth.value
+
+    micro_batches = depth
+
+    def ready(self) -> bool:
+        self._notice_loss()
+        if failure := self._loss:
+            self._loss = None
+            raise failure
+        return self._hosts.wait() is not None
+
+    def launch(self, plans: Plans) -> Round:
+        assert self._hosts.session is not None
+        future = self._hosts.session.launch(plans)
+        chunks = [chunk for plan in plans for chunk in plan.chunks]
+
+        def read() -> list[tuple[Chunk, ChunkResult]]:
+            fields = future.result()
+            if chunks:
+                self._observe([Report(*report) for report in fields["reports"]])
+            if any(chunk.samples for chunk in chunks):
+                self._hosts.made_progress()
+            return list(zip(chunks, map(read_result, fields["results"]), strict=True))
+
+        bucket = bucket_for(max(plan.num_tokens for plan in plans), self._runner.capacity.buckets)
+        return Round(time.perf_counter(), (plans,), bucket, read)
+
+    def warmup(self) -> Iterator[None]:
+        self._notice_loss()
+        while (session := self._hosts.wait()) is None:
+            time.sleep(0.1)
+            yield
+        try:
+            futures = session.warm_up()
+            while wait(futures, timeout=0.1).not_done:
+                yield
+            self._compilations = [future.result() for future in futures][:-1]
+        except LinkError as error:
+            raise EngineError(f"cannot warm up: {error}") from error
+
+    def replacing(self, new: NewWeights) -> AbstractContextManager[Callable[[], None]]:
+        """The workers' weights."""
+        self._end_counts()
+        return weight_transfer.replacing(self._hosts, new)
+
+    def stats(self) -> dict[str, int]:
+        stats = Counter(self._runner.stats())
+        for more in (self._dialer.stats(), self._earlier, self._between_workers):
+            stats.update(more)
+        stats.update(compilations=sum(self._compilations), rejoins=self._hosts.rejoins)
+        return stats
+
+    def close(self) -> None:
+        self._hosts.close()
+        self._runner.close()
+
+    def _notice_loss(self) -> None:
+        if failure := self._hosts.take_loss():
+            self._loss = self._loss or failure
+            self._end_counts()
+
+    def _end_counts(self) -> None:
+        self._earlier, self._between_workers = self._earlier + self._between_workers, Counter()
+
+    def _observe(self, reports: list[Report]) -> None:
+        self._depth.observe(reports)
+        self._compilations = [report.compilations for report in reports[1:]]
+        self._between_workers = Counter(
+            link_raw_bytes=sum(report.raw_bytes for report in reports[1:-1]),
+            link_wire_bytes=sum(report.wire_bytes for report in reports[1:-1]),
+        )

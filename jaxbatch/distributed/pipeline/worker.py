@@ -1,0 +1,153 @@
+"""One host's part in a pipeline over links: run each micro-batch, and push it on at once."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from jaxbatch.distributed.protocol import PlanStream
+from jaxbatch.distributed.transport.frames import Message
+from jaxbatch.distributed.transport.link import Link
+from jaxbatch.distributed.watchdog import Hang, watched, watching
+from jaxbatch.records import Plan, Plans
+from jaxbatch.runner.model_runner import ModelRunner
+from jaxbatch.runner.pending import Launch
+
+
+class Report(NamedTuple):
+    """What a host adds to a micro-batch. Times are in microseconds."""
+
+    step: int
+    num_stages: int  # so the micro-batch took this many steps
+    wire: int  # for which it will fill the link onward
+    delay: int  # of that link, one way
+    compilations: int
+    raw_bytes: int  # of that link, so far
+    wire_bytes: int
+
+
+class Parcel(NamedTuple):
+    """A micro-batch between hosts."""
+
+    plans: Plans
+    written: Any  # the plans, as `PlanStream` wrote them
+    pages: Sequence[Any]  # the arrays that belong to that
+    activations: Sequence[Any] = ()  # for each replica
+    reports: Sequence[Any] = ()
+
+    @classmethod
+    def read(cls, message: Message, stream: PlanStream) -> "Parcel":
+        written, count = message.fields["plans"], message.fields["pages"]
+        pages, activations = message.arrays[:count], message.arrays[count:]
+        return cls(
+            stream.read(written, pages), written, pages, activations, message.fields["reports"]
+        )
+
+
+class PipelineWorker:
+    """Its thread only queues work on the devices. The link's thread waits for the output."""
+
+    def __init__(
+        self,
+        runner: ModelRunner,
+        onward: Link,
+        fail: Callable[[BaseException], None],
+        step_timeout: float,
+    ) -> None:
+        self._runner, self._onward, self._fail = runner, onward, fail
+        self._inbox = SimpleQueue[Parcel | Callable[[], None] | None]()
+        self._last_done = 0.0
+        self._step_timeout = step_timeout
+        self._stopping = self._hung = False
+        self._thread = threading.Thread(target=self._run, name="jaxbatch-station", daemon=True)
+        self._thread.start()
+
+    def put(self, work: Parcel | Callable[[], None]) -> None:
+        """A callable gets the runner to itself, in its turn."""
+        self._inbox.put(work)
+
+    def warm_up(self, then: Callable[[], None]) -> None:
+        def run() -> None:
+            programs = watched(self._runner.warmup(), self._step_timeout, self._on_hang)
+            if not any(self._stopping for _ in programs):
+                then()
+
+        self.put(run)
+
+    def stop(self) -> None:
+        """Close the link onward first, in case it is full."""
+        self._stopping = True
+        self._inbox.put(None)
+        while self._thread.is_alive() and not self._hung:
+            self._thread.join(0.1)
+        if not self._hung:
+            self._runner.clear()
+
+    def _watching(self) -> AbstractContextManager[None]:
+        return watching(self._step_timeout, self._on_hang)
+
+    def _on_hang(self, hang: Hang) -> None:
+        self._hung = True
+        self._fail(hang)
+
+    def _run(self) -> None:
+        launch: Launch | None = None
+        try:
+            while not self._stopping:
+                if launch and any(launch.tags[:-1]) and self._inbox.empty():
+                    with self._watching():
+                        launch.wait()  # the next micro-batch has until now to share the next step
+                    if self._inbox.empty():
+                        launch = self._step(None)
+                elif isinstance(work := self._inbox.get(), Parcel):
+                    launch = self._step(work)
+                elif work:
+                    work()
+            if launch:
+                with self._watching():
+                    launch.wait()
+        except BaseException as failure:
+            self._fail(failure)
+
+    def _step(self, parcel: Parcel | None) -> Launch:
+        with self._watching():
+            if parcel:
+                launch = self._runner.launch(parcel.plans, parcel.activations, tag=parcel)
+            else:
+                launch = self._runner.launch((Plan(),) * self._runner.capacity.num_replicas)
+        if leaving := launch.tags[-1]:
+            self._onward.send(partial(self._finish, leaving, launch))
+        return launch
+
+    def _finish(self, parcel: Parcel, launch: Launch) -> Message:
+        fields: dict[str, Any]
+        try:
+            with self._watching():
+                launch.wait()
+            if launch.sampled:
+                kind, fields, arrays = "results", {"results": [r for _, r in launch.read()]}, []
+            else:
+                kind, fields = "micro-batch", {"plans": parcel.written, "pages": len(parcel.pages)}
+                arrays = [*parcel.pages, *launch.activations()]
+        except Exception as failure:
+            self._fail(failure)
+            raise
+        report = self._report(launch, sum(array.nbytes for array in arrays))
+        return Message(kind, fields | {"reports": [*parcel.reports, report]}, arrays)
+
+    def _report(self, launch: Launch, num_bytes: int) -> Report:
+        link, start = self._onward, max(launch.time, self._last_done)
+        self._last_done = time.perf_counter()
+        shrunk = num_bytes * link.wire_bytes / max(link.raw_bytes, 1)
+        return Report(
+            round(1e6 * (self._last_done - start)),
+            self._runner.capacity.num_stages,
+            round(1e6 * shrunk / link.rate) if link.rate else 0,
+            round(1e6 * link.round_trip / 2),
+            len(self._runner.programs.compiled),
+            link.raw_bytes,
+            link.wire_bytes,
+        )

@@ -1,0 +1,65 @@
+"""Keeps the runners of a mesh's processes in step: each runs what process 0 runs, in its order."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from jaxbatch.distributed.cluster import Cluster
+from jaxbatch.distributed.protocol import PlanStream
+from jaxbatch.records import Plans
+from jaxbatch.runner.model_runner import ModelRunner
+from jaxbatch.runner.pending import Launch
+
+
+class SpmdExecutor:
+    """On process 0."""
+
+    def __init__(self, runner: ModelRunner, cluster: Cluster) -> None:
+        self.depth, self.micro_batches = runner.depth, runner.micro_batches
+        self._runner, self._cluster, self._plans = runner, cluster, PlanStream()
+
+    def launch(self, plans: Plans) -> Launch:
+        pages: list[Any] = []
+        self._cluster.tell("step", self._plans.write(plans, pages), arrays=pages)
+        return self._runner.launch(plans)
+
+    def warmup(self) -> Iterator[None]:
+        """A program at a time, so that all stop at the same one if this is interrupted."""
+        self._cluster.tell("warm", True)
+        for _ in self._runner.warmup():
+            yield
+            self._cluster.tell("warm", False)
+
+    def ready(self) -> bool:
+        return True
+
+    def stats(self) -> dict[str, int]:
+        return self._runner.stats()
+
+    def close(self) -> None:
+        self._runner.close()
+
+
+class SpmdWorker:
+    """On the others."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner, self._plans = runner, PlanStream()
+        self._in_flight: deque[Launch] = deque()
+        self._warming: Iterator[None] = iter(())
+
+    def step(self, plans: Any, pages: list[Any]) -> None:
+        self.wait(self._runner.depth - 1)
+        self._in_flight.append(self._runner.launch(self._plans.read(plans, pages)))
+
+    def warm(self, first: bool) -> None:
+        self._warming = self._runner.warmup() if first else self._warming
+        next(self._warming, None)
+
+    def wait(self, most: int = 0) -> None:
+        """Until so many steps are in flight. Raises if one has failed."""
+        while len(self._in_flight) > most:
+            self._in_flight.popleft().wait()
+
+    def close(self) -> None:
+        self._runner.close()

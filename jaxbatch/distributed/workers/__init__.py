@@ -1,0 +1,1 @@
+"""`jaxbatch worker`, and how an engine dials, configures and rejoins its workers."""

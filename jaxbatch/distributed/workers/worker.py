@@ -1,0 +1,138 @@
+"""`jaxbatch worker`: serves one engine at a time, in the role that the engine gives it."""
+
+import logging
+import threading
+from contextlib import suppress
+
+import jax
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.distributed.pipeline.server import PipelineServer
+from jaxbatch.distributed.transport.frames import Message
+from jaxbatch.distributed.transport.link import Link, LinkError, Listener
+from jaxbatch.distributed.watchdog import Hang
+from jaxbatch.distributed.workers.loaded_runner import LoadedRunner
+from jaxbatch.distributed.workers.remote import VERSION
+from jaxbatch.distributed.workers.weight_transfer import receive_weights
+from jaxbatch.engine.prefill_server import serve_prefills
+from jaxbatch.errors import EngineError, InputError
+from jaxbatch.runner.model_runner import ModelRunner
+from jaxbatch.runner.setup import open_model
+
+_HELLO_SECONDS = 10.0
+_BUSY_SECONDS = 3.0  # for the engine before to finish leaving
+
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, config: EngineConfig, address: str, secret: bytes | None) -> None:
+        self.source = open_model(config)  # refuses a wrong name now
+        self._commit = self.source.folder.commit  # every session gets this one
+        config = config.model_copy(update={"revision": self._commit or config.revision})
+        self._config, self._secret = config, secret
+        try:
+            self._listener = Listener(address, secret)
+        except LinkError as error:
+            raise InputError(f"{error}: choose another address") from error
+        self.port = self._listener.port
+        self._busy = threading.Lock()  # held through a session; guards the three below
+        self.loaded_runner = LoadedRunner(config)
+        self._engine: tuple[str, Link] | None = None
+        self._role: PipelineServer | None = None
+        self.broken: BaseException | None = None
+
+    def serve(self) -> None:
+        """Until it is closed. Raises if a device fails."""
+        with suppress(LinkError):
+            while True:
+                link = self._listener.accept()
+                threading.Thread(target=self._greet, args=(link,), daemon=True).start()
+        if self.broken:
+            raise EngineError(f"a device has failed: {self.broken}")
+
+    def close(self) -> None:
+        self._listener.close()
+        if engine := self._engine:
+            engine[1].close(0)
+        if not isinstance(self.broken, Hang):
+            with self._busy:
+                self.loaded_runner.unload()
+
+    def _greet(self, link: Link) -> None:
+        try:
+            kind, fields, _ = link.receive(_HELLO_SECONDS)
+            if kind == "neighbour":
+                if (role := self._role) and role.session == fields["session"]:
+                    role.add_neighbour(link)
+                return
+            if fields.get("version") != VERSION:
+                raise InputError("the engine is of another version of jaxbatch: use the same")
+            if again := (engine := self._engine) and engine[0] == fields["engine"] and engine[1]:
+                again.close(0)  # the engine has given it up
+            if not self._busy.acquire(timeout=-1 if again else _BUSY_SECONDS):
+                raise EngineError("it is serving another engine")
+            try:
+                self._engine = fields["engine"], link
+                self._serve(link)
+            finally:
+                self._engine = self._role = None
+                self._busy.release()
+        except Exception as error:
+            _report(link, error)
+        finally:
+            link.close(1)
+
+    def _serve(self, link: Link) -> None:
+        stages, shards = self._config.pipeline_parallel_size, self._config.tensor_parallel_size
+        link.send(Message("hello", {"stages": stages, "shards": shards, "commit": self._commit}))
+        terms = link.receive().fields
+        config = self.loaded_runner.config_for(terms)
+        link.compression = config.compression
+
+        def accept(num_pages: int) -> None:
+            held = {"num_pages": num_pages, "weights": self.loaded_runner.version}
+            link.send(Message("accepted", held))
+
+        runner = self.loaded_runner.load(config, terms, accept)
+        kind, start, _ = link.receive()
+        if kind == "update":
+            return self._update(runner, link, terms["weights"])
+        logger.info("serving %s for %s", _role_name(terms["layers"]), link.peer)
+
+        def fail(error: BaseException) -> None:
+            if not isinstance(error, LinkError):
+                self.loaded_runner.distrust()
+            _report(link, error)
+            link.close(1)
+            if isinstance(error, jax.errors.JaxRuntimeError | Hang):
+                self.broken = error  # only a new process resets a card
+                self._listener.close()
+
+        if terms["layers"] is None:
+            serve_prefills(runner, config, link, fail)
+        else:
+            self._role = PipelineServer(runner, link, start, fail, config.step_timeout)
+            self._role.serve(self._secret)
+
+    def _update(self, runner: ModelRunner, link: Link, version: str) -> None:
+        def committed() -> None:
+            self.loaded_runner.version = version
+
+        logger.info("taking new weights from %s", link.peer)
+        receive_weights(runner, link, committed)
+
+
+def _role_name(layers: list[int] | None) -> str:
+    return "prefills" if layers is None else f"layers {layers[0]} to {layers[1] - 1}"
+
+
+def _report(link: Link, error: BaseException) -> None:
+    expected = isinstance(error, LinkError | InputError | EngineError | TimeoutError)
+    logger.log(logging.INFO if expected else logging.ERROR, "%s", error, exc_info=not expected)
+    fields = {
+        "reason": str(error) if expected else repr(error),
+        "by_input": isinstance(error, InputError),
+    }
+    with suppress(LinkError):
+        link.send(Message("error", fields))

@@ -1,0 +1,253 @@
+"""Checks a caller's prompt and parameters against the model, and makes a `Request` of them."""
+
+import hashlib
+import json
+import operator
+import threading
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxbatch.engine.input.tokenizer import Tokenizer
+from jaxbatch.engine.reply_form import PLAIN, ReplyForm
+from jaxbatch.engine.structured_output.masks import Allowed, Constraints
+from jaxbatch.errors import ContextOverflow, InputError
+from jaxbatch.records import Capacity, Request
+from jaxbatch.sampling_params import BeamSearchParams, SamplingParams
+from jaxbatch.scheduler.sequence import pages_needed
+from jaxbatch.vllm_arguments import without_vllm_arguments
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+
+
+@dataclass(frozen=True)
+class CheckedParams:
+    """Any number of prompts can share them."""
+
+    params: SamplingParams
+    stop_token_ids: frozenset[int]
+    form: ReplyForm
+    allowed: Allowed | None
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class CheckedRequest:
+    """A checked request that has no number yet."""
+
+    text: str | None
+    prompt: tuple[int, ...]
+    params: SamplingParams
+    max_tokens: int
+    stop_token_ids: frozenset[int]
+    form: ReplyForm
+    allowed: Allowed | None
+    cache_salt: str
+    wave_size: int | None
+    length_penalty: float | None = None
+
+    def numbered(self, number: int, engine_seed: int) -> Request:
+        seed = self.params.seed
+        if seed is None:
+            seed = int.from_bytes(
+                hashlib.sha256(f"{engine_seed:x} {number}".encode()).digest()[:16]
+            )
+        return Request(
+            number,
+            self.prompt,
+            self.params,
+            seed,
+            self.max_tokens,
+            self.stop_token_ids,
+            needs_tokens_on_host=self.length_penalty is not None or self.params.is_constrained,
+            length_penalty=self.length_penalty,
+            cache_salt=self.cache_salt,
+            wave_size=self.wave_size,
+        )
+
+
+def fingerprint(requests: list[CheckedRequest]) -> str:
+    digest = hashlib.sha256()
+    for request in requests:
+        params = json.dumps([request.params.model_dump(), request.cache_salt], sort_keys=True)
+        digest.update(f"{request.prompt} {params} {request.length_penalty}".encode())
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    capacity: Capacity
+    vocab_size: int
+    max_logprobs: int
+    eos_token_ids: frozenset[int]
+    tokenizer: Tokenizer | None
+    constraints: Constraints
+
+    def check(self, prompt: Any, params: Any) -> CheckedRequest:
+        return self.check_prompt(prompt, self.check_params(params))
+
+    def check_params(
+        self, params: Any, form: ReplyForm = PLAIN, abandoned: threading.Event | None = None
+    ) -> CheckedParams:
+        """A grammar can take seconds to compile. Setting `abandoned` stops that."""
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"expected SamplingParams, not {params!r:.80}")
+        values: dict[str, Any] = dict(params)
+        values |= {name: self._count(name, params) for name in ("logprobs", "prompt_logprobs")}
+        params = SamplingParams(**values)  # the caller may go on to change theirs
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+            self.check_ids(name, getattr(params, name) or ())
+        if params.stop or params.bad_words:
+            self.require_tokenizer("stop strings" if params.stop else "bad_words")
+        if params.structured_outputs:
+            self.require_tokenizer("structured_outputs")
+        allowed = self.constraints.allowed(params, form)
+        warnings: tuple[str, ...] = ()
+        if allowed and allowed.spec:
+            assert self.constraints.grammars is not None
+            grammar = self.constraints.grammars.get(allowed.spec, abandoned)
+            allowed = allowed._replace(kept=grammar if grammar.slow else None)
+            if keywords := ", ".join(grammar.unenforced):
+                warnings = (f"these keywords of the schema are not enforced: {keywords:.500}",)
+        stops = frozenset(params.stop_token_ids)
+        if not params.ignore_eos:
+            stops |= self.eos_token_ids
+        if params.min_tokens and len(stops) == self.vocab_size:
+            raise InputError("min_tokens bans the stop tokens, which are every token: list fewer")
+        return CheckedParams(params, stops, form, allowed, warnings)
+
+    def check_prompt(self, prompt: Any, checked: CheckedParams) -> CheckedRequest:
+        params, prompt = checked.params, _as_mapping(prompt)
+        tokens = self._tokens(prompt, params)
+        max_tokens = self._max_tokens(len(tokens), params)
+        wave_size = self._wave_size(len(tokens), max_tokens, params.n)
+        return CheckedRequest(
+            prompt.get("prompt"),
+            tokens,
+            params,
+            max_tokens,
+            checked.stop_token_ids,
+            checked.form,
+            checked.allowed,
+            prompt.get("cache_salt") or "",
+            wave_size if wave_size < params.n else None,
+        )
+
+    def check_search(self, prompt: Any, params: Any) -> CheckedRequest:
+        if not isinstance(params, BeamSearchParams):
+            raise InputError(f"expected BeamSearchParams, not {params!r:.80}")
+        width, seats = params.beam_width, self.capacity.max_num_seqs
+        if width > seats:
+            raise InputError(f"beam_width={width} exceeds max_num_seqs={seats}: raise the latter")
+        # All the next beams may be one beam's children, and its EOS tokens may come before them.
+        needed = width + (0 if params.ignore_eos else len(self.eos_token_ids))
+        if needed > (limit := min(self.max_logprobs, self.vocab_size)):
+            raise InputError(
+                f"beam_width={width} needs the {needed} likeliest tokens of each beam, but only "
+                f"{limit} are reported: raise max_logprobs, or lower beam_width"
+            )
+        sampling = SamplingParams(
+            n=width,
+            max_tokens=params.max_tokens,
+            temperature=0,
+            ignore_eos=params.ignore_eos,
+            logprobs=needed,
+        )
+        request = self.check(prompt, sampling)
+        if request.wave_size:  # beams cannot take turns
+            raise self._too_large(len(request.prompt), request.max_tokens, width)
+        return replace(request, length_penalty=params.length_penalty)
+
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError(f"{purpose} need a tokenizer, but skip_tokenizer_init=True")
+        return self.tokenizer
+
+    def check_ids(self, where: str, ids: Any) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.vocab_size:
+                raise InputError(
+                    f"token id {token} in {where} is outside the vocabulary: "
+                    f"ids run from 0 to {self.vocab_size - 1}"
+                )
+
+    def _count(self, name: str, params: SamplingParams) -> int | None:
+        """Of the logprobs that are asked for."""
+        asked = getattr(params, name)
+        if ((count := self.vocab_size if asked == -1 else asked) or 0) > self.max_logprobs:
+            remedy = "set the latter to -1" if asked == -1 else "raise the latter"
+            raise InputError(f"{name}={asked} exceeds max_logprobs={self.max_logprobs}: {remedy}")
+        return count
+
+    def _tokens(self, prompt: Mapping[str, Any], params: SamplingParams) -> tuple[int, ...]:
+        text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        kept, limit = params.truncate_prompt_tokens, self.capacity.max_model_len
+        if ids is None and text:
+            ids = self.require_tokenizer("text prompts").encode(text, truncated=bool(kept))
+        try:
+            ids = ids.tolist() if hasattr(ids, "tolist") else ids  # type: ignore[union-attr]
+            tokens = tuple(map(operator.index, () if ids is None else ids))
+        except TypeError:
+            raise InputError(f"prompt_token_ids must be integers, not {ids!r:.80}") from None
+        if not tokens:
+            raise InputError("the prompt is empty: give at least one token")
+        if kept == -1 and (kept := limit - (params.max_tokens or 1)) < 1:
+            raise InputError(
+                f"truncate_prompt_tokens=-1 leaves no prompt beside max_tokens={params.max_tokens} "
+                f"in max_model_len={limit}: lower max_tokens"
+            )
+        if kept:
+            tokens = tokens[-kept:]
+        # A prompt that is scored may fill the context. Its one output token is never computed.
+        if len(tokens) > limit - (params.prompt_logprobs is None):
+            raise ContextOverflow.of(limit, f"{len(tokens)} tokens")
+        self.check_ids("the prompt", tokens)
+        return tokens
+
+    def _max_tokens(self, length: int, params: SamplingParams) -> int:
+        room = max(self.capacity.max_model_len - length, 1)
+        if params.max_tokens is not None:
+            return min(params.max_tokens, room)
+        at_once = params.n if params.n <= self.capacity.max_num_seqs else 1
+        fitting = bisect_right(
+            range(1, room + 1),
+            self.capacity.num_pages,
+            key=lambda max_tokens: self._pages(length, max_tokens, at_once),
+        )
+        return min(max(fitting, params.min_tokens, 1), room)
+
+    def _wave_size(self, length: int, max_tokens: int, n: int) -> int:
+        """The most samples that have seats and pages at once."""
+        sizes = range(1, min(n, self.capacity.max_num_seqs) + 1)
+        fitting = bisect_right(
+            sizes, self.capacity.num_pages, key=lambda size: self._pages(length, max_tokens, size)
+        )
+        if not fitting:
+            raise self._too_large(length, max_tokens, 1)
+        return fitting
+
+    def _pages(self, length: int, max_tokens: int, count: int) -> int:
+        """The last token is sampled but never computed."""
+        return pages_needed(length, [length + max_tokens - 1] * count, self.capacity.page_size)
+
+    def _too_large(self, length: int, max_tokens: int, count: int) -> InputError:
+        return InputError(
+            f"the request needs {self._pages(length, max_tokens, count)} pages of "
+            f"{self.capacity.page_size} tokens, but the pool has {self.capacity.num_pages}: "
+            "shorten the prompt, lower max_tokens, or raise num_pages"
+        )
+
+
+def _as_mapping(prompt: Any) -> Mapping[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if isinstance(prompt, list | tuple) or hasattr(prompt, "tolist"):
+        return {"prompt_token_ids": prompt}
+    own = without_vllm_arguments("request", prompt) if isinstance(prompt, Mapping) else {}
+    texts = (own.get(name) for name in ("prompt", "cache_salt"))
+    if not own or own.keys() - _PROMPT_KEYS or not all(isinstance(t, str | None) for t in texts):
+        raise InputError(
+            f"a prompt must be a string or {{'prompt_token_ids': [...]}}, not {prompt!r:.80}"
+        )
+    return own

@@ -1,0 +1,110 @@
+"""Keeps the engine full from the input, and writes each row as it finishes."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+
+from jaxbatch.engine.output.handle import RequestHandle
+from jaxbatch.entrypoints.batch.calls import Calls
+from jaxbatch.entrypoints.batch.input import Entry, Input
+from jaxbatch.entrypoints.batch.output import SYNC_SECONDS, Output
+from jaxbatch.entrypoints.batch.progress import Progress
+from jaxbatch.entrypoints.openai.call import Call
+from jaxbatch.errors import EngineError, InputError, RequestFailed, warn
+from jaxbatch.llm import LLM
+from jaxbatch.outputs import RequestOutput
+
+# Looking is cheaper than being woken for every token, and the waiting requests cover the delay.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.05
+_LEAST_WINDOW = 64
+
+
+@dataclass(slots=True)
+class OpenRow:
+    entry: Entry
+    call: Call
+    handles: list[RequestHandle]
+    running: list[RequestHandle]
+
+
+class Job:
+    def __init__(self, llm: LLM, calls: Calls, source: Input, output: Output) -> None:
+        capacity = llm._engine.checker.capacity
+        # A request for every seat, and another that waits for it. Stages share their seats.
+        self._window = max(2 * capacity.max_num_seqs * capacity.num_replicas, _LEAST_WINDOW)
+        self._llm, self._calls, self._output = llm, calls, output
+        self._entries = (entry for entry in source if entry not in output)
+        self._open: list[OpenRow] = []
+
+    def run(self, stopped: Callable[[], object] = lambda: False) -> None:
+        """Until every row is written, or `stopped` says so. Open rows are left for the next run."""
+        output, pause = self._output, _SHORTEST_PAUSE
+        with closing(Progress(self._llm, output)) as progress, closing(self._entries):
+            try:
+                while output.num_rows < output.total and not stopped():
+                    started = self._fill()
+                    if self._collect(progress) or started:
+                        pause = _SHORTEST_PAUSE
+                    else:
+                        time.sleep(pause)
+                        pause = min(2 * pause, _LONGEST_PAUSE)
+                    output.sync(every=SYNC_SECONDS)
+                    progress.show()
+            except (EngineError, InputError):
+                self._collect(progress)
+                raise
+            finally:
+                for row in self._open:
+                    for handle in row.running:
+                        handle.abort()
+                output.sync()
+
+    def _fill(self) -> bool:
+        room, started = self._window - sum(len(row.running) for row in self._open), False
+        for entry in islice(self._entries, max(room, 0)):
+            started = True
+            try:
+                call = self._calls.read(entry)
+            except Exception as error:  # even a defect must not stop every run at the same row
+                self._output.add_error(entry, error)
+                continue
+            for warning in call.warnings:
+                warn(warning)
+            handles = call.submit()
+            self._open.append(OpenRow(entry, call, handles, handles))
+            if (room := room - len(handles)) <= 0:
+                break
+        return started
+
+    def _collect(self, progress: Progress) -> bool:
+        """If the engine has failed, raises once the rows that it finished are written."""
+        for row in self._open:
+            row.running = [handle for handle in row.running if not handle.done()]
+        ended = [row for row in self._open if not row.running]
+        self._open = [row for row in self._open if row.running]
+        failure = None
+        for row in ended:
+            try:
+                results = _results(row)
+                body = row.call.response(results)
+            except RequestFailed as error:
+                self._output.add_error(row.entry, error)
+            except EngineError as error:
+                failure = error
+            except Exception as error:  # such as a grammar that reaches its limits
+                self._output.add_error(row.entry, error)
+            else:
+                self._output.add_result(row.entry, body)
+                progress.count(results)
+        if failure:
+            raise failure
+        return bool(ended)
+
+
+def _results(row: OpenRow) -> list[RequestOutput]:
+    results = [handle.result() for handle in row.handles]
+    if any(sample.finish_reason == "abort" for result in results for sample in result.outputs):
+        raise EngineError("the engine is closed")
+    return results

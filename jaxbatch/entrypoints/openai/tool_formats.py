@@ -1,0 +1,139 @@
+"""The formats in which each tool call stands between two tags."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from jaxbatch.entrypoints.openai.argument_types import Schema, argument_types, typed
+from jaxbatch.entrypoints.openai.calls_json import (
+    ToolCall,
+    begun_call,
+    begun_json_call,
+    call_of,
+    read_json,
+)
+
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+
+
+class ToolFormat(ABC):
+    opening: str = CALL
+    tags: tuple[str, ...] = ()  # all that it reads
+
+    def __init__(self, schemas: Mapping[str, Schema]) -> None:
+        """`schemas`: of each tool's parameters, by its name."""
+        self.schemas = schemas
+
+    @abstractmethod
+    def begun(self, text: str) -> ToolCall | None:
+        """What is certain of a call that begins so, if it turns out well formed."""
+
+    def untagged_schema(self) -> dict[str, Any] | None:
+        """Of a call that needs no opening tag."""
+        return None
+
+
+class TaggedFormat(ToolFormat):
+    tags: tuple[str, ...] = (CALL, END_CALL)
+    raw_values = False  # whether a value can spell a whole call
+
+    @abstractmethod
+    def read(self, text: str) -> ToolCall | None:
+        """None if it is malformed."""
+
+    @abstractmethod
+    def ends_in_value(self, text: str) -> bool:
+        """Whether a tag after this beginning of a call is only part of an argument."""
+
+
+class Hermes(TaggedFormat):
+    """{"name": NAME, "arguments": {...}}, as Qwen writes it too."""
+
+    def read(self, text: str) -> ToolCall | None:
+        try:
+            return call_of(read_json(text))
+        except ValueError:
+            return None
+
+    def begun(self, text: str) -> ToolCall | None:
+        return begun_json_call(text)
+
+    def ends_in_value(self, text: str) -> bool:
+        unescaped = re.sub(r"\\.", "", text)
+        return text.lstrip().startswith("{") and unescaped.count('"') % 2 == 1
+
+
+class _RawValues(TaggedFormat):
+    """A name, and then a key and a value for each argument. Strings are raw, and the rest JSON."""
+
+    raw_values = True
+    _NAME: re.Pattern[str]
+    _KEY: re.Pattern[str]  # up to where the value begins
+    _END = re.compile(r"\s*")
+    _VALUE_TAGS: tuple[str, str]
+    _VALUE_END: re.Pattern[str]
+
+    def read(self, text: str) -> ToolCall | None:
+        call, at = self._read_whole_arguments(text)
+        try:
+            return call_of(call) if self._END.fullmatch(text, at) else None
+        except ValueError:
+            return None
+
+    def begun(self, text: str) -> ToolCall | None:
+        call, at = self._read_whole_arguments(text)
+        if call and (key := self._KEY.match(text, at)):
+            types = argument_types(self.schemas.get(call["name"], {}), key[1].strip())
+            # The text may end in a part of the closing tag.
+            value = text[key.end() : -len(self._VALUE_TAGS[1]) - 1]
+            if types == {"string"} and value:
+                call["arguments"][key[1].strip()] = self._value(value, types)
+        return begun_call(call)
+
+    def ends_in_value(self, text: str) -> bool:
+        name = self._NAME.match(text)
+        begun = name and self._KEY.match(text, name.end())  # or its tags are only mentioned
+        return bool(begun) and not self._VALUE_END.search(text, text.rfind(self._VALUE_TAGS[0]))
+
+    def _read_whole_arguments(self, text: str) -> tuple[dict[str, Any], int]:
+        """The call so far, and where the rest of the text begins."""
+        if not (name := self._NAME.match(text)):
+            return {}, 0
+        schema, arguments, at = self.schemas.get(name[1], {}), {}, name.end()
+        while (key := self._KEY.match(text, at)) and (
+            end := self._VALUE_END.search(text, key.end())
+        ):
+            types = argument_types(schema, key[1].strip())
+            arguments[key[1].strip()] = self._value(text[key.end() : end.start()], types)
+            at = end.end()
+        return {"name": name[1], "arguments": arguments}, at
+
+    def _value(self, text: str, types: set[str]) -> Any:
+        return typed(text, types)
+
+
+class Glm(_RawValues):
+    """NAME<arg_key>K</arg_key><arg_value>V</arg_value>..."""
+
+    _VALUE_TAGS = "<arg_value>", "</arg_value>"
+    _VALUE_END = re.compile("</arg_value>")
+    tags = (CALL, END_CALL, "<arg_key>", "</arg_key>", *_VALUE_TAGS)
+    _NAME = re.compile(r"\s*([\w.:/-]+)")
+    _KEY = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>")
+
+
+class Qwen3Coder(_RawValues):
+    """<function=NAME><parameter=K>V</parameter>...</function>, with each on a line of its own."""
+
+    _VALUE_TAGS = "<parameter=", "</parameter>"
+    # The model may omit the closing tag.
+    _VALUE_END = re.compile(r"</parameter>|(?=\n<parameter=|\n</function>)")
+    _NAME = re.compile(r"\s*<function=([^<>\n]+)>")
+    _KEY = re.compile(r"\s*<parameter=([^<>\n]*)>")
+    _END = re.compile(r"\s*</function>\s*")
+
+    def _value(self, text: str, types: set[str]) -> Any:
+        text = text.removeprefix("\n").removesuffix("\n")
+        in_python = {"True": "true", "False": "false", "None": "null"}  # as its template writes
+        return typed(text if "string" in types else in_python.get(text, text), types)

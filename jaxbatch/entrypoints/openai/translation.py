@@ -1,0 +1,215 @@
+"""From the body of a request to a `Call`. Any thread may translate, and nothing is started."""
+
+import hashlib
+import threading
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from jaxbatch.engine.input.processor import CheckedRequest
+from jaxbatch.engine.output.detokenizer import TokenBytes
+from jaxbatch.engine.reply_form import END_THINK, THINK, Reasoning, ReplyForm
+from jaxbatch.entrypoints.openai import parsers, tools
+from jaxbatch.entrypoints.openai.bodies import (
+    MAX_PROMPTS,
+    ChatBody,
+    CompletionBody,
+    sampling_params,
+)
+from jaxbatch.entrypoints.openai.call import Call
+from jaxbatch.entrypoints.openai.call_lists import ForcedCalls
+from jaxbatch.entrypoints.openai.chat_prompts import ChatTemplate
+from jaxbatch.entrypoints.openai.choices import ChatChoice, Choice, TextChoice
+from jaxbatch.entrypoints.openai.logprobs import Speller
+from jaxbatch.entrypoints.openai.replies import ReplyParser
+from jaxbatch.entrypoints.openai.tool_formats import ToolFormat
+from jaxbatch.errors import InputError, RequestFailed
+from jaxbatch.llm import LLM
+from jaxbatch.sampling_params import MAX_SAMPLES
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+_MOST_REPEATED, _MOST_SCORED = 1 << 26, 1 << 22  # prompt tokens, over a response's choices
+
+
+class _Prepared(NamedTuple):
+    requests: list[CheckedRequest]
+    new_choice: Callable[[int, int], Choice]
+    warnings: tuple[str, ...]
+
+
+class _Context(NamedTuple):
+    """What goes with a body's own fields."""
+
+    sampling: dict[str, Any]  # keywords for `SamplingParams`
+    speller: Speller
+    default_seed: int | None
+    unique: str
+    abandoned: threading.Event
+
+
+class Translator:
+    def __init__(
+        self,
+        llm: LLM,
+        model_name: str,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+        template_variables: dict[str, Any] | None = None,
+    ) -> None:
+        """The parsers go by their own names, from `parsers`."""
+        self.model_name, self._engine, self.checker = model_name, llm._engine, llm._engine.checker
+        tokenizer = self.checker.tokenizer
+        self._token_bytes = TokenBytes(tokenizer) if tokenizer else None
+        self._template = ChatTemplate(tokenizer, template_variables or {}) if tokenizer else None
+        source = self._template.source if self._template else ""
+        self._format = parsers.FORMATS.get(
+            parsers.format_of(source) if tool_call_parser == "auto" else tool_call_parser
+        )
+        self._reasons = reasoning_parser == "think" or (
+            reasoning_parser == "auto" and THINK in source
+        )
+
+    @property
+    def template(self) -> ChatTemplate:
+        self.checker.require_tokenizer("messages")
+        assert self._template is not None
+        return self._template
+
+    def read(
+        self,
+        url: str,
+        body: Any,
+        default_seed: int | None = None,
+        abandoned: threading.Event | None = None,
+    ) -> Call:
+        """`default_seed` stands in for a seed that the body lacks, and fixes the ids too. Setting
+        `abandoned` stops the work soon, with an error."""
+        if url not in (COMPLETIONS, CHAT):
+            raise InputError(f"url={url!r:.80}: should be {CHAT} or {COMPLETIONS}")
+        unique = uuid.uuid4().hex
+        if default_seed is not None:
+            unique = hashlib.sha256(f"{default_seed:x}".encode()).hexdigest()[:32]
+        try:
+            checked, sampling = (ChatBody if url == CHAT else CompletionBody).read(body)
+            context = _Context(
+                self._engine.sampling_defaults | sampling,
+                Speller(self._token_bytes, checked.return_tokens_as_token_ids),
+                None if "seed" in sampling else default_seed,
+                unique,
+                abandoned or threading.Event(),
+            )
+            if isinstance(checked, ChatBody):
+                prepared = self._chat(checked, context)
+            else:
+                prepared = self._completion(checked, context)
+        except RecursionError:
+            raise InputError("the body is nested too deeply") from None
+        name = f"chatcmpl-{unique}" if url == CHAT else f"cmpl-{unique}"
+        return Call(self._engine, self.model_name, name, checked, *prepared)
+
+    def _completion(self, body: CompletionBody, context: _Context) -> _Prepared:
+        scored = [body.prompt_logprobs, body.logprobs if body.echo else None]
+        counts = [count for count in scored if count is not None]
+        own = {"prompt_logprobs": -1 if -1 in counts else max(counts, default=None)}
+        if "max_tokens" in body.model_fields_set:
+            own["max_tokens"] = max(body.max_tokens, 1)
+        params = sampling_params(logprobs=body.logprobs, **context.sampling | own)
+        most = max(MAX_PROMPTS * self.checker.capacity.max_num_seqs, MAX_SAMPLES)
+        if params.n * len(body.prompt) > most:
+            raise InputError(f"a request has at most {most} choices: lower n, or send several")
+        checked = self.checker.check_params(params, abandoned=context.abandoned)
+        requests, echoes = [], []
+        for index, prompt in enumerate(body.prompt):
+            if context.abandoned.is_set():
+                raise RequestFailed("the request was abandoned")
+            if (seed := context.default_seed) is not None:  # so that equal prompts differ
+                seeded = checked.params.model_copy(update={"seed": seed + index})
+                checked = replace(checked, params=seeded)
+            try:
+                ids, truncated = prompt, bool(params.truncate_prompt_tokens)
+                if isinstance(prompt, str):
+                    tokenizer = self.checker.require_tokenizer("text prompts")
+                    ids = tokenizer.encode(prompt, body.add_special_tokens, truncated=truncated)
+                given = {"prompt_token_ids": ids, "cache_salt": body.cache_salt}
+                requests.append(request := self.checker.check_prompt(given, checked))
+            except InputError as error:
+                raise error.about(f"prompt {index}") if body.prompt[1:] else error from None
+            kept = prompt if len(request.prompt) == len(ids) else list(request.prompt)
+            echoes.append(self._text_of(kept) if body.echo else None)
+
+        repeats = body.echo or body.return_token_ids or self.checker.tokenizer is None
+        if params.n > self.checker.capacity.max_num_seqs and (counts or repeats):
+            most = _MOST_SCORED if counts else _MOST_REPEATED
+            if params.n * sum(len(request.prompt) for request in requests) > most:
+                raise InputError(f"the choices would repeat over {most} prompt tokens: lower n")
+
+        def new_choice(prompt: int, sample: int) -> Choice:
+            return TextChoice(requests[prompt], context.speller, echoes[prompt], body)
+
+        return _Prepared(requests, new_choice, checked.warnings)
+
+    def _text_of(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return self.checker.tokenizer.decode(prompt) if self.checker.tokenizer else ""
+
+    def _chat(self, body: ChatBody, context: _Context) -> _Prepared:
+        template, schemas = self.template, tools.offered_tools(body)
+        sampling = {"seed": context.default_seed, "max_tokens": None} | context.sampling
+        tool_format: ToolFormat | None = None
+        if forced := tools.forced_calls_schema(body, schemas):
+            sampling["structured_outputs"], tool_format = {"json": forced}, ForcedCalls(schemas)
+        elif schemas:
+            tool_format = self._tool_format(schemas)
+        if max_tokens := body.max_completion_tokens or body.max_tokens:
+            sampling["max_tokens"] = max_tokens
+        params = sampling_params(
+            logprobs=body.top_logprobs if body.logprobs else None,
+            prompt_logprobs=body.prompt_logprobs,
+            **sampling,
+        )
+        truncated = bool(params.truncate_prompt_tokens)
+        prompt = template.render(body, bool(schemas), truncated, forces_call=bool(forced))
+        reasoning = self._reasoning_after(prompt.text, body)
+        if params.structured_outputs and prompt.text.rstrip().endswith(END_THINK):
+            reasoning = "never"  # the template has turned it off
+        tags: tuple[str, ...] = () if reasoning == "never" else (THINK, END_THINK)
+        form = ReplyForm(not body.continue_final_message, reasoning, tags)
+        if tool_format:
+            opening, untagged = tool_format.opening, tool_format.untagged_schema()
+            tags += tool_format.tags
+            form = replace(form, tags=tags, call_opening=opening, call_schema=untagged)
+        checked = self.checker.check_params(params, form, context.abandoned)
+        given = {"prompt_token_ids": prompt.token_ids, "cache_salt": body.cache_salt}
+
+        def new_choice(prompt: int, sample: int) -> Choice:
+            parser, prefix = ReplyParser(tool_format, reasoning), f"call_{context.unique[:20]}"
+            return ChatChoice(parser, context.speller, body, f"{prefix}_{sample}")
+
+        requests = [self.checker.check_prompt(given, checked)]
+        return _Prepared(requests, new_choice, prompt.warnings + checked.warnings)
+
+    def _tool_format(self, schemas: dict[str, Any]) -> ToolFormat:
+        if self._format is None:
+            raise InputError(
+                "tools with tool_choice='auto' need a model whose calls can be read: set "
+                "tool_choice to 'required' or to a function, or start with --tool-call-parser"
+            )
+        return self._format(schemas)
+
+    def _reasoning_after(self, prompt: str, body: ChatBody) -> Reasoning:
+        if not self._reasons:
+            return "never"
+        if prompt.rstrip().endswith(THINK):
+            return "open"
+        if not body.continue_final_message:
+            return "possible"
+        begun = str(body.messages[-1].get("content"))
+        return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else "never"
+
+
+def error_body(message: str, status: int = 400, code: str | None = None) -> dict[str, Any]:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = kinds.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}

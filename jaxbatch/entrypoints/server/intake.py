@@ -1,0 +1,84 @@
+"""Reads bodies and works on them in threads, so that no request holds up the others."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from jaxbatch.entrypoints.server import messages
+from jaxbatch.entrypoints.server.messages import Refusal
+from jaxbatch.entrypoints.server.monitor import Monitor
+from jaxbatch.errors import Busy, InputError
+
+# Parsed, a body can take thirty times its size. So few of the large ones are worked on at once.
+_LARGE_BYTES = 1 << 20
+_SMALL_AT_ONCE, _LARGE_AT_ONCE = 64, 2
+_LEAST_HELD_BYTES = 1 << 30
+Work = Callable[[dict[str, Any], threading.Event], Any]  # the event is set if the client leaves
+
+
+class Intake:
+    def __init__(
+        self, monitor: Monitor, key: bytes | None, names: list[str], max_body_bytes: int
+    ) -> None:
+        self._monitor, self._key, self._names = monitor, key, names
+        self._max_bytes, self._held_bytes = max_body_bytes, 0
+        self._small = ThreadPoolExecutor(_SMALL_AT_ONCE)
+        self._large = ThreadPoolExecutor(_LARGE_AT_ONCE)
+
+    async def read(self, request: Request, work: Work) -> Any:
+        """What `work` makes of the body."""
+        messages.check_key(request, self._key)
+        body = bytearray()
+        try:
+            self._check_size(int(request.headers.get("content-length", 0)))
+            async for part in request.stream():
+                body += part
+                self._held_bytes += len(part)
+                self._check_size(len(body))
+            with self._monitor.translating():
+                return await self._in_thread(request, body, work)
+        finally:
+            self._held_bytes -= len(body)
+
+    def check_model(self, model: Any) -> None:
+        if model not in (None, "", *self._names):
+            message = f"the model {model!r:.200} is not served here: ask for {self._names[0]!r}"
+            raise Refusal(404, message, "model_not_found")
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            remedy = "shorten it, or raise --max-body-bytes"
+            raise Refusal(413, f"the body is longer than {self._max_bytes} bytes: {remedy}")
+        if size > _LARGE_BYTES and self._held_bytes > max(_LEAST_HELD_BYTES, 4 * self._max_bytes):
+            raise Busy("too many large bodies are waiting: try again later")
+
+    async def _in_thread(self, request: Request, body: bytearray, work: Work) -> Any:
+        abandoned = threading.Event()
+        threads = self._large if len(body) > _LARGE_BYTES else self._small
+        working = asyncio.wrap_future(threads.submit(lambda: work(self._parse(body), abandoned)))
+        leaving = asyncio.create_task(messages.wait_for_disconnect(request.receive))
+        try:
+            await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not working.done():
+                raise ClientDisconnect
+            return working.result()
+        finally:
+            abandoned.set()
+            working.cancel()
+            leaving.cancel()
+
+    def _parse(self, text: bytearray) -> dict[str, Any]:
+        try:
+            body = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"the body is not JSON: {error}") from None
+        if not isinstance(body, dict):
+            raise InputError(f"the body must be a JSON object, not a {type(body).__name__}")
+        self.check_model(body.get("model"))
+        return body

@@ -1,0 +1,73 @@
+"""HTTP in and out: the key, JSON, and errors in OpenAI's shape."""
+
+import hmac
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import Receive
+
+from jaxbatch.entrypoints.openai.translation import error_body
+from jaxbatch.errors import Busy, ContextOverflow, EngineError, InputError, RequestFailed
+
+
+class Refusal(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.body, self._headers = status, error_body(message, status, code), headers
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status, self._headers)
+
+
+def refusal_of(error: BaseException, route: str = "") -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case ContextOverflow():
+            return Refusal(400, str(error), "context_length_exceeded")
+        case Busy():
+            return Refusal(429, str(error), "queue_full", {"Retry-After": "1"})
+        case RequestFailed():
+            return Refusal(500, str(error))
+        case InputError():
+            return Refusal(400, str(error))
+        case EngineError():
+            return Refusal(503, str(error))
+        case HTTPException():
+            return Refusal(error.status_code, f"{error.detail}: {route}", headers=error.headers)
+    return Refusal(500, "the server failed on this request: its log has the cause")
+
+
+def check_key(request: Request, key: bytes | None) -> None:
+    if key is None:
+        return
+    scheme, _, token = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+    if not hmac.compare_digest(token.strip(), key) or scheme.lower() != b"bearer":
+        message = "the API key is wrong or missing: send 'Authorization: Bearer KEY'"
+        raise Refusal(401, message, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    """Once the body has been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def to_json(value: Any) -> bytes:
+    """In ASCII, since some clients split a stream at any of Unicode's line breaks."""
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def json_response(
+    value: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(to_json(value), status, headers, "application/json")

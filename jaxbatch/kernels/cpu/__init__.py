@@ -1,0 +1,1 @@
+"""Kernels that are shaped for XLA's CPU back end."""

@@ -1,0 +1,1 @@
+"""Kernels in plain XLA, which run on any device."""

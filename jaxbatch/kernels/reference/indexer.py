@@ -1,0 +1,113 @@
+"""The sparse indexer: which pools of earlier tokens each token attends to.
+
+Here a *pool* is a run of `pool_size` tokens with one key. A token chooses among those that are
+complete, which can include its own. A choice lists pools by their index in the sequence, then -1.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbatch.kernels.attention import unpack
+from jaxbatch.kernels.matmul import einsum
+from jaxbatch.kernels.recurrent_state import Grain, RecurrentMetadata
+
+_MOST_UNTILED = 8  # each token of a decode or a draft is a tile of its own
+
+
+class Probe(NamedTuple):
+    """What tokens score the pools with."""
+
+    queries: jax.Array  # [..., tokens, heads, dim]
+    weights: jax.Array  # [..., tokens, heads] float32, of either sign
+
+
+class Choice(NamedTuple):
+    scores: jax.Array  # [..., tokens, count] descending
+    pools: jax.Array  # [..., tokens, count]
+
+    @classmethod
+    def empty(cls, *shape: int) -> "Choice":
+        return cls(jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32))
+
+    def improved(
+        self,
+        probe: Probe,
+        keys: jax.Array,  # [..., pools, dim] later ones than any that were chosen from
+        first_pool: jax.Array | int,
+        num_complete: jax.Array,  # [..., tokens]
+    ) -> "Choice":
+        matches = jax.nn.relu(einsum("...thd,...pd->...thp", probe.queries, keys))
+        scores = einsum("...th,...thp->...tp", probe.weights, matches)
+        pools = first_pool + jnp.arange(keys.shape[-2], dtype=jnp.int32)
+        visible = pools < num_complete[..., None]
+        # `top_k` gives a tie to the earlier entry, but would rank -0.0 below 0.0.
+        scores = jnp.where(visible, jnp.where(scores == 0, 0, scores), -jnp.inf)
+        best, at = lax.top_k(jnp.concatenate([self.scores, scores], -1), self.pools.shape[-1])
+        pools = jnp.concatenate([self.pools, jnp.where(visible, pools, -1)], -1)
+        return Choice(best, jnp.take_along_axis(pools, at, -1))
+
+
+def select_pools(
+    probe: Probe,
+    keys: jax.Array,  # [pages, 1, pools in a page, dim] with those that the batch completes
+    batch: RecurrentMetadata,
+    first_page: jax.Array | int,
+    pool_size: int,
+    count: int,
+    grain: Grain,
+) -> jax.Array:  # [tokens, at most count]
+    """Time follows each sequence's real length, and memory is constant."""
+    num_tokens, page_pools = len(batch.real), keys.shape[2]
+    most = batch.page_table.shape[1] * page_pools
+    num_complete = jnp.where(batch.real, (batch.positions + 1) // pool_size, 0)
+    first = jnp.arange(min(count, most), dtype=jnp.int32)
+    chosen = jnp.where(first < num_complete[:, None], first, -1)  # if there is room for them all
+    if most <= count:
+        return chosen
+    lens = jnp.where(batch.ends // pool_size > count, batch.ends - batch.starts, 0)
+    block_pages = -(-min(grain.block_pools, most) // page_pools)
+    block_pools = block_pages * page_pools
+
+    def in_tiles(chosen: jax.Array, lens: jax.Array, size: int) -> jax.Array:
+        counts, rows = (lens + size - 1) // size, min(len(lens), num_tokens)
+        most_tiles = rows + (num_tokens - rows) // size
+        group = min(grain.tiles, most_tiles)
+        entries = jnp.arange(most_tiles + -most_tiles % group, dtype=jnp.int32)
+        sequence, rank, used = unpack(counts, entries)
+        ranks = rank[:, None] * size + jnp.arange(size, dtype=jnp.int32)
+        valid = used[:, None] & (ranks < lens[sequence][:, None])
+        tokens = jnp.where(valid, batch.first_tokens[sequence][:, None] + ranks, num_tokens)
+        visible = num_complete.at[tokens].get(mode="fill", fill_value=0)
+        # Tiles that run side by side should be about as long as each other.
+        order = jnp.argsort(jnp.where(used, -visible.max(1), 1)) if group > 1 else entries
+
+        def one_group(number: jax.Array, chosen: jax.Array) -> jax.Array:
+            tiles = lax.dynamic_slice_in_dim(order, number * group, group)
+            own = Probe(*(x.at[tokens[tiles]].get(mode="clip") for x in probe))
+            seats, complete = batch.seats[sequence[tiles]][:, None], visible[tiles]
+
+            def one_block(block: jax.Array, choice: Choice) -> Choice:
+                columns = block * block_pages + jnp.arange(block_pages, dtype=jnp.int32)
+                pages = first_page + batch.page_table.at[seats, columns].get(mode="clip")
+                read = read_rows(keys.reshape(len(keys), -1), pages).reshape(group, block_pools, -1)
+                return choice.improved(own, read, block * block_pools, complete)
+
+            num_blocks = (complete.max() + block_pools - 1) // block_pools
+            choice = lax.fori_loop(0, num_blocks, one_block, Choice.empty(group, size, count))
+            return chosen.at[tokens[tiles]].set(choice.pools, mode="drop")
+
+        num_groups = (counts.sum(dtype=jnp.int32) + group - 1) // group
+        return lax.fori_loop(0, num_groups, one_group, chosen)
+
+    chosen = in_tiles(chosen, jnp.where(lens <= _MOST_UNTILED, lens, 0), 1)
+    if num_tokens <= _MOST_UNTILED:
+        return chosen
+    return in_tiles(chosen, jnp.where(lens > _MOST_UNTILED, lens, 0), grain.tile_tokens)
+
+
+def read_rows(rows: jax.Array, indices: jax.Array) -> jax.Array:
+    """`rows[indices]`, flat. Fused with a reshape, a CPU would copy a number at a time."""
+    return lax.optimization_barrier(rows.at[indices.ravel()].get(mode="promise_in_bounds"))

@@ -1,0 +1,204 @@
+"""The gated delta rule with a decay for each key channel (KDA), in float32.
+
+A head keeps a matrix from keys to values. Each token lets its rows decay, moves its answer for the
+token's key towards the token's value, and then reads it with the token's query.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbatch.kernels.attention import unpack
+from jaxbatch.kernels.matmul import einsum
+from jaxbatch.kernels.recurrent_state import Grain, RecurrentMetadata, where_rows, write_rings
+
+_MOST_RECURRENT = 4  # new firm tokens; more than these take the chunked form
+
+
+class Update(NamedTuple):
+    """What a token does to the matrix. All zeros do nothing."""
+
+    keys: jax.Array  # [..., heads, dim]
+    values: jax.Array  # [..., heads, dim]
+    log_decays: jax.Array  # [..., heads, dim] not positive
+    rates: jax.Array  # [..., heads, 1] how far the answer moves
+
+    def joined(self) -> jax.Array:  # [..., heads, 3 * dim + 1]
+        return jnp.concatenate(self, axis=-1)
+
+    @classmethod
+    def split(cls, joined: jax.Array) -> "Update":
+        dim = joined.shape[-1] // 3
+        return cls(*jnp.split(joined, [dim, 2 * dim, 3 * dim], axis=-1))
+
+
+class DeltaState(NamedTuple):
+    matrices: jax.Array  # [slots, heads, dim, dim] after the firm tokens
+    num_committed: jax.Array  # [slots, 1] how many those are
+    pending: jax.Array  # [slots, most tentative tokens, heads, 3 * dim + 1] a ring of updates
+
+
+def recurrent(
+    matrix: jax.Array,  # [..., heads, dim, dim]
+    query: jax.Array,  # [..., heads, dim]
+    update: Update,
+) -> tuple[jax.Array, jax.Array]:  # the new matrix, and [..., heads, dim]
+    """One token."""
+    key = update.keys[..., None]
+    matrix *= jnp.exp(update.log_decays)[..., None]
+    correction = update.rates * (update.values - (matrix * key).sum(-2))
+    matrix += key * correction[..., None, :]
+    return matrix, (matrix * query[..., None]).sum(-2)
+
+
+def chunked(
+    matrix: jax.Array,  # [heads, dim, dim]
+    queries: jax.Array,  # [tokens, heads, dim]
+    update: Update,
+) -> tuple[jax.Array, jax.Array]:  # the new matrix, and [tokens, heads, dim]
+    """A tile of tokens at once. Their corrections solve one triangular system."""
+    queries, keys, values, log_decays, rates = (x.swapaxes(0, 1) for x in (queries, *update))
+    so_far = jnp.cumsum(log_decays, axis=1)
+    # The decay between two tokens, pair by pair: as a product of one factor for each token, one of
+    # the two would overflow within about 17 tokens.
+    causal = jnp.tri(keys.shape[1], dtype=bool)[..., None]
+    faded = keys[:, None] * jnp.exp(
+        jnp.where(causal, so_far[:, :, None] - so_far[:, None], -jnp.inf)
+    )
+    key_overlaps, query_overlaps = ((x[:, :, None] * faded).sum(-1) for x in (keys, queries))
+
+    decays = jnp.exp(so_far)
+    errors = rates * (values - einsum("htk,hkv->htv", keys * decays, matrix))
+    corrections = lax.linalg.triangular_solve(
+        rates * key_overlaps, errors, left_side=True, lower=True, unit_diagonal=True
+    )
+    out = einsum("htk,hkv->htv", queries * decays, matrix)
+    out += einsum("hts,hsv->htv", query_overlaps, corrections)
+    written = einsum("htk,htv->hkv", keys * jnp.exp(so_far[:, -1:] - so_far), corrections)
+    return matrix * decays[:, -1, :, None] + written, out.swapaxes(0, 1)
+
+
+def whole_sequence(
+    queries: jax.Array,  # [tokens, heads, dim]
+    update: Update,
+    tile_tokens: int = 16,
+) -> jax.Array:  # [tokens, heads, dim]
+    """From an empty matrix, and differentiable."""
+    length, heads, dim = queries.shape
+
+    def tiles(x: jax.Array) -> jax.Array:
+        padded = jnp.pad(x, ((0, -length % tile_tokens), (0, 0), (0, 0)))
+        return padded.reshape(-1, tile_tokens, *x.shape[1:])
+
+    empty, inputs = (
+        jnp.zeros((heads, dim, dim), jnp.float32),
+        jax.tree.map(tiles, (queries, update)),
+    )
+    _, out = lax.scan(jax.checkpoint(lambda matrix, tile: chunked(matrix, *tile)), empty, inputs)
+    return out.reshape(-1, heads, dim)[:length]
+
+
+def delta_rule(
+    queries: jax.Array,  # [tokens, heads, dim]
+    update: Update,
+    state: DeltaState,
+    batch: RecurrentMetadata,
+    first_slot: jax.Array | int,  # added to the seats: where this layer's slots begin
+    grain: Grain,
+) -> tuple[jax.Array, DeltaState]:  # [tokens, heads, dim], zero in padding rows
+    """Each sequence goes on from its slot: through the pending tokens before its start, and then
+    through the new ones. The slot's matrix takes in only the firm ones."""
+    most_pending, active = state.pending.shape[1], batch.ends > batch.starts
+    slots = first_slot + batch.seats
+    done = jnp.clip(state.num_committed[slots, 0], batch.starts - most_pending, batch.starts)
+    firm = jnp.maximum(batch.firm, done)
+    run = _Run(queries, update.joined(), state.pending, batch, slots)
+    carry = state.matrices, jnp.zeros_like(queries)
+
+    if len(queries) > _MOST_RECURRENT:
+        long = active & (firm - batch.starts > _MOST_RECURRENT)
+        carry = run.in_tiles(carry, done, jnp.where(long, firm, done), grain.tile_tokens)
+        done = jnp.where(long, firm, done)
+    left = active & (done < batch.ends)
+    matrices, out = run.token_by_token(carry, left, done, firm, grain.sequences)
+
+    num_committed, out = lax.optimization_barrier((state.num_committed, out))  # as for the rings
+    num_committed = num_committed.at[jnp.where(active, slots, len(num_committed)), 0].set(
+        firm, mode="drop"
+    )
+    tentative = batch._replace(real=batch.real & (batch.positions >= firm[batch.sequence]))
+    pending = write_rings(state.pending, run.updates, tentative, first_slot, after=out)
+    return out, DeltaState(matrices, num_committed, pending)
+
+
+_Carry = tuple[jax.Array, jax.Array]  # matrices, and the output [tokens, heads, dim]
+
+
+class _Run(NamedTuple):
+    """Each sequence's pending and new tokens, by position."""
+
+    queries: jax.Array  # [tokens, heads, dim]
+    updates: jax.Array  # [tokens, heads, 3 * dim + 1]
+    pending: jax.Array  # [slots, rows, heads, 3 * dim + 1]
+    batch: RecurrentMetadata
+    slots: jax.Array  # [sequences]
+
+    def read(
+        self, sequence: jax.Array, positions: jax.Array, ends: jax.Array
+    ) -> tuple[jax.Array, jax.Array, Update]:
+        """All [n]. Gives rows of the output, which only new tokens have, queries and updates."""
+        rank, valid = positions - self.batch.starts[sequence], positions < ends
+        is_new = valid & (rank >= 0)
+        rows = jnp.where(is_new, self.batch.first_tokens[sequence] + rank, len(self.queries))
+        queries, new = (x.at[rows].get(mode="clip") for x in (self.queries, self.updates))
+        old = self.pending[self.slots[sequence], positions % self.pending.shape[1]]
+        updates = where_rows(is_new, new, where_rows(valid, old, 0))
+        return rows, where_rows(is_new, queries, 0), Update.split(updates)
+
+    def in_tiles(self, carry: _Carry, begins: jax.Array, ends: jax.Array, size: int) -> _Carry:
+        """Advances the matrices from `begins` to `ends` [sequences], over a list of tiles."""
+        counts = (ends - begins + size - 1) // size
+
+        def one_tile(number: jax.Array, carry: _Carry) -> _Carry:
+            matrices, out = carry
+            (sequence,), (rank,), _ = unpack(counts, number[None])
+            slot, begin = self.slots[sequence], begins[sequence] + rank * size
+            positions = begin + jnp.arange(size, dtype=jnp.int32)
+            rows, queries, update = self.read(sequence, positions, ends[sequence])
+            matrix, result = chunked(jnp.where(begin > 0, matrices[slot], 0), queries, update)
+            return matrices.at[slot].set(matrix), out.at[rows].set(result, mode="drop")
+
+        return lax.fori_loop(0, counts.sum(dtype=jnp.int32), one_tile, carry)
+
+    def token_by_token(
+        self, carry: _Carry, included: jax.Array, begins: jax.Array, firm: jax.Array, size: int
+    ) -> _Carry:
+        """From `begins` to their ends, `size` sequences at once. Keeps the matrices at `firm`."""
+        size = min(size, len(included))
+
+        def one_group(number: jax.Array, carry: _Carry) -> _Carry:
+            matrices, out = carry
+            entries = number * size + jnp.arange(size, dtype=jnp.int32)
+            sequence, _, used = unpack(included.astype(jnp.int32), entries)
+            slots = self.slots[sequence]
+            begin, middle, end = (used * x[sequence] for x in (begins, firm, self.batch.ends))
+
+            def walk(begin: jax.Array, end: jax.Array, own: jax.Array, out: jax.Array) -> _Carry:
+                def one_token(rank: jax.Array, carry: _Carry) -> _Carry:
+                    rows, queries, update = self.read(sequence, begin + rank, end)
+                    own, result = recurrent(carry[0], queries, update)
+                    return own, carry[1].at[rows].set(result, mode="drop")
+
+                return lax.fori_loop(0, (end - begin).max(), one_token, (own, out))
+
+            own, out = walk(begin, middle, where_rows(begin > 0, matrices[slots], 0), out)
+            matrices = matrices.at[jnp.where(used, slots, len(matrices))].set(own, mode="drop")
+            return matrices, walk(middle, end, own, out)[1]
+
+        if size == len(included):
+            return one_group(jnp.int32(0), carry)
+        return lax.fori_loop(
+            0, (included.sum(dtype=jnp.int32) + size - 1) // size, one_group, carry
+        )

@@ -1,0 +1,73 @@
+"""Kimi delta attention (KDA): linear attention, whose memory does not grow with the sequence."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxbatch.kernels.reference.kda import Update
+from jaxbatch.layers.axes import Axis
+from jaxbatch.layers.decoder import Context, Linear, RMSNorm, SelfAttention, weight
+from jaxbatch.layers.state import Recurrent
+
+
+class Convolution(nnx.Module):
+    """Of each channel with its own last few values."""
+
+    def __init__(self, channels: Axis, taps: int) -> None:
+        self.weight = weight(taps, 1, channels, transposed=True, held="float32")
+
+
+class DeltaAttention(SelfAttention):
+    def __init__(self, config: Any) -> None:
+        width, dim, taps = config.hidden_size, config.linear_head_dim, config.linear_conv_kernel_dim
+        heads, channels = (Axis("heads", config.linear_num_heads, unit) for unit in (1, dim))
+        self.heads, self.dim, self.taps = heads.count, dim, taps
+        self.least_log_decay = config.linear_lower_bound
+        self.q_proj, self.k_proj, self.v_proj = (Linear(width, channels, False) for _ in range(3))
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (
+            Convolution(channels, taps) for _ in range(3)
+        )
+        self.f_a_proj, self.f_b_proj = Linear(width, dim, False), Linear(dim, channels, False)
+        self.dt_bias, self.A_log = weight(channels, held="float32"), weight(heads, held="float32")
+        self.b_proj = Linear(width, heads, False)
+        self.g_a_proj, self.g_b_proj = Linear(width, dim, False), Linear(dim, channels, False)
+        self.o_norm = RMSNorm(dim, config.rms_norm_eps)
+        self.o_proj = Linear(channels, width, False)
+
+    def slot_state(self) -> dict[str, Recurrent]:
+        heads, dim = Axis("heads", self.heads), self.dim
+        return {
+            "convolved": Recurrent((heads, 3 * dim), history=self.taps - 1),
+            "matrices": Recurrent((heads, dim, dim), "float32"),
+            "num_committed": Recurrent((1,), "int32"),
+            "pending": Recurrent((heads, 3 * dim + 1), "float32", history=0),
+        }
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        projected = [self._by_head(linear(x)) for linear in (self.q_proj, self.k_proj, self.v_proj)]
+        convolutions = self.q_conv1d, self.k_conv1d, self.v_conv1d
+        taps = jnp.concatenate([self._by_head(c.weight[...][:, 0]) for c in convolutions], -1)
+        recent = context.state.recent("convolved", jnp.concatenate(projected, -1), self.taps)
+        queries, keys, values = jnp.split(jax.nn.silu((recent * taps).sum(-3)), 3, -1)
+
+        rates = jax.nn.sigmoid(self.b_proj.product(x))[..., None]
+        update = Update(_unit(keys), values, self._log_decays(x), rates)
+        out = context.state.delta_rule(_unit(queries) * self.dim**-0.5, update)
+        gates = jax.nn.sigmoid(self.g_b_proj.product(self.g_a_proj(x)))
+        return self.o_proj((self.o_norm(out).reshape(gates.shape) * gates).astype(x.dtype), context)
+
+    def _log_decays(self, x: jax.Array) -> jax.Array:  # [..., tokens, heads, dim]
+        steps = self._by_head(self.f_b_proj.product(self.f_a_proj(x)) + self.dt_bias[...])
+        speeds = jnp.exp(self.A_log[...])[:, None]
+        if self.least_log_decay is None:
+            return -speeds * jax.nn.softplus(steps)
+        return self.least_log_decay * jax.nn.sigmoid(speeds * steps)
+
+    def _by_head(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:-1], -1, self.dim)
+
+
+def _unit(x: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)

@@ -1,0 +1,52 @@
+"""Models whose residual is several streams: what passes between layers is [streams, width]."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxbatch.kernels.reference.hyper_connections import Mixing, connect
+from jaxbatch.layers.decoder import Context, DecoderLayer, SelfAttention, weight
+from jaxbatch.layers.rope import Rope
+from jaxbatch.models.causal_lm import Ends
+
+
+class HyperConnection(nnx.Module):
+    def __init__(self, config: Any) -> None:
+        streams, outputs = config.hc_mult, (2 + config.hc_mult) * config.hc_mult
+        self.fn = weight(streams * config.hidden_size, outputs, transposed=True)
+        self.base, self.scale = weight(outputs, held="float32"), weight(3, held="float32")
+        self.mixing = Mixing(config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters)
+
+    def __call__(self, block: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        return connect(block, x, self.fn[...], self.base[...], self.scale[...], self.mixing)
+
+
+class StreamLayer(DecoderLayer):
+    def __init__(
+        self, config: Any, attention: SelfAttention, mlp: Callable[..., jax.Array]
+    ) -> None:
+        super().__init__(config, attention, mlp)
+        self.hc_attn, self.hc_ffn = HyperConnection(config), HyperConnection(config)
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        with jax.named_scope("self_attn"):
+            x = self.hc_attn(lambda y: self.self_attn(self.input_layernorm(y), context), x)
+        with jax.named_scope("mlp"):
+            return self.hc_ffn(lambda y: self.mlp(self.post_attention_layernorm(y), context), x)
+
+
+class StreamEnds(Ends):
+    """Every stream begins as the embedding, and the head reads their mean."""
+
+    def __init__(self, config: Any, dtype: jnp.dtype, rope: Rope) -> None:
+        super().__init__(config, dtype, rope)
+        self.boundary = (config.hc_mult, config.hidden_size)
+
+    def enter(self, embedded: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(embedded[..., None, :], (*embedded.shape[:-1], *self.boundary))
+
+    def leave(self, x: jax.Array) -> jax.Array:
+        return self.norm(x.mean(-2, dtype=jnp.float32)).astype(x.dtype)

@@ -1,0 +1,182 @@
+"""Mixtures of experts: a router chooses a few of many MLPs for each token."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxbatch.errors import InputError
+from jaxbatch.kernels.matmul import project
+from jaxbatch.kernels.reference.experts import Experts, Matrices, mix_experts
+from jaxbatch.layers.axes import Axis, Dimension
+from jaxbatch.layers.decoder import Context, GatedMLP, weight
+
+
+class InStack(NamedTuple):
+    """Stands for `stack[layer]` as the value of an experts' weight, which is too large to copy."""
+
+    stack: jax.Array  # [layers, experts, ...]
+    layer: Any
+
+
+class ExpertLinear(nnx.Module):
+    """A matrix for each expert."""
+
+    def __init__(self, count: Dimension, inputs: Dimension, outputs: Dimension) -> None:
+        self.weight = weight(count, inputs, outputs, transposed=True, per_expert=True)
+        self.weight_scale_inv: nnx.Param[Any] | None = nnx.data(None)  # see `fp8.py`
+
+    def stacked(self) -> tuple[Matrices, Any, int]:
+        """The matrices of all layers, where this layer's begin, and how many they are."""
+
+        def in_stack(param: nnx.Param[Any]) -> InStack:
+            value = param.get_value()
+            return value if isinstance(value, InStack) else InStack(value[None], 0)
+
+        values, layer = in_stack(self.weight)
+        scales = None if self.weight_scale_inv is None else in_stack(self.weight_scale_inv).stack
+        matrices = jax.tree.map(lambda stack: lax.collapse(stack, 0, 2), Matrices(values, scales))
+        return matrices, layer * values.shape[1], values.shape[1]
+
+
+def pick_layer(layers: Any, index: Any) -> Any:
+    """From a module whose weights are each a stack [layers, ...], the module of one layer."""
+
+    def pick(node: Any) -> Any:
+        if isinstance(node, ExpertLinear):
+            return jax.tree.map(lambda stack: InStack(stack, index), node)
+        return lax.dynamic_index_in_dim(node, index, keepdims=False)
+
+    return jax.tree.map(pick, layers, is_leaf=lambda node: isinstance(node, ExpertLinear))
+
+
+class RoutedExperts(nnx.Module):
+    """Gated MLPs. Devices divide the inner axis of each, until `spread` is called."""
+
+    def __init__(self, count: int, width: int, inner: int, limit: float | None = None) -> None:
+        self.sizes, self.limit, self.is_spread = (count, width, inner), limit, False
+        self._declare(count, width, Axis("inner", inner))
+
+    def spread(self) -> None:
+        """For expert parallelism: devices hold whole experts. Call it while the module is empty."""
+        count, width, inner = self.sizes
+        self._declare(Axis("experts", count), width, inner)
+        self.is_spread = True
+
+    def _declare(self, count: Dimension, width: int, inner: Dimension) -> None:
+        self.gate_proj = ExpertLinear(count, width, inner)
+        self.up_proj = ExpertLinear(count, width, inner)
+        self.down_proj = ExpertLinear(count, inner, width)
+
+    @jax.named_scope("experts")
+    def __call__(
+        self,
+        x: jax.Array,  # [tokens, width]
+        choices: jax.Array,  # [tokens, active] among this device's experts; others are skipped
+        shares: jax.Array,  # [tokens, active]
+    ) -> jax.Array:  # [tokens, width] float32
+        gate, first, count = self.gate_proj.stacked()
+        up, down = self.up_proj.stacked()[0], self.down_proj.stacked()[0]
+        return mix_experts(x, choices, shares, Experts((gate, up, down), first, count, self.limit))
+
+    @property
+    def num_held(self) -> int:
+        return self.gate_proj.stacked()[2]
+
+
+class Router(nnx.Module):
+    """Chooses the experts with the largest softmax. In float32, so that rounding moves few."""
+
+    def __init__(self, width: int, count: int, active: int, normalise: bool) -> None:
+        if not 0 < active <= count:
+            raise InputError(
+                f"config.json sets num_experts_per_tok={active}, "
+                f"which must be from 1 to the {count} experts"
+            )
+        self.weight = weight(width, count, transposed=True, held="float32")
+        self.active, self.normalise = active, normalise
+
+    @jax.named_scope("router")
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """From x [tokens, width] to the chosen experts and their shares, both [tokens, active]."""
+        scores, ranks = self.score(project(x.astype(jnp.float32), self.weight[...]))
+        choices = lax.top_k(ranks, self.active)[1]
+        shares = jnp.take_along_axis(scores, choices, -1)
+        if self.normalise:
+            shares /= shares.sum(-1, keepdims=True) + 1e-20  # sigmoids can all be zero
+        return choices, shares
+
+    def score(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """From logits to what weighs the experts and what chooses them, all [tokens, experts]."""
+        return jax.nn.softmax(logits), logits
+
+
+class GroupedRouter(Router):
+    """Sigmoid scores. A bias steers the choice alone, which keeps to the best groups of experts."""
+
+    def __init__(self, config: Any) -> None:
+        count, active = config.n_routed_experts, config.num_experts_per_tok
+        super().__init__(config.hidden_size, count, active, config.norm_topk_prob)
+        groups, kept = config.n_group, config.topk_group
+        if not 0 < kept <= groups <= count // 2 or count % groups or kept * count < active * groups:
+            raise InputError(
+                f"config.json's n_group={groups} must divide the {count} experts into groups of "
+                f"two or more, and topk_group={kept} of them must hold {active} experts"
+            )
+        self.e_score_correction_bias = weight(count, held="float32")
+        self.groups, self.kept, self.scale = groups, kept, config.routed_scaling_factor
+
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        choices, shares = super().__call__(x)
+        return choices, shares * self.scale
+
+    def score(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scores = jax.nn.sigmoid(logits)
+        ranks = scores + self.e_score_correction_bias[...]
+        if self.kept == self.groups:
+            return scores, ranks
+        grouped = ranks.reshape(len(ranks), self.groups, -1)
+        best = lax.top_k(lax.top_k(grouped, 2)[0].sum(-1), self.kept)[1]
+        kept = (best[..., None] == jnp.arange(self.groups)).any(1)
+        return scores, jnp.where(kept[..., None], grouped, -jnp.inf).reshape(ranks.shape)
+
+
+class SparseMLP(nnx.Module):
+    """Takes the place of a `GatedMLP`. Every token also passes through `shared`."""
+
+    def __init__(
+        self, gate: Router, experts: RoutedExperts, shared: GatedMLP | None = None
+    ) -> None:
+        self.gate, self.experts, self.shared_experts = gate, experts, shared
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        flat = x.reshape(-1, x.shape[-1])
+        y = context.dispatch(self.experts, flat, *self.gate(flat))
+        if self.shared_experts is not None:
+            y += self.shared_experts.down_proj.product(self.shared_experts.hidden(flat))
+        return context.total(y).reshape(x.shape).astype(x.dtype)  # one sum serves both
+
+
+class SharedAndRoutedExperts(SparseMLP):
+    """GLM's block."""
+
+    def __init__(self, config: Any) -> None:
+        width, inner, limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit
+        super().__init__(
+            GroupedRouter(config),
+            RoutedExperts(config.n_routed_experts, width, inner, limit),
+            GatedMLP(width, inner * config.n_shared_experts, limit=limit),
+        )
+
+
+def sparse_mlps(model: nnx.Module) -> list[SparseMLP]:
+    return [module for _, module in nnx.iter_modules(model) if isinstance(module, SparseMLP)]
+
+
+def spread_experts(model: nnx.Module) -> None:
+    if not (modules := sparse_mlps(model)):
+        raise InputError("enable_expert_parallel=True, but the model has no experts: drop it")
+    for module in modules:
+        module.experts.spread()

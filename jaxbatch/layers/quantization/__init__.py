@@ -1,0 +1,1 @@
+"""Quantisation methods, for linear layers and experts alike."""

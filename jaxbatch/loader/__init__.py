@@ -1,0 +1,1 @@
+"""Reads checkpoints: from the hub, safetensors or Orbax."""

@@ -1,0 +1,144 @@
+"""Finds a model's files, on disk or on the Hugging Face hub."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.errors import InputError
+from jaxbatch.loader.hub import HubRepo, hub_options
+
+# What `jaxbatch convert` writes. Released folders must stay readable: see docs/models.md.
+FORMAT_VERSION = 1
+MARKER = "jaxbatch.json"
+ORBAX = "orbax"
+PARTIAL = ".jaxbatch-partial"  # ends the folder's name until it is complete
+
+TOKENIZER_FILES = [
+    "added_tokens.json",
+    "additional_chat_templates/*.jinja",
+    "chat_template.*",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tekken.json",
+    "tokenizer*",
+    "vocab.json",
+]
+QUANTIZATION_FILES = ["hf_quant_config.json", "quant_config.json", "quantize_config.json"]
+# If a repository has these, they decide the results. Offline, other files may be missing.
+_NEEDED_BY_TOKENIZER = ["chat_template.jinja", "tokenizer.json", "tokenizer_config.json"]
+_NEEDED_BY_MODEL = [
+    *QUANTIZATION_FILES,
+    MARKER,
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+]
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """Weights are downloaded last, so that a model that will be refused is refused quickly."""
+
+    path: Path
+    repo: HubRepo | None = None
+
+    @classmethod
+    def open(
+        cls,
+        name: str,
+        revision: str | None = None,
+        hub_options: dict[str, Any] | None = None,
+        needed: list[str] = _NEEDED_BY_MODEL,
+    ) -> "ModelFolder":
+        path = Path(name).expanduser()
+        if os.path.isdir(path):
+            if path.resolve().name.endswith(PARTIAL):
+                raise InputError(f"{path} is an unfinished conversion: run jaxbatch convert again")
+            return cls(path)
+        if os.path.exists(path) or name.startswith(("/", ".", "~")):
+            raise InputError(f"{name!r} is not a folder: give a model's folder or hub name")
+        repo = HubRepo(name, revision, hub_options or {})
+        path = repo.download(needed, optional=TOKENIZER_FILES)
+        return cls(path, repo.pinned(path))
+
+    @property
+    def commit(self) -> str | None:
+        return self.repo.commit if self.repo else None
+
+    def tokenizer_path(self, config: EngineConfig) -> Path:
+        """Of the tokenizer that goes with this model."""
+        if config.tokenizer not in (None, config.model) or config.tokenizer_revision:
+            name, revision = config.tokenizer or config.model, config.tokenizer_revision
+            return self.open(name, revision, hub_options(config), _NEEDED_BY_TOKENIZER).path
+        if self.repo and not all((self.path / name).exists() for name in _NEEDED_BY_TOKENIZER):
+            self.repo.download(_NEEDED_BY_TOKENIZER)  # raises if an offline cache lacks one
+        return self.path
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        try:
+            values = json.loads((self.path / name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {self.path / name}: {error}") from None
+        if not isinstance(values, dict):
+            raise InputError(f"{self.path / name} must hold a JSON object")
+        return values
+
+    def converted_sizes(self) -> dict[str, int] | None:
+        """The bytes in each file of a converted model's weights. None for any other model."""
+        marker, remedy = self.path / MARKER, "copy or convert the model again"
+        if not os.path.lexists(marker):
+            if (self.path / ORBAX).is_dir() and not any(self.path.glob("model.safetensors*")):
+                raise InputError(f"{marker} is missing, so the folder is incomplete: {remedy}")
+            return None
+        values = self.read_json(MARKER)
+        version, sizes = values.get("format_version"), values.get("files")
+        if type(version) is not int or version < 1:
+            raise InputError(f"{marker} is corrupt (format_version={version!r}): {remedy}")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} has format version {version}, and this jaxbatch reads up to "
+                f"{FORMAT_VERSION}: upgrade jaxbatch, or convert the original model again"
+            )
+        if not isinstance(sizes, dict) or {type(size) for size in sizes.values()} != {int}:
+            raise InputError(f"{marker} is corrupt (it lists no sizes of files): {remedy}")
+        return sizes
+
+    def converted_arrays(self) -> list[Path] | None:
+        """A converted model's folder for each tensor, once all their files are seen to be whole."""
+        if (sizes := self.converted_sizes()) is None:
+            return None
+        path = self.path
+        if self.repo and not all((path / name).exists() for name in sizes):
+            path = self.repo.download([f"{ORBAX}/*"])
+        for name, size in sizes.items():
+            if not os.path.isfile(file := path / name):
+                raise InputError(f"{file} is missing: copy or convert the model again")
+            if (found := file.stat().st_size) != size:
+                raise InputError(
+                    f"{file} is truncated or corrupt ({found} bytes, not {size}): "
+                    "copy or convert the model again"
+                )
+        return [(path / name).parent for name in sizes if name.endswith("/zarr.json")]
+
+    def weight_names(self) -> list[str]:
+        """Of the safetensors files."""
+        whole, index = "model.safetensors", "model.safetensors.index.json"
+        if (self.path / whole).exists() or not (self.path / index).exists():
+            return [whole]
+        files = self.read_json(index).get("weight_map")
+        if not isinstance(files, dict):
+            raise InputError(f"{self.path / index} has no weight_map")
+        return sorted(set(map(str, files.values())))
+
+    def weight_files(self, names: list[str] | None = None) -> list[Path]:
+        """Downloads them. Default: all."""
+        path, names = self.path, self.weight_names() if names is None else names
+        if self.repo and not all((path / name).exists() for name in names):
+            path = self.repo.download(names)
+        for name in names:
+            if not (path / name).is_file():
+                raise InputError(f"{path / name} is missing; weights must be in safetensors files")
+        return [path / name for name in names]

@@ -1,0 +1,1 @@
+"""Runs the scheduler's output on a mesh of devices."""

@@ -1,0 +1,176 @@
+"""Compiles the runner's programs, counts them, and keeps them on disk between processes."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax._src import compilation_cache as cache_internals  # no public call names an entry
+from jax.experimental.compilation_cache import compilation_cache
+
+from jaxbatch.runner.mesh import Mesh
+
+_CPU_PASSES_OFF = (
+    "cpu-all-reduce-combiner",  # it would join the two halves' sums
+    # With a small pool, it takes the loop over layers for a small one, and makes it one kernel on
+    # one thread. A step of one token is then ten times slower.
+    "small-while-loop-hoisting",
+)
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_disable_hlo_passes": ",".join(_CPU_PASSES_OFF),
+    # The default order widens all of a layer's weights first, and they leave the cache unused.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_cpu_prefer_vector_width": 512,
+}
+_BUSY_CPU_OPTIONS: dict[str, Any] = {  # with a device for each core, no loop is worth sharing out
+    "xla_disable_hlo_passes": ",".join([*_CPU_PASSES_OFF, "cpu-parallel-task-assigner"]),
+}
+_GPU_PASSES_OFF = (
+    # It counts the pool twice, and to save that memory makes attention's work list in each layer.
+    "rematerialization",
+    "dynamic-slice-annotator",  # it turns the step's last kernel into a copy outside the CUDA graph
+)
+GPU_OPTIONS: dict[str, Any] = {
+    "xla_gpu_dot_merger_threshold_mb": 0,  # it would copy a layer's weights into one at every step
+    # Triton's products split their sums and write them out in float32. cuBLAS takes one kernel.
+    "xla_gpu_enable_triton_gemm": False,
+    # It hands a kernel a slice in place, wherever that starts. Mosaic needs aligned operands.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+    "xla_disable_hlo_passes": ",".join(_GPU_PASSES_OFF),
+}
+_GPU_MESH_OPTIONS: dict[str, Any] = {
+    # Tuning would wait for every process, even one that took the program from its disk cache.
+    "xla_gpu_shard_autotuning": False,
+    "xla_disable_hlo_passes": ",".join([*_GPU_PASSES_OFF, "all-reduce-combiner"]),
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+}
+_LOWERING = threading.RLock()
+_read_entry = cache_internals.get_executable_and_time
+
+
+class Flat:
+    """A pytree flattened once. Flattening modules at every launch would cost milliseconds."""
+
+    def __init__(self, leaves: Any, structure: Any) -> None:
+        self.structure = structure
+        self.hold(leaves)
+
+    def hold(self, leaves: Any) -> None:
+        self.leaves = leaves
+        self.types = " ".join(leaf.dtype.name for leaf in leaves)  # other types, other programs
+
+    @classmethod
+    def of(cls, tree: Any) -> "Flat":
+        return cls(*jax.tree.flatten(tree))
+
+
+class Programs:
+    """Runs functions on every device's blocks. Each set of static keywords is one program."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.compiled: dict[Any, jax.stages.Compiled] = {}
+        self.options = _options_for(mesh)
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        donate: tuple[int, ...] = (),
+        owner: str | None = None,
+        **static: Any,
+    ) -> Any:
+        """The shapes of `args` must follow from `owner`, `static` and the bare arrays' shapes."""
+        key = (function, owner, *static.values(), *map(_signature, args))
+        arrays = [arg.leaves if isinstance(arg, Flat) else arg for arg in args]
+
+        def lower() -> jax.stages.Lowered:
+            jitted = on_blocks(bind(function, args, static), self.mesh.sharding, donate)
+            with without_tracebacks():
+                return jitted.lower(*arrays)
+
+        return self._launch(key, lower, arrays)
+
+    def _launch(self, key: Any, lower: Callable[[], Any], arrays: list[Any]) -> Any:
+        if key not in self.compiled:
+            self.compiled[key] = lower().compile(self.options)
+        return self.compiled[key](*arrays)
+
+
+def _options_for(mesh: Mesh) -> dict[str, Any]:
+    count = mesh.sharding.num_devices
+    if mesh.device.platform != "cpu":
+        return GPU_OPTIONS | (_GPU_MESH_OPTIONS if count > 1 else {})
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    busy = mesh.sharding.is_fully_addressable and count >= max(cores or 1, 2)
+    return _CPU_OPTIONS | (_BUSY_CPU_OPTIONS if busy else {})
+
+
+def _signature(arg: Any) -> Any:
+    return arg.types if isinstance(arg, Flat) else getattr(arg, "shape", None)
+
+
+@contextmanager
+def without_tracebacks() -> Iterator[None]:
+    """A program records the Python stack that made it. If that differs between processes, JAX 0.12
+    takes the programs for different ones, and their collectives never meet."""
+    name = "jax_traceback_in_locations_limit"
+    with _LOWERING:
+        before = getattr(jax.config, name)
+        jax.config.update(name, 0)
+        try:
+            yield
+        finally:
+            jax.config.update(name, before)
+
+
+def on_blocks(function: Callable[..., Any], sharding: Any, donate: tuple[int, ...] = ()) -> Any:
+    mesh, spec = sharding.mesh, sharding.spec
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.jit(mapped, in_shardings=sharding, out_shardings=sharding, donate_argnums=donate)
+
+
+def bind(
+    function: Callable[..., Any], args: tuple[Any, ...], static: dict[str, Any]
+) -> Callable[..., Any]:
+    """`function` of its arrays alone, taking each `Flat` argument as its leaves."""
+    structures = [arg.structure if isinstance(arg, Flat) else None for arg in args]
+
+    def bound(*arrays: Any) -> Any:
+        trees = [a if s is None else jax.tree.unflatten(s, a) for s, a in zip(structures, arrays)]
+        return function(*trees, **static)
+
+    bound.__name__ = function.__name__  # the program's name in profiles
+    return bound
+
+
+def enable_disk_cache() -> None:
+    """Turn on JAX's persistent cache for this process, in the user's folder if they chose one."""
+    if jax.config.jax_compilation_cache_dir is None:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxbatch"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            warnings.warn(f"programs will not be cached on disk: {error}", stacklevel=2)
+            return
+        compilation_cache.set_cache_dir(str(folder))
+        compilation_cache.reset_cache()  # JAX decides at its first compilation whether to use one
+    # JAX skips programs that compile within a second, which is most of ours.
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    cache_internals.get_executable_and_time = _read_or_remove
+
+
+def _read_or_remove(cache_key: str, *args: Any, **options: Any) -> Any:
+    """JAX never writes over an entry. One that a crash has cut short would warn at every start."""
+    try:
+        return _read_entry(cache_key, *args, **options)
+    except Exception:
+        with suppress(OSError):
+            Path(jax.config.jax_compilation_cache_dir, f"{cache_key}-cache").unlink()
+            return None, None
+        raise

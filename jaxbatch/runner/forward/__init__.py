@@ -1,0 +1,1 @@
+"""The forward pass: one program for all pipeline stages."""

@@ -1,0 +1,206 @@
+"""The layers, dealt out to the stages of a pipeline so that all can run one program."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxbatch.kernels.attention import AttentionSpec
+from jaxbatch.layers.decoder import Attention, DecoderLayer
+from jaxbatch.layers.moe import pick_layer
+from jaxbatch.layers.state import Paged, Recurrent
+from jaxbatch.loader.sharding import Place, block_shape
+from jaxbatch.loader.weights import Tensor
+from jaxbatch.runner.platforms.gpu import Merged
+
+# By the layer's name for it: [layers * pages, heads, rows, dim], or [layers * slots, ...].
+Pool = dict[str, jax.Array]
+Pools = list[Pool]  # one for each store
+# Runs (layer, its index in its store, whether it is real, activations, its store's pool).
+RunLayer = Callable[[DecoderLayer, Any, Any, Any, Pool], tuple[Any, Pool]]
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """The same weight of up to `depth` layers of each stage, to be loaded as one array."""
+
+    by_stage: tuple[tuple[Tensor | Merged, ...], ...]
+    depth: int
+
+
+Leaf = Tensor | Merged | Stacked
+
+
+def tensors_of(leaf: Leaf) -> list[Tensor]:
+    if isinstance(leaf, Stacked):
+        return [tensor for own in leaf.by_stage for layer in own for tensor in tensors_of(layer)]
+    return list(leaf.parts) if isinstance(leaf, Merged) else [leaf]
+
+
+class Store(NamedTuple):
+    """Layers whose weights and state have equal shapes are kept together."""
+
+    depth: int  # the most that any stage has
+    paged_state: tuple[tuple[str, Paged], ...]
+    slot_state: tuple[tuple[str, Recurrent], ...]
+
+
+class Kind(NamedTuple):
+    """Layers of equal structure share a compiled body."""
+
+    structure: Any
+    store: int
+
+
+class Entry(NamedTuple):
+    kind: int
+    layer: int  # in the kind's store
+    real: bool  # a stage that has fewer layers than the first ends with one that does nothing
+
+
+def static() -> Any:
+    return field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stages:
+    # By store: the leaves of its layers, stacked. Unrolled, there is a stack of one for each layer.
+    weights: list[list[list[Any]]]
+    stores: tuple[Store, ...] = static()
+    kinds: tuple[Kind, ...] = static()
+    orders: tuple[tuple[Entry, ...], ...] = static()  # by stage
+    unrolled: bool = static()
+    attention_specs: tuple[AttentionSpec, ...] = static()  # the distinct ones, before sharding
+    # A layer of the last stage that only `run_extra` runs.
+    extra: Entry | None = field(default=None, metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls, layers: Sequence[DecoderLayer], num_stages: int, unrolled: bool, extra: Any = None
+    ) -> "Stages":
+        """From described layers. Each leaf becomes a `Stacked`."""
+        members: dict[Any, list[list[list[Tensor]]]] = {}  # by shapes, stage and layer: leaves
+        kinds: dict[Kind, int] = {}
+        orders: list[list[Entry]] = [[] for _ in range(num_stages)]
+
+        def place(layer: Any, stage: int) -> Entry:
+            leaves, structure = jax.tree.flatten(layer)
+            state = tuple(layer.paged_state().items()), tuple(layer.slot_state().items())
+            held = (tuple((t.dimensions, t.by_output) for t in tensors_of(x)) for x in leaves)
+            shapes = (state, *held)
+            own = members.setdefault(shapes, [[] for _ in range(num_stages)])[stage]
+            kind = kinds.setdefault(Kind(structure, list(members).index(shapes)), len(kinds))
+            own.append(leaves)
+            return Entry(kind, len(own) - 1, True)
+
+        for stage, indices in enumerate(deal(len(layers), num_stages)):
+            orders[stage] += [place(layers[index], stage) for index in indices]
+            orders[stage] += [e._replace(real=False) for e in orders[0][len(indices) :]]
+        last = None if extra is None else place(extra, num_stages - 1)
+
+        stores, weights = [], []
+        for (state, *dimensions), by_stage in members.items():
+            stores.append(Store(depth := max(map(len, by_stage)), *state))
+            size = 1 if unrolled else depth
+            stacks = [[own[i : i + size] for own in by_stage] for i in range(0, depth, size)]
+            weights.append([_stack(stack, len(dimensions), size) for stack in stacks])
+        modules = (m for layer in (*layers, extra) if layer for _, m in nnx.iter_modules(layer))
+        specs = dict.fromkeys(m.attention_spec() for m in modules if isinstance(m, Attention))
+        dealt = tuple(stores), tuple(kinds), tuple(map(tuple, orders))
+        return cls(weights, *dealt, unrolled, tuple(specs), last)
+
+    def held(self, stage: int) -> list[Entry]:
+        """A stage's real layers, in order."""
+        extra = [self.extra] if self.extra and stage == len(self.orders) - 1 else []
+        return [entry for entry in self.orders[stage] if entry.real] + extra
+
+    def pool_shapes(
+        self, num_pages: int, page_size: int, dtype: jnp.dtype, sizes: Place
+    ) -> list[dict[str, Any]]:
+        """A device's blocks."""
+        return [
+            {
+                name: jax.ShapeDtypeStruct(
+                    block_shape((store.depth * num_pages, *state.shape(page_size)), sizes), dtype
+                )
+                for name, state in store.paged_state
+            }
+            for store in self.stores
+        ]
+
+    def slot_shapes(
+        self, num_slots: int, max_speculative: int, dtype: jnp.dtype, sizes: Place
+    ) -> list[dict[str, Any]]:
+        return [
+            {
+                name: jax.ShapeDtypeStruct(
+                    block_shape((store.depth * num_slots, *state.shape(max_speculative)), sizes),
+                    jnp.dtype(state.dtype or dtype),
+                )
+                for name, state in store.slot_state
+            }
+            for store in self.stores
+        ]
+
+    def run(self, run_layer: RunLayer, x: Any, pools: Pools) -> tuple[Any, Pools]:
+        """Within a program: the layers of this device's stage."""
+        # Under `jit`, unrolled layers of one kind are traced and lowered once.
+        apply = partial(self._apply, jax.jit(run_layer) if self.unrolled else run_layer)
+        stage = lax.axis_index("stage") if len(self.orders) > 1 else 0
+        if self.unrolled:
+            for number, entries in enumerate(zip(*self.orders)):
+                choices = list(dict.fromkeys(entry[:2] for entry in entries))
+                choice = jnp.array([choices.index(entry[:2]) for entry in entries])[stage]
+                real = all(e.real for e in entries) or jnp.array([e.real for e in entries])[stage]
+                branches = [partial(apply, kind, index, real) for kind, index in choices]
+                with jax.named_scope(f"layer_{number}"):
+                    x, pools = lax.switch(choice, branches, x, pools)
+                # Or XLA keeps each layer's float32 terms, and adds them up again in later ones.
+                x = lax.optimization_barrier(x)
+            return x, pools
+
+        # The pools are in the carry. As the loop's inputs and outputs, XLA would copy them.
+        def step(carry: tuple[Any, Pools], entry: jax.Array) -> tuple[tuple[Any, Pools], None]:
+            real = self.orders[-1][-1].real or entry[2] > 0
+            num_kinds = 1 + max(e.kind for order in self.orders for e in order)
+            bodies = [partial(apply, kind, entry[1], real) for kind in range(num_kinds)]
+            return lax.switch(entry[0], bodies, *carry), None
+
+        return lax.scan(step, (x, pools), jnp.array(self.orders, jnp.int32)[stage])[0]
+
+    def run_extra(self, run_layer: RunLayer, x: Any, pools: Pools) -> tuple[Any, Pools]:
+        assert self.extra is not None
+        real = len(self.orders) == 1 or lax.axis_index("stage") == len(self.orders) - 1
+        return self._apply(run_layer, self.extra.kind, self.extra.layer, real, x, pools)
+
+    def _apply(
+        self, run_layer: RunLayer, kind: int, index: Any, real: Any, x: Any, pools: Pools
+    ) -> tuple[Any, Pools]:
+        structure, store = self.kinds[kind]
+        stack, within = (index, 0) if self.unrolled else (0, index)
+        layer = pick_layer(jax.tree.unflatten(structure, self.weights[store][stack]), within)
+        y, pool = run_layer(layer, index, real, x, pools[store])
+        if real is not True:
+            y = jax.tree.map(partial(jnp.where, real), y, x)
+        return y, [*pools[:store], pool, *pools[store + 1 :]]
+
+
+def deal(num_layers: int, num_stages: int) -> list[range]:
+    """The first stages take the layers that are left over."""
+    counts = (len(range(stage, num_layers, num_stages)) for stage in range(num_stages))
+    ends = list(accumulate(counts))
+    return [range(start, end) for start, end in zip([0, *ends], ends)]
+
+
+def _stack(by_stage: list[list[list[Tensor]]], num_leaves: int, depth: int) -> list[Stacked]:
+    return [
+        Stacked(tuple(tuple(leaves[i] for leaves in own) for own in by_stage), depth)
+        for i in range(num_leaves)
+    ]

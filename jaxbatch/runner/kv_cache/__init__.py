@@ -1,0 +1,1 @@
+"""The KV cache and the recurrent state on the devices."""

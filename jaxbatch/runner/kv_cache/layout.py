@@ -1,0 +1,103 @@
+"""Converts a page or a slot between the devices' blocks and a form that fits any mesh."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxbatch.errors import InputError
+from jaxbatch.layers.axes import Axis, full_shape
+from jaxbatch.layers.decoder import DecoderLayer
+from jaxbatch.layers.state import Paged, Recurrent
+from jaxbatch.loader.sharding import Place, part_of
+from jaxbatch.records import PageData
+from jaxbatch.runner.forward.stages import Stages
+
+
+class Piece(NamedTuple):
+    """One layer's share of one thing that it declares."""
+
+    pool: int  # among the leaves of the pools
+    row: int  # the layer's index there
+    array: int  # in the `PageData`
+    layer: int  # the layer's index there
+
+
+class PageLayout:
+    """A `PageData` has an array for each distinct declaration, in the order of the whole model."""
+
+    _declared: Literal["paged_state", "slot_state"] = "paged_state"
+
+    def __init__(
+        self,
+        layers: Sequence[DecoderLayer],
+        first: int,  # of the layers that the stages hold
+        stages: Stages,
+        sizes: Place,
+        extent: int,  # for the declarations' `shape`: the page size, or the most tentative tokens
+    ) -> None:
+        members: dict[tuple[str, Paged | Recurrent], list[int]] = {}
+        for index, layer in enumerate(layers):
+            for declaration in getattr(layer, self._declared)().items():
+                members.setdefault(declaration, []).append(index)
+        self._arrays = [(len(indices), state) for (_, state), indices in members.items()]
+        self._sizes, self._extent = sizes, extent
+        stores = [getattr(store, self._declared) for store in stages.stores]
+        pools = [(i, name) for i, store in enumerate(stores) for name in sorted(dict(store))]
+        indices = count(first)
+        self._pieces: list[list[Piece]] = []  # by stage
+        for stage in range(sizes.stage):
+            self._pieces.append([])
+            for entry, index in zip(stages.held(stage), indices):
+                store = stages.kinds[entry.kind].store
+                for declared in stores[store]:
+                    pool, array = pools.index((store, declared[0])), list(members).index(declared)
+                    piece = Piece(pool, entry.layer, array, members[declared].index(index))
+                    self._pieces[-1].append(piece)
+
+    def join(self, blocks: dict[Place, list[Any]], num_tokens: int | None = None) -> PageData:
+        """From the blocks of all a replica's devices. They must hold the whole model."""
+        data: dict[int, np.ndarray] = {}
+        for place, own in blocks.items():
+            own = [np.asarray(block) for block in own]
+            for piece in self._pieces[place.stage]:
+                block = own[piece.pool][piece.row]
+                if piece.array not in data:
+                    data[piece.array] = np.empty(self._shape(piece.array, num_tokens), block.dtype)
+                part = self._part(data[piece.array], piece, place)
+                part[...] = block[tuple(map(slice, part.shape))]
+        return tuple(data[array] for array in range(len(self._arrays)))
+
+    def split(self, data: PageData, place: Place, like: list[Any]) -> list[np.ndarray]:
+        """A device's blocks, with zeros past the last token."""
+        blocks = [np.zeros(x.shape, x.dtype) for x in like]
+        for piece in self._pieces[place.stage]:
+            part = self._part(data[piece.array], piece, place)
+            blocks[piece.pool][piece.row][tuple(map(slice, part.shape))] = part
+        return blocks
+
+    def _shape(self, array: int, num_tokens: int | None = None) -> tuple[int, ...]:
+        num_layers, state = self._arrays[array]
+        return num_layers, *full_shape(state.shape(num_tokens or self._extent))
+
+    def _part(self, array: np.ndarray, piece: Piece, place: Place) -> np.ndarray:
+        """A view of what the device holds."""
+        dimensions = self._arrays[piece.array][1].shape(self._extent)
+        sized = zip(dimensions, array.shape[1:])  # a last page has fewer rows, or none
+        own = tuple(d if isinstance(d, Axis) else size for d, size in sized)
+        return array[piece.layer][part_of(own, place, self._sizes) or (slice(0),) * len(own)]
+
+
+class RecurrentLayout(PageLayout):
+    _declared = "slot_state"
+
+    def split(self, data: PageData, place: Place, like: list[Any]) -> list[np.ndarray]:
+        """A ring's rows mean other positions in a ring of another size."""
+        expected = [self._shape(array) for array in range(len(self._arrays))]
+        if (found := [array.shape for array in data]) != expected:
+            raise InputError(
+                f"a slot of shapes {found} does not fit one of {expected}: "
+                "give both hosts the same model and speculative_config"
+            )
+        return super().split(data, place, like)

@@ -1,0 +1,195 @@
+"""The pools of paged state on the devices, and the ways of a page into and out of them."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import batched, groupby, zip_longest
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbatch.kernels.attention import write_pages
+from jaxbatch.loader.sharding import Place
+from jaxbatch.records import PageMove
+from jaxbatch.runner.compilation import Programs
+from jaxbatch.runner.forward.stages import Pools
+from jaxbatch.runner.kv_cache.layout import PageLayout
+from jaxbatch.runner.mesh import Mesh
+
+Lane = tuple[int, int]  # replica, stage
+Page = dict[Place, list[jax.Array]]  # in host memory: for each device, a block of each pool
+NO_PAGE = -1
+# A page in transit takes device memory outside the pool, so the host waits once there are more.
+_MOST_IN_TRANSIT = 16
+_ROWS_AT_ONCE = 32
+
+
+class RowMoves(NamedTuple):
+    way: str
+    pairs: list[tuple[int, int]]  # source and target
+
+
+class PagedState:
+    """It holds slots too, as pages of another shape. A range of layers may have no pools."""
+
+    def __init__(
+        self,
+        programs: Programs,
+        shapes: list[dict[str, Any]],
+        num_pages: int,
+        layout: PageLayout,
+        most_in_transit: int = _MOST_IN_TRANSIT,
+    ) -> None:
+        self._most_in_transit = most_in_transit
+        self._mesh: Mesh = programs.mesh
+        self._run, self._num_pages, self._layout = programs.run, num_pages, layout
+        self._shapes = shapes
+        self.offloaded_bytes = self.fetched_bytes = 0  # of all processes
+        self._page_shapes = [
+            jax.ShapeDtypeStruct((len(x) // num_pages, *x.shape[1:]), x.dtype)
+            for x in jax.tree.leaves(shapes)
+        ]
+        block_bytes = sum(x.size * x.dtype.itemsize for x in self._page_shapes)
+        self._lane_bytes = block_bytes * self._mesh.sizes.shard
+        self.allocate()
+
+    def allocate(self) -> None:
+        self.pools: Pools = jax.tree.map(self._mesh.zeros, self._shapes)
+        self._host: dict[Place, dict[int, list[jax.Array]]] = {p: {} for p in self._mesh.local}
+        self._in_transit: deque[Any] = deque()
+        self._filler: Page = {}  # on the devices, for those that take no page in
+
+    def move(self, moves: dict[Lane, tuple[PageMove, ...]]) -> None:
+        """Queue each lane's moves in their order. Lanes that move the same way share a program."""
+        if not self._page_shapes:
+            return
+        ways: dict[str, Any] = {"out": self._out, "in": self._in, "import": self._import}
+        ways |= {"within": self._within, "row": self._rows}
+        for together in zip_longest(*map(_bundled, moves.values())):
+            for way, run in ways.items():
+                if same := {lane: m for lane, m in zip(moves, together) if m and m.way == way}:
+                    run(same)
+
+    def read(self, pages: dict[Lane, int]) -> Page:
+        """Queue the copy of a page of each lane to host memory."""
+        moves = {lane: PageMove("out", page, NO_PAGE) for lane, page in pages.items()}
+        page = self._call(read_page, self._pairs(moves)) if self._page_shapes else []
+        blocks = [self._mesh.blocks(leaf) for leaf in page]
+        return {
+            place: self._transfer([leaf[place] for leaf in blocks], place, "pinned_host")
+            for place in self._mesh.local
+            if place[:2] in pages
+        }
+
+    def warmup(self, with_host: bool, with_rows: bool) -> None:
+        if not self._page_shapes:
+            return
+        if with_rows:
+            self._rows({})
+        for run in (self._within, self._out, self._in) if with_host else (self._within,):
+            run({})
+
+    def free(self) -> None:
+        for array in jax.tree.leaves(self.pools):
+            array.delete()
+        self._host, self._in_transit, self._filler = {}, deque(), {}
+
+    def _call(self, program: Any, *args: Any, donate: tuple[int, ...] = ()) -> Any:
+        """Pages and slots can be equally many, so the owner is what tells their programs apart."""
+        owner = type(self._layout).__name__
+        return self._run(
+            program, self.pools, *args, donate=donate, owner=owner, num_pages=self._num_pages
+        )
+
+    def _pairs(self, moves: dict[Lane, PageMove]) -> Any:
+        pairs = np.full((*self._mesh.sizes[:2], 2), NO_PAGE, np.int32)
+        for lane, move in moves.items():
+            pairs[lane] = move.source, move.target
+        return self._mesh.spread(pairs)
+
+    def _within(self, moves: dict[Lane, PageMove]) -> None:
+        self.pools = self._call(copy_page, self._pairs(moves), donate=(0,))
+
+    def _rows(self, moves: dict[Lane, RowMoves]) -> None:
+        pairs = np.full((*self._mesh.sizes[:2], _ROWS_AT_ONCE, 2), NO_PAGE, np.int32)
+        for lane, own in moves.items():
+            pairs[lane][: len(own.pairs)] = own.pairs
+        self.pools = self._call(copy_rows, self._mesh.spread(pairs), donate=(0,))
+
+    def _out(self, moves: dict[Lane, PageMove]) -> None:
+        for place, blocks in self.read({lane: m.source for lane, m in moves.items()}).items():
+            self._host[place][moves[place[:2]].target] = blocks
+        self.offloaded_bytes += len(moves) * self._lane_bytes
+
+    def _in(self, moves: dict[Lane, PageMove]) -> None:
+        self._write(moves, lambda move, place: self._host[place][move.source])
+        self.fetched_bytes += len(moves) * self._lane_bytes
+
+    def _import(self, moves: dict[Lane, PageMove]) -> None:
+        self._write(moves, lambda move, p: self._layout.split(move.data, p, self._page_shapes))
+
+    def _write(self, moves: dict[Lane, PageMove], blocks_of: Any) -> None:
+        if not self._filler:
+            zeros = [self._mesh.blocks(self._mesh.zeros(x)) for x in self._page_shapes]
+            self._filler = {place: [leaf[place] for leaf in zeros] for place in self._mesh.local}
+        by_device = [
+            self._transfer(blocks_of(move, place), place, "device")
+            if (move := moves.get(place[:2]))
+            else self._filler[place]
+            for place in self._mesh.local
+        ]
+        page = [self._mesh.join(list(blocks)) for blocks in zip(*by_device)]
+        self.pools = self._call(write_page, self._pairs(moves), page, donate=(0,))
+
+    def _transfer(self, blocks: list[Any], place: Place, memory: str) -> list[jax.Array]:
+        """Starts a copy, which runs beside the steps that are queued."""
+        if len(self._in_transit) >= self._most_in_transit * len(self._mesh.local):
+            jax.block_until_ready(self._in_transit.popleft())
+        device = self._mesh.local[place]
+        target = jax.sharding.make_single_device_sharding(device, memory_kind=memory)
+        self._in_transit.append(copies := jax.device_put(blocks, target))
+        return copies
+
+
+def _bundled(moves: tuple[PageMove, ...]) -> Iterator[PageMove | RowMoves]:
+    """Rows in succession can move at once, since none is read after it has been written."""
+    for way, same in groupby(moves, lambda move: move.way):
+        if way != "row":
+            yield from same
+            continue
+        for some in batched(same, _ROWS_AT_ONCE):
+            yield RowMoves(way, [(move.source, move.target) for move in some])
+
+
+def copy_rows(pools: Pools, pairs: jax.Array, *, num_pages: int) -> Pools:
+    """`pairs` is [rows, 2]."""
+
+    def copy(pool: jax.Array) -> jax.Array:
+        _, heads, page_size, _ = pool.shape
+        each = jnp.tile(pairs, (len(pool) // num_pages, 1))
+        layers = jnp.repeat(jnp.arange(0, len(pool), num_pages), len(pairs))
+        pages, rows = layers[:, None] + each // page_size, each % page_size
+        moved = pool[pages[:, :1], jnp.arange(heads), rows[:, :1]]
+        targets = jnp.where(each[:, 1] == NO_PAGE, len(pool), pages[:, 1])
+        return write_pages(pool, moved, targets, rows[:, 1])
+
+    return jax.tree.map(copy, pools)
+
+
+def read_page(pools: Pools, pair: jax.Array, *, num_pages: int) -> list[jax.Array]:
+    """The source page: [layers, heads, page_size, dim] from each pool."""
+    return [pool[jnp.arange(0, len(pool), num_pages) + pair[0]] for pool in jax.tree.leaves(pools)]
+
+
+def write_page(pools: Pools, pair: jax.Array, page: list[jax.Array], *, num_pages: int) -> Pools:
+    def write(pool: jax.Array, new: jax.Array) -> jax.Array:
+        rows = jnp.arange(0, len(pool), num_pages) + pair[1]
+        return pool.at[jnp.where(pair[1] == NO_PAGE, len(pool), rows)].set(new, mode="drop")
+
+    leaves, structure = jax.tree.flatten(pools)
+    return jax.tree.unflatten(structure, map(write, leaves, page))
+
+
+def copy_page(pools: Pools, pair: jax.Array, *, num_pages: int) -> Pools:
+    return write_page(pools, pair, read_page(pools, pair, num_pages=num_pages), num_pages=num_pages)

@@ -1,0 +1,134 @@
+"""Chooses between our GPU kernels and plain XLA, and checks a kernel before trusting it."""
+
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbatch.errors import InputError
+from jaxbatch.kernels.attention import AttentionSpec, LayerCache, PagedAttention, RaggedBatch
+from jaxbatch.kernels.reference.attention import GpuXlaAttention, XlaAttention
+from jaxbatch.kernels.sampling import CutSearch, keep_top_k, keep_top_p
+
+# Both paths round weights and results to bfloat16, which alone moves outputs near 1 by 0.008.
+KERNEL_TOLERANCE = 0.03
+_BLOCKS_PER_SM = 2  # thread blocks of the kernel that one holds at a time
+
+
+def choose_attention(
+    backend: str,
+    device: Any,
+    dtype: jnp.dtype,
+    specs: Collection[AttentionSpec],  # of one tensor shard
+    page_size: int,
+    checked: bool = True,  # a card that is absent cannot run the check
+) -> PagedAttention:
+    xla = XlaAttention() if device.platform == "cpu" else GpuXlaAttention()
+    if backend == "xla" or (backend == "auto" and device.platform != "gpu"):
+        return xla
+    try:
+        kernel = kernel_for(device, backend)
+        for spec in specs:
+            _check(kernel, device if checked else None, dtype, spec, page_size)
+        return kernel
+    except Exception as error:  # the kernel can fail in the compiler or the driver too
+        reason = f"the GPU attention kernel cannot be used: {error}"
+        if backend != "auto":
+            raise InputError(f"{reason}; use attention_backend='xla'") from error
+        warnings.warn(f"{reason}; falling back to XLA attention, which is slower", stacklevel=2)
+        return xla
+
+
+def kernel_for(device: Any, backend: str) -> PagedAttention:
+    capability = _capability(device)
+    if capability < (8, 0) or (backend == "hopper" and capability != (9, 0)):
+        needed = "9.0" if backend == "hopper" else "8.0 or later"
+        raise ValueError(
+            f"it needs compute capability {needed}, and the device is {device.device_kind}"
+        )
+    from jaxbatch.kernels.gpu.attention import MosaicAttention
+
+    return MosaicAttention(
+        tma=capability >= (9, 0),
+        wgmma=capability == (9, 0) and backend != "portable",
+        target_blocks=_BLOCKS_PER_SM * device.core_count,
+    )
+
+
+def _capability(device: Any) -> tuple[int, ...]:
+    """(0, 0) for all but NVIDIA's cards."""
+    text = getattr(device, "compute_capability", "")
+    return tuple(map(int, text.split("."))) if text[:1].isdigit() else (0, 0)
+
+
+def _check(
+    kernel: PagedAttention, device: Any, dtype: jnp.dtype, spec: AttentionSpec, page_size: int
+) -> None:
+    from jaxbatch.kernels.gpu.attention import unsupported
+
+    if reason := unsupported(dtype, spec, page_size):
+        raise ValueError(reason)
+    if device and not (error := kernel_error(kernel, device, spec, page_size)) <= KERNEL_TOLERANCE:
+        raise ValueError(f"its output differs from XLA's by {error:.3g}")
+
+
+def kernel_error(kernel: PagedAttention, device: Any, spec: AttentionSpec, page_size: int) -> float:
+    """The largest difference from XLA, on decodes and prefill chunks, whole and split."""
+    query_lens, context_lens = np.array([[1, 1, 37, 20, 0], [1, 700, 37, 550, 0]], np.int32)
+    num_tokens, rng = 64, np.random.default_rng(0)
+    num_pages = len(query_lens) * -(-context_lens.max() // page_size)
+    table: Any = rng.permutation(num_pages).astype(np.int32).reshape(len(query_lens), -1)
+    first_page = 2
+    pool = (first_page + num_pages, spec.kv_heads, page_size, spec.dim)
+    arrays = [
+        rng.standard_normal(size, np.float32).astype(jnp.bfloat16)
+        for size in ((num_tokens, spec.heads, spec.dim), pool, pool)
+    ]
+    operands = jax.device_put((*arrays, RaggedBatch(query_lens, context_lens, table)), device)
+
+    def run(attention: PagedAttention) -> np.ndarray:
+        def attend(queries: Any, keys: Any, values: Any, batch: RaggedBatch) -> jax.Array:
+            work = attention.plan(batch, num_tokens, page_size, spec)
+            return attention(queries, LayerCache(keys, values, first_page), work, spec)
+
+        return np.asarray(jax.jit(attend)(*operands), np.float32)
+
+    return float(np.abs(run(kernel) - run(GpuXlaAttention())).max())
+
+
+def choose_cut_search(backend: str, device: Any, checked: bool = True) -> CutSearch | None:
+    """The kernel for top-k and top-p, or None for XLA."""
+    if backend == "xla" or _capability(device) < (8, 0):
+        return None
+    try:
+        from jaxbatch.kernels.gpu.cut_search import MosaicCutSearch
+
+        search = MosaicCutSearch()
+        if checked and (count := cut_errors(search, device)):
+            raise ValueError(f"it keeps or drops {count} tokens wrongly")
+        return search
+    except Exception as error:
+        reason = f"the GPU kernel for top-k and top-p cannot be used: {error}"
+        warnings.warn(f"{reason}; falling back to XLA, which is slower", stacklevel=2)
+        return None
+
+
+def cut_errors(search: CutSearch, device: Any, vocab_size: int = 20_000) -> int:
+    """The tokens that the search and a sort treat differently."""
+    logits = 3 * np.random.default_rng(0).standard_normal((2, vocab_size), np.float32)
+    logits -= logits.max(1, keepdims=True)
+    ordered, counts = -np.sort(-logits), np.array([3, 200], np.int32)
+    masses, rows = np.exp(ordered.astype(np.float64)).cumsum(1), np.arange(len(logits))
+    # Halfway into the last token that is kept, where rounding cannot move the cut.
+    shares = (masses[rows, counts - 2] + masses[rows, counts - 1]) / 2 / masses[:, -1]
+
+    def cuts(logits: Any, k: Any, p: Any) -> jax.Array:
+        return jnp.stack(
+            [keep_top_k(logits, k, search=search), keep_top_p(logits, p, search=search)]
+        )
+
+    kept = jax.jit(cuts)(*jax.device_put((logits, counts, shares.astype(np.float32)), device))
+    return int((np.isfinite(kept) != (logits >= ordered[rows, counts - 1, None])).sum())

@@ -1,0 +1,1 @@
+"""From the last layer's output to tokens and logprobs."""

@@ -1,0 +1,292 @@
+"""Settles what the config leaves open, before the weights are loaded."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.errors import InputError
+from jaxbatch.kernels.attention import PagedAttention
+from jaxbatch.kernels.reference.attention import XlaAttention
+from jaxbatch.kernels.sampling import CutSearch
+from jaxbatch.loader.sharding import Place
+from jaxbatch.loader.source import ModelSource
+from jaxbatch.loader.weights import corner_hash
+from jaxbatch.models.causal_lm import CausalLM
+from jaxbatch.records import Capacity
+from jaxbatch.runner import memory
+from jaxbatch.runner.devices import candidate_devices, choose_mesh
+from jaxbatch.runner.forward.hybrid import RecurrentShape
+from jaxbatch.runner.forward.stages import Stages
+from jaxbatch.runner.input_batch import bucket_sizes, thinned
+from jaxbatch.runner.kv_cache.layout import PageLayout, RecurrentLayout
+from jaxbatch.runner.mesh import Mesh
+from jaxbatch.runner.platforms.cpu import hold_by_output
+from jaxbatch.runner.platforms.free_memory import free_memory
+from jaxbatch.runner.platforms.gpu import merge_projections
+from jaxbatch.runner.platforms.interface import Platform, platform_of
+from jaxbatch.runner.platforms.kernel_choice import choose_attention, choose_cut_search
+from jaxbatch.runner.sample.sampler import SCORE_ROWS
+from jaxbatch.runner.weights.placement import Loader, narrowest_blocks, size_of
+
+WEIGHTS_HASH = "the weights' hash"  # in a fingerprint
+_MOST_SNAPSHOTS = 16  # each takes as much memory as a seat
+
+
+@dataclass(frozen=True)
+class Setup:
+    source: ModelSource
+    model: CausalLM  # all of it, with tensors in place of arrays
+    layers: range  # those that this mesh holds
+    described: tuple[Any, Stages]  # what it holds of the model's ends, and its layers
+    mesh: Mesh
+    dtype: jnp.dtype
+    attention: PagedAttention
+    cut_search: CutSearch | None  # of top-k and top-p; None: in XLA
+    capacity: Capacity
+    loader: Loader
+    moves_pages: bool  # between the pool and the host
+    footprint: memory.Footprint
+    stateful: tuple[Any, ...]  # all the model's layers, and then its predictor if that is used
+    weights_hash: Callable[[], str]  # of the checkpoint; it reads the files once
+
+    @classmethod
+    def of(
+        cls,
+        config: EngineConfig,
+        choose_layers: Callable[[CausalLM], range] | None = None,
+        drafter: memory.Footprint = memory.NOTHING,
+        absent: bool = False,
+    ) -> "Setup":
+        """`drafter`: what each replica's drafter takes on one of this process's devices.
+
+        If the devices are `absent`, nothing is asked of them, and the pool has no pages yet.
+        """
+        source = open_model(config)
+        candidates, shape = candidate_devices(config), source.config
+        platform = platform_of(candidates[0])
+        dtype = _dtype(config, shape, platform)
+        model = source.describe(dtype, config.enable_expert_parallel)
+        if not platform.is_gpu:
+            hold_by_output(model)
+        layers = choose_layers(model) if choose_layers else range(len(model.layers))
+        mesh = choose_mesh(config, candidates, model, len(layers))
+        capacity = _capacity(config, model, mesh, platform)
+
+        predictor, samples = _predictor(config, model), layers.stop == len(model.layers)
+        own = predictor if samples else None
+        stages = _stages(config, [model.layers[i] for i in layers], own, mesh.sizes, platform)
+        described = model.ends.part(layers.start == 0 or own is not None, samples), stages
+        attention = _attention(config, model, stages, mesh, dtype, checked=not absent)
+
+        # Some layers keep nothing in the pages.
+        page_bytes = max(size_of(stages.pool_shapes(1, config.page_size, dtype, mesh.sizes)), 1)
+        memory.check_host_pages(config.num_host_pages, page_bytes * len(mesh.local))
+
+        working = _working_bytes(shape, mesh.sizes, capacity)
+        working += memory.expert_bytes(model, mesh, capacity.buckets[-1], dtype.itemsize)
+        working += memory.slot_bytes(stages, capacity, platform.grain, dtype, mesh.sizes)
+        copies = -(-mesh.sizes.replica // len(mesh.local))
+
+        def choose_num_pages(weight_bytes: int) -> int:
+            if absent:
+                return 0
+            own = weight_bytes, working, page_bytes
+            footprint = memory.Footprint(*(a + copies * b for a, b in zip(own, drafter)))
+            free = free_memory(list(mesh.local.values()))
+            return memory.choose_num_pages(config, capacity, footprint, free)
+
+        choose_num_pages(size_of(narrowest_blocks(described, mesh.sizes)))  # before any download
+        own_stages = {place.stage for place in mesh.local}
+        partly = len(layers) < len(model.layers) or len(own_stages) < mesh.sizes.stage
+        dummy_seed = config.seed if config.load_format == "dummy" else None
+        weights = source.weights(model, dummy_seed, partly)
+        _predictor(config, model)  # again, since the checkpoint may lack what the config names
+        loader = Loader(weights, mesh, dtype)
+        footprint = memory.Footprint(size_of(loader.blocks(described)), working, page_bytes)
+        num_pages = choose_num_pages(footprint.weight_bytes)
+        # Of a step: the weights at a typical rate, and the launches of each layer's kernels.
+        seconds = footprint.weight_bytes / platform.weight_rate + 30e-6 * len(layers)
+        capacity = replace(capacity, num_pages=num_pages, step_seconds=seconds)
+        moves = bool(config.num_host_pages or config.prefill_workers)
+        return cls(
+            source,
+            model,
+            layers,
+            described,
+            mesh,
+            dtype,
+            attention,
+            choose_cut_search(config.attention_backend, mesh.device, checked=not absent),
+            capacity,
+            loader,
+            moves,
+            footprint,
+            (*model.layers, *filter(None, [predictor])),
+            cache(lambda: corner_hash(model, weights)),
+        )
+
+    @property
+    def embeds(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def samples(self) -> bool:
+        return self.layers.stop == len(self.model.layers)
+
+    @property
+    def boundary(self) -> tuple[int, ...]:
+        """The shape of what passes between layers for each token."""
+        return self.model.ends.boundary
+
+    @property
+    def page_layout(self) -> PageLayout:
+        stages, extent = self.described[1], self.capacity.page_size
+        return PageLayout(self.stateful, self.layers.start, stages, self.mesh.sizes, extent)
+
+    @property
+    def slot_layout(self) -> RecurrentLayout:
+        stages, extent = self.described[1], self.capacity.max_speculative
+        return RecurrentLayout(self.stateful, self.layers.start, stages, self.mesh.sizes, extent)
+
+    @property
+    def slot_shape(self) -> RecurrentShape | None:
+        capacity, grain = self.capacity, platform_of(self.mesh.device).grain
+        return RecurrentShape(capacity.num_slots, grain) if capacity.has_slots else None
+
+    def with_num_pages(self, num_pages: int) -> "Setup":
+        return replace(self, capacity=replace(self.capacity, num_pages=num_pages))
+
+    def fingerprint(self, commits: Iterable[str | None]) -> dict[str, Any]:
+        """What must be equal on hosts that work together, as JSON.
+
+        If the others' `commits` on the hub are ours, that stands for the weights' hash, for which
+        each would have to download every file.
+        """
+        commit = self.source.folder.commit
+        same = commit and all(other == commit for other in commits)
+        own = {WEIGHTS_HASH: commit if same else self.weights_hash(), "dtype": self.dtype.name}
+        return self.source.fingerprint() | own
+
+
+def open_model(config: EngineConfig) -> ModelSource:
+    return ModelSource.of(config)
+
+
+def overlap_from(config: EngineConfig) -> int | None:
+    """The smallest bucket of prefill that runs as two halves, if any does."""
+    overlaps = config.enable_prefill_overlap and config.tensor_parallel_size > 1
+    return config.prefill_overlap_tokens if overlaps else None
+
+
+def _dtype(config: EngineConfig, shape: Any, platform: Platform) -> jnp.dtype:
+    if config.dtype != "auto":
+        return jnp.dtype(config.dtype)
+    if not platform.is_gpu:
+        return jnp.dtype("float32")
+    if "float32" not in str(shape.dtype):
+        return jnp.dtype("bfloat16")
+    warnings.warn(
+        "config.json names float32, so the GPU runs in float32, which takes twice the memory and "
+        'is several times slower: pass dtype="bfloat16", or dtype="float32" to keep it',
+        stacklevel=2,
+    )
+    return jnp.dtype("float32")
+
+
+def _stages(
+    config: EngineConfig, layers: list[Any], predictor: Any, sizes: Place, platform: Platform
+) -> Stages:
+    if platform.is_gpu:
+        layers = [merge_projections(layer, sizes) for layer in layers]
+        predictor = predictor and merge_projections(predictor, sizes)
+    unroll = platform.unroll_layers if config.unroll_layers is None else config.unroll_layers
+    return Stages.of(layers, sizes.stage, unroll, predictor)
+
+
+def _attention(
+    config: EngineConfig,
+    model: CausalLM,
+    stages: Stages,
+    mesh: Mesh,
+    dtype: jnp.dtype,
+    checked: bool,
+) -> PagedAttention:
+    backend = config.attention_backend
+    if not any("keys" in layer.paged_state() for layer in model.layers):
+        if backend not in ("auto", "xla"):
+            raise InputError(
+                f"attention_backend={backend!r} needs keys and values, which this model does not "
+                "keep: use 'auto'"
+            )
+        return XlaAttention()  # never called
+    specs = [spec.of_shard(mesh.sizes.shard) for spec in stages.attention_specs]
+    backend = backend if specs else "xla"  # a layer from outside: its shapes are not known yet
+    return choose_attention(backend, mesh.device, dtype, specs, config.page_size, checked)
+
+
+def _predictor(config: EngineConfig, model: CausalLM) -> Any:
+    if config.speculative_config is None or config.speculative_config.method != "mtp":
+        return None
+    if model.predictor is None:
+        raise InputError(
+            f"method='mtp' needs a model with a multi-token prediction layer, and {config.model} "
+            "has none: use method='ngram', or a draft model"
+        )
+    return model.predictor
+
+
+def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh, platform: Platform) -> Capacity:
+    """With no pages yet."""
+    limit = model.ends.rope.max_positions
+    if (max_model_len := config.max_model_len or limit) > limit:
+        raise InputError(
+            f"max_model_len={max_model_len} exceeds the model's {limit} positions: lower it"
+        )
+    tree = config.speculative_config.full_tree if config.speculative_config else ()
+    for state in (state for layer in model.layers for state in layer.paged_state().values()):
+        if config.page_size % state.tokens:
+            raise InputError(
+                f"page_size={config.page_size} would split the model's pools of {state.tokens} "
+                f"tokens: use a multiple of {state.tokens}"
+            )
+    has_slots = model.has_slots()
+    branching = len(set(tree)) < len(tree)
+    if has_slots and branching:
+        raise InputError(
+            "speculative_config's tree branches, but this model's recurrent layers can follow "
+            "only a chain: give num_speculative_tokens instead"
+        )
+    max_num_seqs = config.max_num_seqs or platform.max_num_seqs
+    largest = config.max_num_batched_tokens or platform.max_num_batched_tokens
+    buckets = bucket_sizes(largest, platform.smallest_bucket)
+    if platform.most_step_programs:
+        buckets = thinned(buckets, overlap_from(config), platform.most_step_programs)
+    snapshots = has_slots and config.enable_prefix_caching
+    return Capacity(
+        max_num_seqs=max_num_seqs,
+        num_pages=0,
+        page_size=config.page_size,
+        max_model_len=max_model_len,
+        buckets=buckets,
+        num_stages=mesh.sizes.stage,
+        num_replicas=mesh.sizes.replica,
+        num_host_pages=config.num_host_pages,
+        max_drafts=len(tree),
+        branching=branching,
+        has_slots=has_slots,
+        num_snapshots=min(max_num_seqs, _MOST_SNAPSHOTS) if snapshots else 0,
+    )
+
+
+def _working_bytes(shape: Any, sizes: Place, capacity: Capacity) -> int:
+    """An upper estimate, in float32: seat tables, logits for two steps, a step's activations."""
+    vocabulary = shape.vocab_size // (sizes.stage * sizes.shard)
+    tables = 10 * capacity.max_num_seqs * vocabulary
+    logits = 8 * 4 * max(capacity.max_rows, SCORE_ROWS) * vocabulary
+    widths = 3 * shape.intermediate_size // sizes.shard + 16 * shape.hidden_size
+    return tables + logits + 4 * capacity.buckets[-1] * widths

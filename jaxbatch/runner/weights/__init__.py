@@ -1,0 +1,1 @@
+"""The weights on the devices: placing, replacing and offloading them."""

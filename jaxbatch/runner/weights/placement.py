@@ -1,0 +1,161 @@
+"""Reads each local device's parts of the weights, and nothing else."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbatch.loader.sharding import Place, as_held, block_shape, part_of, same_in_replicas
+from jaxbatch.loader.weights import FP8, Weights
+from jaxbatch.runner.forward.stages import Leaf, Stacked, tensors_of
+from jaxbatch.runner.mesh import Mesh
+from jaxbatch.runner.platforms.gpu import Merged
+from jaxbatch.runner.weights.arrays import ArrayWeights
+
+_XLA_ALIGNMENT = 64
+
+
+def leaf_shape(leaf: Leaf, sizes: Place) -> tuple[int, ...]:
+    """Of a device's block."""
+    if isinstance(leaf, Stacked):
+        return (leaf.depth, *leaf_shape(next(own[0] for own in leaf.by_stage if own), sizes))
+    if isinstance(leaf, Merged):
+        shapes = [leaf_shape(part, sizes) for part in leaf.parts]
+        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+    shape = block_shape(leaf.dimensions, sizes)
+    return shape[::-1] if leaf.by_output else shape
+
+
+def narrowest_blocks(described: Any, sizes: Place) -> Any:
+    """The shapes and types of a device's blocks in bfloat16, which need no checkpoint."""
+    return _blocks(described, sizes, lambda leaf: _fixed_type(leaf) or jnp.bfloat16)
+
+
+def size_of(blocks: Any) -> int:
+    return sum(block.size * block.dtype.itemsize for block in jax.tree.leaves(blocks))
+
+
+@dataclass(frozen=True)
+class Loader:
+    weights: Weights
+    mesh: Mesh
+    dtype: jnp.dtype
+
+    def blocks(self, described: Any) -> Any:
+        """The shapes and types of a device's blocks."""
+        return _blocks(described, self.mesh.sizes, self._held_type)
+
+    def load(self, described: Any) -> Any:
+        """One leaf at a time, so that the host never holds them all."""
+        return jax.tree.map(lambda leaf: self._from_host(leaf, self._held_type(leaf)), described)
+
+    def reload(self, leaves: list[Leaf], types: list[np.dtype]) -> list[jax.Array]:
+        """In the `types` that the programs take, unless narrow ones would round the weights."""
+        weights = self.weights
+        wide = [jnp.dtype(_fixed_type(leaf) or self.dtype) for leaf in leaves]
+        if not isinstance(weights, ArrayWeights):
+            exact = all(t in (w, self._held_type(x)) for x, t, w in zip(leaves, types, wide))
+            return list(map(self._from_host, leaves, types if exact else wide))
+        weights.home = self.mesh.device
+        try:
+            return list(map(self._from_device, leaves, types if weights.fit_bfloat16 else wide))
+        finally:
+            weights.drop_copies()
+
+    def _from_host(self, leaf: Leaf, dtype: np.dtype) -> jax.Array:
+        read = partial(self._read, leaf, dtype)
+        if not same_in_replicas(tensors_of(leaf)[0].dimensions):
+            return self.mesh.put(read).block_until_ready()
+        once = cache(read)
+        return self.mesh.put(lambda p: once(p._replace(replica=0))).block_until_ready()
+
+    def _from_device(self, leaf: Leaf, dtype: np.dtype) -> jax.Array:
+        """Every process reads every tensor, in one order, since that may be collective."""
+        local, sizes = self.mesh.local, self.mesh.sizes
+        pieces: dict[Place, list[jax.Array]] = {place: [] for place in local}
+        for stage, layers in enumerate(leaf.by_stage if isinstance(leaf, Stacked) else [[leaf]]):
+            for tensor in (tensor for layer in layers for tensor in tensors_of(layer)):
+                whole = self.weights.read(tensor, tensor.whole)
+                for place, device in local.items():
+                    if not isinstance(leaf, Stacked) or place.stage == stage:
+                        piece = _cut(whole, tensor.dimensions, place, sizes, dtype)
+                        piece = piece.T if tensor.by_output else piece
+                        pieces[place].append(jax.device_put(piece, device, may_alias=False))
+                jax.block_until_ready((whole, pieces))  # or all would be in memory at once
+
+        def block(own: list[jax.Array], device: Any) -> jax.Array:
+            shape = leaf_shape(leaf, sizes)
+            if not own:
+                with jax.default_device(device):
+                    return jnp.zeros(shape, dtype, device=device)
+            return _joined(own, shape)
+
+        return self.mesh.join(list(map(block, pieces.values(), local.values()))).block_until_ready()
+
+    def _read(self, leaf: Leaf, dtype: np.dtype, place: Place) -> np.ndarray:
+        sizes = self.mesh.sizes
+        block = _aligned_zeros(leaf_shape(leaf, sizes), dtype)
+        layers = leaf.by_stage[place.stage] if isinstance(leaf, Stacked) else [leaf]
+        unfilled = block.ravel()  # a view; the tensors lie in it one after another
+        for tensor in (tensor for layer in layers for tensor in tensors_of(layer)):
+            shape = leaf_shape(tensor, sizes)
+            flat, unfilled = np.split(unfilled, [math.prod(shape)])
+            target = flat.reshape(shape)
+            if part := part_of(tensor.dimensions, place, sizes):
+                array = as_held(self.weights.read(tensor, part), tensor.dimensions, place, sizes)
+                held = target.view(array.dtype) if tensor.held == FP8 else target
+                held = held.T if tensor.by_output else held
+                held[tuple(map(slice, array.shape))] = array
+        return block
+
+    def _held_type(self, leaf: Leaf) -> np.dtype:
+        """A CPU keeps bfloat16 weights narrow and widens them at each use, to read less."""
+        if fixed := _fixed_type(leaf):
+            return jnp.dtype(fixed)
+        narrow = all(self.weights.dtype(tensor) == jnp.bfloat16 for tensor in tensors_of(leaf))
+        on_cpu = self.mesh.device.platform == "cpu"
+        return np.dtype(jnp.bfloat16 if narrow and on_cpu else self.dtype)
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """CPU devices share such an array without a copy, on the huge pages that NumPy asks for."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.zeros(size + _XLA_ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _XLA_ALIGNMENT
+    return room[start : start + size].view(dtype).reshape(shape)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _cut(whole: Any, dimensions: Any, place: Place, sizes: Place, dtype: np.dtype) -> jax.Array:
+    """A device's block of one tensor."""
+    block = jnp.zeros(block_shape(dimensions, sizes), dtype)
+    if not (part := part_of(dimensions, place, sizes)):
+        return block
+    array: Any = as_held(whole[part], dimensions, place, sizes)
+    array = lax.bitcast_convert_type(array, dtype) if dtype == jnp.uint8 else array.astype(dtype)
+    return block.at[tuple(map(slice, array.shape))].set(array)
+
+
+@partial(jax.jit, static_argnums=1)
+def _joined(pieces: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    """One after another, and then zeros."""
+    flat = jnp.concatenate([piece.ravel() for piece in pieces])
+    return jnp.pad(flat, (0, math.prod(shape) - len(flat))).reshape(shape)
+
+
+def _fixed_type(leaf: Leaf) -> str | None:
+    """FP8 is held as bytes. To slice a stack of FP8, XLA on a CPU would widen all of it first."""
+    held = next((tensor.held for tensor in tensors_of(leaf) if tensor.held), None)
+    return "uint8" if held == FP8 else held
+
+
+def _blocks(described: Any, sizes: Place, type_of: Callable[[Leaf], Any]) -> Any:
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf_shape(leaf, sizes), type_of(leaf)), described
+    )

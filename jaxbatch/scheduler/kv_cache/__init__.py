@@ -1,0 +1,1 @@
+"""Who holds each page of the KV cache, and the prefix cache."""

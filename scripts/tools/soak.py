@@ -1,0 +1,125 @@
+"""Runs mixed traffic with aborts through one engine, and fails if memory grows or a page leaks.
+
+    scripts/run python scripts/tools/soak.py --minutes 20
+
+The model is tiny, so that whatever a request or a step leaks adds up quickly.
+"""
+
+import argparse
+import gc
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+
+import jax
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from jaxbatch import LLM, RequestOutput
+from tests.support.differential.combinations import Combination
+from tests.support.differential.comparison import compare
+from tests.support.differential.requests import draw_requests, play
+from tests.support.differential.rig import COUNTERS, Rig
+
+ROUNDS, CLIENTS = 40, 3
+OPTIONS = {
+    "workers": [(1, 1)],
+    "prefill_workers": [(2, 1)],
+    "speculative_config": {"method": "ngram", "tree": [2, 1], "adaptive": False},
+    "page_size": 4,
+    "num_pages": 48,
+    "num_host_pages": 64,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 24,
+    "logprobs_mode": "raw_logprobs",
+}
+COMBINATION = Combination("qwen2", OPTIONS, all_buckets=False, time_slice=4)
+# How far a gauge's median may rise from the second quarter of the rounds to the last.
+ALLOWED_GROWTH = {
+    "engine MiB": 8,
+    "workers MiB": 8,
+    "Python blocks": 1000,
+    "device arrays": 0,
+    "threads": 0,
+    "open files": 0,
+}
+
+
+def run_round(llm: LLM, plain: LLM, number: int, seconds: float) -> Counter[str]:
+    """Several clients send for that long. The last results of each are checked."""
+    deadline = time.monotonic() + seconds
+
+    def client(index: int) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for draw in count():
+            results = play(llm, requests := draw_requests(f"soak {number} {index} {draw}"))
+            samples = [o for r in results if isinstance(r, RequestOutput) for o in r.outputs]
+            aborted = sum(sample.finish_reason == "abort" for sample in samples)
+            counts.update({"requests": len(results), "aborted samples": aborted})
+            if time.monotonic() > deadline:
+                break
+        return counts + Counter({"tokens checked": compare(plain, requests, results)["tokens"]})
+
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        return sum(clients.map(client, range(CLIENTS)), Counter())
+
+
+def measure(llm: LLM) -> dict[str, float]:
+    gc.collect()
+    process, stats = psutil.Process(), llm.stats()
+    return {
+        "pages held": stats["pages_in_use"] + stats["host_pages_in_use"],
+        "engine MiB": process.memory_info().rss / 2**20,
+        "workers MiB": sum(child.memory_info().rss for child in process.children()) / 2**20,
+        "Python blocks": sys.getallocatedblocks(),
+        "device arrays": len(jax.live_arrays()),
+        "threads": threading.active_count(),
+        "open files": process.num_fds(),
+    }
+
+
+def leaks(rounds: list[dict[str, float]]) -> list[str]:
+    """The first quarter is left out: it fills caches."""
+    quarter, found = len(rounds) // 4, ["pages held"] * any(r["pages held"] for r in rounds)
+    for name, allowed in ALLOWED_GROWTH.items():
+        values = [gauges[name] for gauges in rounds]
+        early, late = map(statistics.median, (values[quarter : 2 * quarter], values[-quarter:]))
+        print(f"{name}: from {early:.1f} to {late:.1f}; it may rise by {allowed}")
+        found += [name] * (late - early > allowed)
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20, help="of traffic")
+    seconds = 60 * parser.parse_args().minutes / ROUNDS
+    rounds, totals = [], Counter[str]()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Rig(Path(folder)) as rig,
+        rig.engine(COMBINATION) as llm,
+    ):
+        (plain := rig.plain(COMBINATION)).warmup()
+        llm.warmup()
+        for number in range(ROUNDS):
+            totals += run_round(llm, plain, number, seconds)
+            rounds.append(gauges := measure(llm))
+            shown = ", ".join(f"{name} {value:.0f}" for name, value in gauges.items())
+            print(f"{totals['requests']} requests: {shown}", flush=True)
+        stats = llm.stats()
+    totals.update({name: stats[name] for name in [*COUNTERS, "generated_tokens", "steps"]})
+    print(", ".join(f"{name} {value:,}" for name, value in totals.items()))
+    found = leaks(rounds)
+    sys.exit(f"leaked: {', '.join(found)}" if found else 0)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    main()

@@ -1,0 +1,90 @@
+"""Prefill on one host and decode on another, with real worker processes on loopback."""
+
+from threading import Thread
+
+import pytest
+
+from jaxbatch.config import EngineConfig
+from jaxbatch.distributed.kv_transfer.session import PrefillSession
+from jaxbatch.distributed.workers.worker import Worker
+from jaxbatch.engine.prefill_server import KVSender
+from tests.support.helpers import greedy, ids, run, tokens_of
+from tests.support.tiny_models import random_prompt
+from tests.support.traffic import PARAMS, PROMPTS, assert_same
+
+
+def test_a_hand_off_gives_the_tokens_of_one_host(make_deep, deep_alone, plain):
+    with make_deep(prefill_workers=[plain], enable_prefix_caching=False) as llm:
+        llm.warmup()
+        warm = llm.stats()["compilations"]
+        assert_same(run(llm, PROMPTS, PARAMS), deep_alone)
+        stats = llm.stats()
+    assert stats["handed_off_tokens"] == sum(len(prompt) for prompt in PROMPTS if prompt[1:])
+    assert stats["scheduled_tokens"] <= 24 * sum(params.n for params in PARAMS)  # decodes alone
+    assert (stats["compilations"], stats["pages_in_use"]) == (warm, 0)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [((1, 1, 1), {"num_pages": 24}), ((1, 4, 2), {"num_pages": 24, "num_host_pages": 100})],
+    ids=str,
+)
+def test_the_two_sides_may_have_different_meshes(
+    make_deep, deep_alone, plain, meshed, sizes, options
+):
+    with make_deep(*sizes, prefill_workers=[meshed, plain], **options) as llm:
+        assert_same(run(llm, PROMPTS * 2, PARAMS * 2), deep_alone * 2)
+        assert llm.stats()["handed_off_tokens"] > 100
+        assert llm.stats()["pages_in_use"] == 0
+
+
+def test_into_a_pipeline_over_links(make_deep, deep_alone, plain, meshed):
+    with make_deep(workers=[plain], prefill_workers=[meshed]) as llm:
+        assert_same(run(llm, PROMPTS, PARAMS), deep_alone)
+        assert llm.stats()["handed_off_tokens"] > 50
+
+
+def test_only_the_real_tokens_that_the_decoder_lacks_cross_the_link(make_deep, plain):
+    def sent(prompt):
+        before = llm.stats()["link_raw_bytes"]
+        assert tokens_of(run(llm, [prompt], greedy(3))) == tokens_of(
+            run(alone, [prompt], greedy(3))
+        )
+        return (llm.stats()["link_raw_bytes"] - before) / (5 * 2 * 2 * 16 * 4)  # a token's KV
+
+    alone, prompt = make_deep(), random_prompt(41)
+    with make_deep(prefill_workers=[plain], page_size=16) as llm:
+        assert 41 < sent(prompt) < 44
+        assert 25 < sent(prompt[:16] + random_prompt(25)) < 28
+
+
+def test_pages_stream_while_later_chunks_compute(make_deep, monkeypatch, deep_folder):
+    events, launch, send = [], KVSender.launch, KVSender.send
+    monkeypatch.setattr(KVSender, "launch", lambda *a: events.append("C") or launch(*a))
+    monkeypatch.setattr(KVSender, "send", lambda *a: events.append("s") or send(*a))
+    worker = Worker(EngineConfig(model=deep_folder), "127.0.0.1:0", None)
+    Thread(target=worker.serve, daemon=True).start()
+    with make_deep(prefill_workers=[f"127.0.0.1:{worker.port}"]) as llm:
+        run(llm, [random_prompt(24)], greedy(1))
+    worker.close()
+    assert "".join(events) == "Css" * 3 + "s"  # two pages for each chunk, and the first token
+
+
+def test_room_is_reserved_first_and_an_abort_in_transit_returns_it(make_deep, plain, monkeypatch):
+    held, send = [], PrefillSession.send
+
+    def abort_after_sending(session, handoff):
+        held.append(llm.stats()["pages_in_use"])
+        send(session, handoff)
+        if len(held) == 1:
+            llm._engine.loop.abort(handoff.group.request.id)
+
+    monkeypatch.setattr(PrefillSession, "send", abort_after_sending)
+    with make_deep(prefill_workers=[plain]) as llm:
+        handle = llm.submit(ids(random_prompt(400)), greedy(5))
+        assert handle.result().outputs[0].finish_reason == "abort"
+        assert (held, llm.stats()["pages_in_use"]) == ([100], 0)
+        again = [random_prompt(400)[:50]]
+        assert tokens_of(run(llm, again, greedy(5))) == tokens_of(
+            run(make_deep(), again, greedy(5))
+        )

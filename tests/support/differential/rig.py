@@ -1,0 +1,146 @@
+"""Builds a combination's engine, with its models and workers, and checks it."""
+
+import re
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from unittest.mock import patch
+
+from jaxbatch import LLM, BeamSearchParams, InputError
+from jaxbatch.runner.platforms import cpu
+from jaxbatch.runner.repeats import Repeats
+from jaxbatch.scheduler import swapping
+from tests.support import tiny_glm, tiny_models
+from tests.support.differential.combinations import GLM, LAYERS, draw_combination
+from tests.support.differential.comparison import compare
+from tests.support.differential.requests import draw_requests, play
+from tests.support.helpers import eager_repeats, ids
+from tests.support.processes import Workers
+from tests.support.quick import quick_programs
+
+COUNTERS = [
+    "preemptions",
+    "prefix_hit_tokens",
+    "draft_tokens",
+    "accepted_tokens",
+    "handed_off_tokens",
+    "fetched_bytes",
+    "link_raw_bytes",
+]
+PLAIN = {"max_num_seqs": 3, "max_num_batched_tokens": 8, "page_size": 32, "num_pages": 12}
+
+
+class Rig:
+    """It keeps the plain engine and the workers of one family at a time."""
+
+    def __init__(self, folder):
+        self._folder, self._family = folder, None
+        self._workers = Workers(folder, None)
+        self._addresses, self._plain = {}, {}
+        self.model = cache(self._write_model)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def check(self, seed, draws):
+        """Raises, or returns counts of what the seed has exercised."""
+        combination, refused = draw_combination(seed)
+        if refused:
+            self._check_refusal(refused[0])
+        counts = Counter({"refusals": bool(refused)})
+        with self.engine(combination) as llm:
+            for draw in range(draws):
+                requests = _draw_fitting(llm, f"{seed} {draw}")
+                with eager_repeats(), _counting_repeats(counts):
+                    results = play(llm, requests)
+                stats = llm.stats()
+                assert stats["pages_in_use"] == stats["host_pages_in_use"] == 0, stats
+                assert stats["rejoins"] == 0, "a worker was lost"
+                counts += compare(self.plain(combination), requests, results)
+        return counts + Counter({name: stats[name] for name in COUNTERS})
+
+    @contextmanager
+    def engine(self, combination):
+        self._turn_to(combination.family)
+        options = dict(combination.options)
+        for role in ("workers", "prefill_workers"):
+            options[role] = [self._worker(*mesh) for mesh in options[role]]
+        if "model" in (drafts := options["speculative_config"] or {}):
+            options["speculative_config"] = drafts | {"model": self.model(drafts["model"])}
+        with ExitStack() as stack:
+            stack.enter_context(patch.object(swapping, "TIME_SLICE_TOKENS", combination.time_slice))
+            stack.enter_context(quick_programs(not combination.all_buckets, one_loop=False))
+            smallest = 0 if combination.streamed else cpu.SMALLEST
+            with patch.object(cpu, "SMALLEST", smallest):
+                llm = LLM(self.model(self._family), dtype="float32", **options)
+            yield stack.enter_context(llm)
+
+    def plain(self, combination):
+        self._turn_to(combination.family)
+        if (mode := combination.options["logprobs_mode"]) not in self._plain:
+            options = PLAIN | {"logprobs_mode": mode, "enable_prefix_caching": False}
+            with quick_programs(one_loop=False):
+                self._plain[mode] = LLM(self.model(self._family), dtype="float32", **options)
+        return self._plain[mode]
+
+    def close(self):
+        self._workers.kill()
+        for llm in self._plain.values():
+            llm.close()
+        self._addresses, self._plain = {}, {}
+
+    def _check_refusal(self, combination):
+        try:
+            with self.engine(combination):
+                raise AssertionError(f"it was not refused: {combination}")
+        except InputError as error:
+            assert re.search("|".join(combination.refusals()), str(error)), combination
+
+    def _turn_to(self, family):
+        if family != self._family:
+            self.close()
+            self._family = family
+
+    def _worker(self, stages, shards):
+        if (stages, shards) not in self._addresses:
+            flags = "--pipeline-parallel-size", stages, "--tensor-parallel-size", shards
+            worker = self._workers.start(*flags, model=self.model(self._family))
+            self._addresses[stages, shards] = worker.address
+        return self._addresses[stages, shards]
+
+    def _write_model(self, family):
+        folder = self._folder / family
+        if family == GLM:
+            tiny_glm.write_model(folder)
+        else:
+            tiny_models.write_model(folder, family, num_hidden_layers=LAYERS[family])
+        return tiny_models.write_tokenizer(folder)
+
+
+def _draw_fitting(llm, seed):
+    """Several samples of a long prompt can exceed the smallest pools."""
+    requests, checker = draw_requests(seed), llm._engine.checker
+    try:
+        for request in requests:
+            is_search = isinstance(request.params, BeamSearchParams)
+            (checker.check_search if is_search else checker.check)(
+                ids(request.prompt), request.params
+            )
+    except InputError as error:
+        if "but the pool has" not in str(error):
+            raise
+        return _draw_fitting(llm, f"{seed} again")
+    return requests
+
+
+def _counting_repeats(counts):
+    run = Repeats.run
+
+    def counted(*arguments):
+        counts["repeated plans"] += 1
+        return run(*arguments)
+
+    return patch.object(Repeats, "run", counted)
