@@ -1,73 +1,72 @@
-"""The records that pass between the scheduler and the runner."""
+"""The records that pass between the scheduler, the model runner and the output processor."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import hashlib
+import struct
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from enum import IntFlag
 from functools import cached_property
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
-from jaxbatch.sampling_params import SamplingParams
+import numpy as np
+
+from jaxbatch.sampling_params import MAX_SAMPLES, SamplingParams
 from jaxbatch.trees import Tree
 
-ON_DEVICE = -1
-"""Stands for the token that a seat sampled last, while the host has not read it."""
+REJECTED = -1
+"""In place of the token that was sampled after a draft, if that draft was not accepted."""
 NOT_FINITE = -2
-"""Stands for a sampled token, if the logits held NaN or overflowed."""
+"""In place of a sampled token, if the logits held NaN or overflowed."""
+NUM_SAMPLING_COLUMNS = 11  # see `Request.sampling_columns`
 
-_MAX_PLAN_DRAFTS = 512  # each needs a row of logits, and a step of more is bound by arithmetic
-# A plan may stand for several steps, until they take the devices this long for each of its decodes.
-# That is several times what the host spends on a chunk.
-SECONDS_PER_DECODE = 80e-6
-DECODES_PER_REPEAT = 8  # with fewer, a step costs the host its launches, however it is planned
-LEAST_DECODES = 32  # fewer cost the host little, and their readers want each token at once
-MOST_REPEATS = 31  # an arrival, an abort or a reader waits for up to two plans
+_MAX_STEP_DRAFTS = 512  # each needs a row of logits, and a step of more is bound by arithmetic
+_MIN_TEMPERATURE = 1e-20  # a smaller one would vanish in float32, and draw no differently
 
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """What the runner has room for. Seats and pages are those of one replica."""
+    """What the model runner has room for. Sequences and pages are those of one replica."""
 
-    max_num_seqs: int
+    max_num_seqs: int  # the rows of the persistent batch
     num_pages: int
     page_size: int
     max_model_len: int
     buckets: tuple[int, ...]  # the micro-batch sizes that have programs, ascending
-    num_stages: int = 1  # a plan takes this many steps to pass through
+    num_stages: int = 1  # a micro-batch takes this many steps to pass through
     num_replicas: int = 1
     num_host_pages: int = 0
-    samples_elsewhere: bool = False  # so no token can stay on the device for the next plan
+    samples_elsewhere: bool = False  # on a worker, so every token has to return to the host
     max_drafts: int = 0  # in a chunk
-    branching: bool = False  # so drafts need not be a chain
-    has_slots: bool = False  # layers keep state for each sequence; its slot is its seat
-    num_snapshots: int = 0  # further slots, which follow the seats
-    step_seconds: float = 1.0  # a guess for many decodes, from sizes alone
+    branching: bool = False  # drafts may be a tree, and not only a chain
+    has_slots: bool = False  # layers keep a recurrent state for each row
+    num_snapshots: int = 0  # further recurrent states, which follow those of the rows
 
     @property
     def num_slots(self) -> int:
         return self.max_num_seqs + self.num_snapshots
 
     @property
-    def max_plan_drafts(self) -> int:
-        return min(self.max_num_seqs * self.max_drafts, _MAX_PLAN_DRAFTS)
+    def max_step_drafts(self) -> int:
+        return min(self.max_num_seqs * self.max_drafts, _MAX_STEP_DRAFTS)
 
     @property
-    def max_rows(self) -> int:
-        """The tokens of a plan that sample."""
-        return max(
-            self.max_num_seqs, min(self.max_num_seqs + self.max_plan_drafts, self.buckets[-1])
-        )
+    def max_sampled(self) -> int:
+        """The most tokens of a micro-batch after which a token is sampled."""
+        return min(self.max_num_seqs + self.max_step_drafts, self.buckets[-1])
 
     @property
     def max_speculative(self) -> int:
         return max(self.max_drafts, 1)
 
-    def max_repeats(self, num_decodes: int) -> int:
-        """See `Plan.repeats`. No clock has a say, so the same requests make the same steps."""
-        if self.num_stages > 1 or self.samples_elsewhere or self.max_drafts or self.num_host_pages:
-            return 0
-        steps = int(num_decodes * SECONDS_PER_DECODE / self.step_seconds)
-        if steps < 2 or num_decodes < LEAST_DECODES:
-            return 0
-        return min(steps - 1, num_decodes // DECODES_PER_REPEAT, MOST_REPEATS)
+
+class SamplingFlags(IntFlag):
+    """The sampling ops that some row needs. The sampler's program leaves out the others."""
+
+    RANDOM = 1
+    TOP_P = 2
+    TOP_K = 4
+    ADJUST = 8  # penalties, biases, `min_tokens` and masks
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,121 +79,223 @@ class Request:
     seed: int
     max_tokens: int  # within the model's length and the pool
     stop_token_ids: frozenset[int]  # the caller's, and EOS unless it is ignored
-    # The next step depends on the last token's value, so it cannot be planned ahead.
-    needs_tokens_on_host: bool = False
     length_penalty: float | None = None  # only in a beam search, whose beams are the n sequences
     cache_salt: str = ""  # only requests with the same salt share cached pages
     wave_size: int | None = None  # if the samples do not all fit at once: how many do
     first_sample: int = 0  # in a wave: the first of the caller's samples that it holds
 
     @property
+    def max_length(self) -> int:
+        """Of a sequence. The last token is sampled, but never computed."""
+        return len(self.prompt) + self.max_tokens
+
+    @property
     def searches_beams(self) -> bool:
         return self.length_penalty is not None
 
+    @property
+    def needs_tokens_on_host(self) -> bool:
+        """Its next step depends on the last token's value, so it cannot be scheduled ahead."""
+        return self.length_penalty is not None or self.params.is_constrained
+
     @cached_property
-    def adjusts_logits(self) -> bool:
+    def has_penalties(self) -> bool:
         params = self.params
         penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
         return penalties != (1, 0, 0) or bool(params.logit_bias) or params.min_tokens > 0
 
+    @cached_property
+    def sampling_flags(self) -> int:
+        params = self.params
+        flags = SamplingFlags.ADJUST * (self.has_penalties or params.is_constrained)
+        if params.temperature > 0:
+            flags += SamplingFlags.RANDOM + SamplingFlags.TOP_P * (params.top_p < 1)
+            flags += SamplingFlags.TOP_K * (params.top_k > 0)
+        return flags
+
+    def sampling_columns(self, index: int) -> tuple[int, ...]:
+        """What the device holds for one of the n sequences, as int32: see `SamplingMetadata`."""
+        params, random = self.params, self.params.temperature > 0
+        key = hashlib.sha256(f"{self.seed:x} {self.first_sample + index}".encode()).digest()
+        columns = struct.pack(
+            "8s3i6f",
+            key,
+            min(params.top_k, 2**31 - 1) if random else 0,
+            self.has_penalties,
+            len(self.prompt) + min(params.min_tokens, self.max_tokens),
+            max(params.temperature, _MIN_TEMPERATURE) if random else 0.0,
+            params.top_p if random else 1.0,
+            params.min_p if random else 0.0,
+            params.repetition_penalty,
+            params.frequency_penalty,
+            params.presence_penalty,
+        )
+        return struct.unpack(f"{NUM_SAMPLING_COLUMNS}i", columns)
+
+
+def sequence_id(request_id: int, sample: int) -> int:
+    return request_id * MAX_SAMPLES + sample
+
+
+def split_sequence_id(number: int) -> tuple[int, int]:
+    """The request's id, and the sample's index."""
+    return divmod(number, MAX_SAMPLES)
+
+
+class Decodes(NamedTuple):
+    """The sequences that compute one token and sample the next. Each field is [decodes]."""
+
+    rows: np.ndarray
+    positions: np.ndarray
+    tokens: np.ndarray
+    is_pending: np.ndarray  # the host has not read the token yet, so the device takes its own
+
+
+class PenaltyState(NamedTuple):
+    """What the device's penalty tables start from, when a sequence first samples in a row."""
+
+    prompt: Sequence[int]
+    output: Sequence[int]
+    stop_token_ids: Sequence[int]
+    bias: Sequence[tuple[int, float]]
+
 
 class Chunk(NamedTuple):
-    """A run of one sequence's tokens to compute. A decode is a chunk of one token."""
+    """A run of one sequence's tokens that is no plain decode: a part of its prompt, a token with
+    drafts, or a token of a beam or under a grammar."""
 
-    request: Request
-    sample_index: int  # which of the request's n sequences
-    seat: int
+    sequence_id: int
+    row: int
     start: int  # the position of the first token; all before it are computed
-    tokens: tuple[int, ...]
-    pages: tuple[int, ...]  # the sequence's pages, from position 0
-    samples: bool  # the chunk ends the known tokens, so the next one is sampled
-    # The output so far, on the first chunk that samples in this seat. None after that.
-    history: tuple[int, ...] | None
-    scored: range  # the positions that report the logprob of the next prompt token
-    tree: Tree = ()  # the chunk's last tokens are its last nodes, and each of them samples
-    # The tokens that the last chunk yielded, if that had drafts: the device does not know them.
-    accepted: tuple[int, ...] = ()
+    tokens: Sequence[int]
+    samples: bool = True  # the chunk ends the known tokens, so the next one is sampled
+    is_prefill: bool = False
     num_speculative: int = 0  # last tokens, from any of which the sequence's next chunk may start
     following: int = 0  # the sequence's next token, unless the chunk samples
-    ahead: int = 0  # drafts that the model's predictor is to make for the next chunk
-    # [num_rows, vocabulary / 8] uint8: a bit for each token that a grammar allows, the lowest
+    num_predicted: int = 0  # drafts that the model's MTP layer is to make for the next chunk
+    tree: Tree = ()  # the chunk's last tokens are its last nodes, and each of them samples
+    scored: range = range(0)  # the positions that report the logprob of the next prompt token
+    penalties: PenaltyState | None = None
+    # [num_sampled, vocabulary / 8] uint8: a bit for each token that may be sampled, the lowest
     # first. A row without any is that of a draft that cannot be accepted.
-    allowed: Any = None
+    allowed: np.ndarray | None = None
 
     @property
-    def num_rows(self) -> int:
-        """Its last tokens that sample."""
-        if not self.samples:
-            return 0
-        return min(len(self.tokens), len(self.tree) + 1) if self.tree else 1
+    def num_sampled(self) -> int:
+        return min(len(self.tokens), len(self.tree) + 1) if self.samples else 0
 
     @property
-    def drafts(self) -> tuple[int, ...]:
+    def drafts(self) -> Sequence[int]:
         return self.tokens[len(self.tokens) - len(self.tree) :]
-
-    @property
-    def is_prefill(self) -> bool:
-        return not self.tree and (len(self.tokens) > 1 or self.start < len(self.request.prompt))
 
 
 # A page as it travels between hosts: NumPy arrays [layers, heads, tokens, dim] of all the state
-# that the layers declare, whatever their mesh. A slot travels likewise, as arrays [layers, ...].
+# that the layers declare, whatever their mesh. A recurrent state travels as arrays [layers, ...].
 PageData = tuple[Any, ...]
 
 
 class PageMove(NamedTuple):
-    """Fills a page from another, from a host page or from `data`; or copies it to a host page.
+    """Fills a page from another, from `data` or from a host page; or copies it to a host page.
 
-    A "row" is one token's place, numbered `page * page_size + offset`. The last two ways do
-    to a slot what the first two do to a page.
+    "copy_token" copies one token's KV, whose place is `page * page_size + offset`. The last two
+    kinds do to a recurrent state what the first two do to a page.
     """
 
-    way: Literal["within", "import", "in", "out", "row", "slot", "import_slot"]
+    kind: Literal[
+        "copy", "import", "swap_in", "swap_out", "copy_token", "copy_state", "import_state"
+    ]
     source: int
     target: int
     data: PageData = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """One micro-batch. At each stage, plans take effect in the order in which they were made."""
+NO_DECODES = Decodes(*np.zeros((4, 0), np.intp))
+_NO_UPDATES = np.zeros((0, 3), np.int32)
 
-    chunks: tuple[Chunk, ...] = ()
-    moves: tuple[PageMove, ...] = ()  # in order, before the chunks
-    exports: tuple[int, ...] = ()  # pages to read for another host, after the chunks
-    slot_exports: tuple[int, ...] = ()  # the same for slots
-    # For each chunk: the further steps in which its sequence decodes the token that it sampled
-    # last. Empty, unless there is one stage and every chunk samples one token.
-    repeats: tuple[int, ...] = ()
+
+@dataclass(slots=True)
+class SchedulerOutput:
+    """One replica's micro-batch. Each stage runs them in the order in which they were made.
+
+    Its tokens are the decodes', and then the chunks'. Its sampled tokens have the same order.
+    """
+
+    step: int = -1
+    decodes: Decodes = NO_DECODES
+    chunks: list[Chunk] = field(default_factory=list)
+    # [changes, 3]: the row, column and new value of each cell of the persistent batch that has
+    # changed. A row's columns are its sampling columns, and then its block table.
+    updates: np.ndarray = field(default_factory=lambda: _NO_UPDATES)
+    moves: Sequence[PageMove] = ()  # in order, before the forward pass
+    sampling_flags: int = 0
+    num_logprobs: int = -1  # the most that a sequence asks for; -1 if none asks
+    num_prompt_logprobs: int = 0
+    exports: Sequence[int] = ()  # pages to read for another host, after the forward pass
+    state_exports: Sequence[int] = ()  # the same for recurrent states
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.decodes.rows) + len(self.chunks)
 
     @property
     def num_tokens(self) -> int:
-        return sum([len(chunk.tokens) for chunk in self.chunks])
+        return len(self.decodes.rows) + sum([len(chunk.tokens) for chunk in self.chunks])
+
+    @property
+    def num_sampled(self) -> int:
+        return len(self.decodes.rows) + sum([chunk.num_sampled for chunk in self.chunks])
 
 
-Plans = tuple[Plan, ...]  # what enters the pipelines in one step: a plan for each replica
+Step = tuple[SchedulerOutput, ...]  # what enters the pipelines together: one for each replica
+
+# [tokens, 2 + 2 * k] int32: a token's logprob and rank, and then the id and the logprob of each of
+# the k likeliest tokens at its position. A logprob is held as the bits of its float32.
+LogprobRows = np.ndarray
 
 
-def num_repeats(plans: Plans) -> int:
-    """The steps that follow their first."""
-    return max(max(plan.repeats, default=0) for plan in plans)
+class ModelRunnerOutput(NamedTuple):
+    """The results of one `SchedulerOutput`. Arrays may go on past them, with padding."""
+
+    tokens: np.ndarray | None = None  # [sampled]
+    logprobs: LogprobRows | None = None  # of those tokens
+    prompt_logprobs: LogprobRows | None = None  # of the chunks' `scored` positions
+    predicted: np.ndarray | None = None  # [sequences, depth] the MTP layer's drafts
 
 
-class Prefix(NamedTuple):
-    """A sequence to draft for. Its pages have room for the drafts."""
+@dataclass(slots=True)
+class EngineOutput:
+    """What requests have gained in one step."""
 
-    request: Request
-    sample_index: int
-    replica: int
-    seat: int
-    tokens: list[int]  # the sequence's own list, which grows
-    pages: tuple[int, ...]
-    digest: Callable[[int, int], bytes]  # of a full page and all before it, given the page size
+    sequence_ids: list[int] = field(default_factory=list)  # whose each token is
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[tuple[list[int], LogprobRows]] = field(default_factory=list)  # with their ids
+    prompt_logprobs: list[tuple[int, LogprobRows]] = field(default_factory=list)  # by request id
+    finished: list[int] = field(default_factory=list)  # sequence ids
+
+    def add(self, number: int, tokens: list[int], logprobs: LogprobRows | None) -> None:
+        """Tokens of the sequence with this id."""
+        self.sequence_ids += (ids := [number] * len(tokens))
+        self.tokens += tokens
+        if logprobs is not None:
+            self.logprobs.append((ids, logprobs))
+
+    def only_for(self, request_ids: Container[int]) -> "EngineOutput":
+        def kept(ids: list[int]) -> list[bool]:
+            return [number // MAX_SAMPLES in request_ids for number in ids]
+
+        own = kept(self.sequence_ids)
+        return EngineOutput(
+            list(compress(self.sequence_ids, own)),
+            list(compress(self.tokens, own)),
+            [(list(compress(ids, kept(ids))), rows[kept(ids)]) for ids, rows in self.logprobs],
+            [pair for pair in self.prompt_logprobs if pair[0] in request_ids],
+            list(compress(self.finished, kept(self.finished))),
+        )
 
 
 class Draft(NamedTuple):
-    tree: Tree
-    tokens: tuple[int, ...]
+    tree: Tree = ()
+    tokens: tuple[int, ...] = ()
 
 
 class Fork(NamedTuple):
@@ -202,19 +303,3 @@ class Fork(NamedTuple):
 
     parent: int
     token: int
-
-
-class Scores(NamedTuple):
-    """One token's logprob and rank, and the likeliest tokens at its position."""
-
-    logprob: float
-    rank: int
-    top_ids: list[int]
-    top_logprobs: list[float]
-
-
-class ChunkResult(NamedTuple):
-    tokens: list[int]  # what the sequence has gained: nothing unless the chunk samples
-    scores: list[Scores]  # one for each token, if the request asks for logprobs
-    prompt_scores: list[Scores]  # one for each of the chunk's `scored`
-    predicted: Sequence[tuple[int, float]] = ()  # the chunk's `ahead` drafts, and their confidences

@@ -4,7 +4,7 @@ A tree is a tuple of parents. Node 0, the root, is a sequence's last known token
 is the parent of node i + 1. Nodes are numbered depth by depth, the likelier sibling first.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 
@@ -62,23 +62,16 @@ def masks(tree: Tree) -> list[int]:
     ]
 
 
+@lru_cache(maxsize=1 << 12)
+def ancestors(tree: Tree) -> list[int]:
+    """For each node: bit d is set if the node d + 1 places before it is an ancestor."""
+    return [
+        sum(1 << (node - other - 1) for other in (0, *path)[:-1])
+        for node, path in enumerate(paths(tree))
+    ]
+
+
 def subtree(tree: Tree, kept: Sequence[int]) -> Tree:
     """Of the drafts `kept`, which ascend and include their ancestors."""
     numbers = {node: number for number, node in enumerate([0, *kept])}
     return tuple(numbers[tree[node - 1]] for node in kept)
-
-
-def follow(tree: Tree, drafts: Sequence[int], token_after: Callable[[int], int]) -> list[int]:
-    """The nodes of the accepted path, from the root on. This is all of verification: take the
-    model's own token after a node, and follow the child that holds it."""
-    path = [0]
-    for node, (parent, token) in enumerate(zip(tree, drafts), 1):
-        if parent == path[-1] and token == token_after(parent):
-            path.append(node)
-    return path
-
-
-def path_of(tree: Tree, drafts: Sequence[int], tokens: Sequence[int]) -> list[int]:
-    """The nodes that spell the first of `tokens`, from the root on."""
-    depths = [len(path) for path in paths(tree)]
-    return follow(tree, drafts, lambda n: tokens[depths[n]] if depths[n] < len(tokens) else -1)

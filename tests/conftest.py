@@ -38,6 +38,15 @@ TINY_OPTIONS = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="give random tests many more cases")
+
+
+@pytest.fixture(scope="session")
+def long_run(request):
+    return request.config.getoption("--long")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quick_compilation(tmp_path_factory, worker_id):
     """Engines get quick programs, and LLVM does not optimise. All workers and their subprocesses

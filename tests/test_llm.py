@@ -14,7 +14,7 @@ import pytest
 from jaxbatch import EngineError, InputError, SamplingParams
 from jaxbatch.runner.compilation import Programs
 from jaxbatch.runner.model_runner import ModelRunner
-from jaxbatch.runner.pending import Launch
+from jaxbatch.runner.pending import PendingOutput
 from tests.support.helpers import greedy, ids, run, tokens_of
 from tests.support.tiny_models import VOCAB, random_prompt
 
@@ -39,7 +39,7 @@ def gate(monkeypatch):
     """Holds the engine after two steps, until an abort has been posted."""
     from jaxbatch.engine.loop import EngineLoop
 
-    reached, posted, read, reads = threading.Event(), threading.Event(), Launch.read, []
+    reached, posted, read, reads = threading.Event(), threading.Event(), PendingOutput.read, []
 
     def held(launch):
         reads.append(launch)
@@ -53,7 +53,7 @@ def gate(monkeypatch):
         posted.set()
         return channels
 
-    monkeypatch.setattr(Launch, "read", held)
+    monkeypatch.setattr(PendingOutput, "read", held)
     monkeypatch.setattr(EngineLoop, "abort", abort)
     return reached
 
@@ -133,9 +133,9 @@ def test_a_handle_can_be_awaited_and_iterated(llm, expected):
 def test_a_step_is_launched_before_the_last_is_read_and_none_outlives_the_request(
     llm, monkeypatch, expected
 ):
-    calls, launch, read = [], ModelRunner.launch, Launch.read
-    monkeypatch.setattr(ModelRunner, "launch", lambda *a: calls.append("L") or launch(*a))
-    monkeypatch.setattr(Launch, "read", lambda *a: calls.append("r") or read(*a))
+    calls, launch, read = [], ModelRunner.execute, PendingOutput.read
+    monkeypatch.setattr(ModelRunner, "execute", lambda *a: calls.append("L") or launch(*a))
+    monkeypatch.setattr(PendingOutput, "read", lambda *a: calls.append("r") or read(*a))
     (result,) = run(llm, [PROMPT], greedy(30, stop_token_ids=[expected[2]]))
     assert (result.outputs[0].token_ids, result.outputs[0].stop_reason) == (
         expected[:3],
@@ -166,8 +166,8 @@ def test_leaving_a_stream_aborts_it(llm, gate):
 
 
 def test_a_stream_collected_in_the_engines_thread_does_not_deadlock(llm, monkeypatch, expected):
-    streams, read = [], Launch.read
-    monkeypatch.setattr(Launch, "read", lambda launch: streams.clear() or read(launch))
+    streams, read = [], PendingOutput.read
+    monkeypatch.setattr(PendingOutput, "read", lambda launch: streams.clear() or read(launch))
     stream = llm.stream(ids(PROMPT), greedy(400))
     next(stream)
     streams.append(stream)
@@ -225,7 +225,7 @@ def test_close_aborts_frees_memory_and_refuses_more(make_llm):
     with make_llm() as llm:
         handles = [llm.submit(ids(PROMPT), greedy(400)) for _ in range(20)]
     assert handles[-1].result().outputs[0].finish_reason == "abort"
-    assert llm._engine.loop.runner._state.pools[0]["keys"].is_deleted()
+    assert llm._engine.loop.core.executor.forward.kv_cache.pools[0]["keys"].is_deleted()
     llm.close()
     with pytest.raises(EngineError, match="closed"):
         run(llm, [PROMPT], greedy(1))
@@ -233,7 +233,7 @@ def test_close_aborts_frees_memory_and_refuses_more(make_llm):
 
 def test_an_engine_lives_as_long_as_its_requests_and_no_longer(make_llm, expected):
     llm = make_llm()
-    handle, runner = llm.submit(ids(PROMPT), greedy(9)), weakref.ref(llm._engine.loop.runner)
+    handle, runner = llm.submit(ids(PROMPT), greedy(9)), weakref.ref(llm._engine.loop.core.executor)
     thread = llm._engine.loop._thread
     del llm
     assert handle.result().outputs[0].token_ids == expected[:9]
@@ -245,7 +245,7 @@ def test_an_engine_lives_as_long_as_its_requests_and_no_longer(make_llm, expecte
 
 def test_a_failed_step_fails_every_waiter(make_llm, monkeypatch):
     llm = make_llm()
-    monkeypatch.setattr(Launch, "read", lambda launch: 1 / 0)
+    monkeypatch.setattr(PendingOutput, "read", lambda launch: 1 / 0)
     with pytest.raises(EngineError, match="ZeroDivisionError"):
         run(llm, [PROMPT] * 20, greedy(4))
     with pytest.raises(EngineError, match="failed earlier"):

@@ -1,28 +1,28 @@
-"""What the step loop needs of whatever runs its plans: a runner here, or several hosts."""
+"""What the engine needs of whatever runs its steps: a model runner here, or several hosts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from jaxbatch.records import Chunk, ChunkResult, Plans
+from jaxbatch.records import ModelRunnerOutput, Step
 
 
-class Step(Protocol):
-    """See `runner.launch.Launch`."""
+class Pending(Protocol):
+    """See `runner.pending.PendingOutput`."""
 
     @property
     def time(self) -> float: ...
 
     @property
-    def stages(self) -> tuple[Plans, ...]: ...
+    def stages(self) -> Sequence[Step]: ...
 
     @property
     def bucket(self) -> int: ...
 
-    def read(self) -> list[tuple[Chunk, ChunkResult]]: ...
+    def read(self) -> list[ModelRunnerOutput]: ...
 
 
 class Executor(Protocol):
-    """`ready`, `launch` and `read` raise `LinkError` once if all pages and all steps in flight
+    """`ready`, `execute` and `read` raise `LinkError` once if all pages and all steps in flight
     are lost."""
 
     @property
@@ -36,7 +36,7 @@ class Executor(Protocol):
     def ready(self) -> bool:
         """False while a host is missing. Raises `Unreachable` if it has been for too long."""
 
-    def launch(self, plans: Plans) -> Step: ...
+    def execute(self, step: Step) -> Pending: ...
 
     def warmup(self) -> Iterator[None]: ...
 

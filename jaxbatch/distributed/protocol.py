@@ -1,88 +1,99 @@
-"""Requests, plans and results as JSON values, for other processes."""
+"""The records as JSON values and arrays. The processes of a mesh and the workers of a pipeline are
+sent the same bytes for a step, and need nothing else to run it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
 from itertools import islice
 from typing import Any
 
-from jaxbatch.records import Chunk, ChunkResult, PageMove, Plan, Plans, Request, Scores
+import numpy as np
+
+from jaxbatch.records import (
+    Chunk,
+    Decodes,
+    EngineOutput,
+    ModelRunnerOutput,
+    PageMove,
+    PenaltyState,
+    Request,
+    SchedulerOutput,
+    Step,
+)
 from jaxbatch.sampling_params import SamplingParams
 
+Encoded = tuple[list[Any], list[Any]]  # JSON values, and arrays
 
-def write_request(request: Request) -> dict[str, Any]:
-    return {
-        "id": request.id,
-        "prompt": request.prompt,
+
+def encode_step(step: Step) -> Encoded:
+    values, arrays = list[Any](), list[Any]()
+    for output in step:
+        arrays += np.array(output.decodes, np.int32), output.updates
+        arrays += [chunk.allowed for chunk in output.chunks if chunk.allowed is not None]
+        arrays += [array for move in output.moves for array in move.data]
+        chunks = [
+            (
+                *chunk[:-3],
+                chunk.scored.start,
+                chunk.scored.stop,
+                chunk.penalties,
+                chunk.allowed is not None,
+            )
+            for chunk in output.chunks
+        ]
+        moves = [(*move[:-1], len(move.data)) for move in output.moves]
+        wanted = output.sampling_flags, output.num_logprobs, output.num_prompt_logprobs
+        values.append([output.step, chunks, moves, *wanted])
+    return values, arrays
+
+
+def decode_step(values: list[Any], arrays: Iterable[Any]) -> Step:
+    data, step = iter(arrays), []
+    for number, chunks, moves, *wanted in values:
+        decodes, updates = Decodes(*next(data)), next(data)
+        chunks = [_decode_chunk(chunk, data) for chunk in chunks]
+        moves = [PageMove._make([*move, tuple(islice(data, count))]) for *move, count in moves]
+        step.append(SchedulerOutput(number, decodes, chunks, updates, moves, *wanted))
+    return tuple(step)
+
+
+def _decode_chunk(values: list[Any], data: Iterator[Any]) -> Chunk:
+    *plain, tree, first, end, penalties, is_masked = values
+    rest = tuple(tree), range(first, end), penalties and PenaltyState(*penalties)
+    return Chunk._make([*plain, *rest, next(data) if is_masked else None])
+
+
+def encode_results(results: Sequence[ModelRunnerOutput]) -> Encoded:
+    present = [[array is not None for array in result] for result in results]
+    return present, [array for result in results for array in result if array is not None]
+
+
+def decode_results(values: list[Any], arrays: Iterable[Any]) -> list[ModelRunnerOutput]:
+    data = iter(arrays)
+    return [ModelRunnerOutput(*(next(data) if has else None for has in own)) for own in values]
+
+
+def encode_gains(gains: EngineOutput) -> Encoded:
+    owners = [[owner for owner, _ in pairs] for pairs in (gains.logprobs, gains.prompt_logprobs)]
+    arrays = [rows for _, rows in (*gains.logprobs, *gains.prompt_logprobs)]
+    return [gains.sequence_ids, gains.tokens, *owners, gains.finished], arrays
+
+
+def decode_gains(values: list[Any], arrays: Iterable[Any]) -> EngineOutput:
+    (ids, tokens, sequences, requests, finished), data = values, iter(arrays)
+    return EngineOutput(ids, tokens, [*zip(sequences, data)], [*zip(requests, data)], finished)
+
+
+def encode_request(request: Request) -> dict[str, Any]:
+    return {field.name: getattr(request, field.name) for field in fields(request)} | {
         "params": request.params.model_dump(exclude_defaults=True),
-        "seed": request.seed,
-        "max_tokens": request.max_tokens,
         "stop_token_ids": sorted(request.stop_token_ids),
-        "needs_tokens_on_host": request.needs_tokens_on_host,
-        "length_penalty": request.length_penalty,
-        "cache_salt": request.cache_salt,
-        "wave_size": request.wave_size,
-        "first_sample": request.first_sample,
     }
 
 
-def read_request(values: dict[str, Any]) -> Request:
+def decode_request(values: dict[str, Any]) -> Request:
     typed: dict[str, Any] = {
         "prompt": tuple(values["prompt"]),
         "params": SamplingParams(**values["params"]),
         "stop_token_ids": frozenset(values["stop_token_ids"]),
     }
     return Request(**values | typed)
-
-
-def read_result(values: list[Any]) -> ChunkResult:
-    """A result is a tuple of tuples, so it is written as it is."""
-    tokens, *scores, predicted = values
-    own, prompt = ([Scores(*entry) for entry in entries] for entries in scores)
-    return ChunkResult(tokens, own, prompt, predicted)
-
-
-class PlanStream:
-    """Either end of a stream of plans. A request is sent only when it is new to its seat."""
-
-    def __init__(self) -> None:
-        self._seated: dict[tuple[int, int], Request] = {}  # by replica and seat
-
-    def write(self, plans: Plans, arrays: list[Any]) -> list[Any]:
-        """Appends the chunks' masks and the moves' data to `arrays`."""
-        for plan in plans:
-            arrays += [chunk.allowed for chunk in plan.chunks if chunk.allowed is not None]
-            arrays += [array for move in plan.moves for array in move.data]
-        return [
-            [
-                [self._write_chunk(replica, chunk) for chunk in plan.chunks],
-                [(*move[:-1], len(move.data)) for move in plan.moves],
-                *plan.repeats,
-            ]
-            for replica, plan in enumerate(plans)
-        ]
-
-    def read(self, values: list[Any], arrays: Iterable[Any]) -> Plans:
-        data = iter(arrays)
-        return tuple(
-            Plan(
-                tuple(self._read_chunk(replica, data, *chunk) for chunk in chunks),
-                tuple(PageMove._make([*move, tuple(islice(data, n))]) for *move, n in moves),
-                repeats=tuple(repeats),
-            )
-            for replica, (chunks, moves, *repeats) in enumerate(values)
-        )
-
-    def _write_chunk(self, replica: int, chunk: Chunk) -> list[Any]:
-        new = self._seated.get((replica, chunk.seat)) is not chunk.request
-        self._seated[replica, chunk.seat] = chunk.request
-        scored = chunk.scored.start, chunk.scored.stop
-        request = write_request(chunk.request) if new else None
-        masked = chunk.allowed is not None
-        return [request, *chunk._replace(scored=scored, allowed=masked)[1:]]  # type: ignore[arg-type]
-
-    def _read_chunk(self, replica: int, data: Iterator[Any], request: Any, *fields: Any) -> Chunk:
-        chunk = Chunk._make([None, *(tuple(f) if isinstance(f, list) else f for f in fields)])
-        if request is not None:
-            self._seated[replica, chunk.seat] = read_request(request)
-        request = self._seated[replica, chunk.seat]
-        allowed = next(data) if chunk.allowed else None
-        return chunk._replace(request=request, scored=range(*chunk.scored), allowed=allowed)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxbatch.distributed.cluster import Cluster
-from jaxbatch.distributed.protocol import PlanStream
-from jaxbatch.records import Plans
+from jaxbatch.distributed.protocol import decode_step, encode_step
+from jaxbatch.records import Step
 from jaxbatch.runner.model_runner import ModelRunner
-from jaxbatch.runner.pending import Launch
+from jaxbatch.runner.pending import PendingOutput
 
 
 class SpmdExecutor:
@@ -16,12 +16,12 @@ class SpmdExecutor:
 
     def __init__(self, runner: ModelRunner, cluster: Cluster) -> None:
         self.depth, self.micro_batches = runner.depth, runner.micro_batches
-        self._runner, self._cluster, self._plans = runner, cluster, PlanStream()
+        self._runner, self._cluster = runner, cluster
 
-    def launch(self, plans: Plans) -> Launch:
-        pages: list[Any] = []
-        self._cluster.tell("step", self._plans.write(plans, pages), arrays=pages)
-        return self._runner.launch(plans)
+    def execute(self, step: Step) -> PendingOutput:
+        values, arrays = encode_step(step)
+        self._cluster.tell("step", values, arrays=arrays)
+        return self._runner.execute(step)
 
     def warmup(self) -> Iterator[None]:
         """A program at a time, so that all stop at the same one if this is interrupted."""
@@ -44,13 +44,13 @@ class SpmdWorker:
     """On the others."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._runner, self._plans = runner, PlanStream()
-        self._in_flight: deque[Launch] = deque()
+        self._runner = runner
+        self._in_flight: deque[PendingOutput] = deque()
         self._warming: Iterator[None] = iter(())
 
-    def step(self, plans: Any, pages: list[Any]) -> None:
+    def step(self, values: list[Any], arrays: list[Any]) -> None:
         self.wait(self._runner.depth - 1)
-        self._in_flight.append(self._runner.launch(self._plans.read(plans, pages)))
+        self._in_flight.append(self._runner.execute(decode_step(values, arrays)))
 
     def warm(self, first: bool) -> None:
         self._warming = self._runner.warmup() if first else self._warming

@@ -2,11 +2,20 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxbatch.engine.input.tokenizer import Tokenizer
-from jaxbatch.engine.output.collector import Transcript, not_finite
-from jaxbatch.engine.output.detokenizer import TextRules
 from jaxbatch.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
-from jaxbatch.records import NOT_FINITE, ChunkResult, Fork, Request, Scores
+from jaxbatch.records import (
+    EngineOutput,
+    Fork,
+    LogprobRows,
+    Request,
+    Step,
+    sequence_id,
+    split_sequence_id,
+)
+from jaxbatch.scheduler.scheduler import Scheduler
 
 
 class Beam(NamedTuple):
@@ -15,70 +24,80 @@ class Beam(NamedTuple):
     logprob: float
     parent: "Beam | None" = None
     token: int = -1
-    scores: Scores | None = None
+    rank: int = 0  # of the token
+    candidates: np.ndarray | None = None  # of the parent: one of `LogprobRows`
 
-    def steps(self) -> list["Beam"]:
-        beam, steps = self, []
-        while beam.parent:
-            steps.append(beam)
+    def output(self) -> tuple[list[int], LogprobRows]:
+        beam, tokens, rows = self, [], []
+        while beam.parent and (row := beam.candidates) is not None:
+            tokens.append(beam.token)
+            rows.append([row[2 * beam.rank + 1], beam.rank, *row[2:]])
             beam = beam.parent
-        return steps[::-1]
+        return tokens[::-1], np.array(rows[::-1], np.int32)
 
 
-class BeamTranscript(Transcript):
-    """It is given a result for each beam in turn. Its samples stay empty until the search ends,
-    and are then the best outputs, in order."""
-
-    def __init__(self, request: Request, text: str | None, rules: TextRules | None) -> None:
-        super().__init__(request, text, rules)
-        self.forks: list[Fork] = []  # for each sequence, after a whole step; none after the last
-        self._width, self._length = request.params.n, 0
+class BeamSearch:
+    def __init__(self, request: Request) -> None:
+        self._request, self._width, self._length = request, request.params.n, 0
         self._beams = [Beam(0.0)]  # at first all sequences are alike, and one stands for them
-        self._candidates: list[tuple[int, Beam]] = []  # with the sequence that each continues
-        self._ended: list[tuple[float, Beam]] = []  # the best first
+        self.ended: list[tuple[float, Beam]] = []  # with their merits, the best first
 
-    def record(self, index: int, result: ChunkResult) -> bool:
-        if NOT_FINITE in result.tokens:
-            raise not_finite()
-        if index < len(self._beams):
-            parent, (scores,) = self._beams[index], result.scores
-            for rank, (token, logprob) in enumerate(zip(scores.top_ids, scores.top_logprobs), 1):
-                own = scores._replace(logprob=logprob, rank=rank)
-                self._candidates.append((index, Beam(parent.logprob + logprob, parent, token, own)))
-        if index == self._width - 1:
-            self._advance()
-        return False
-
-    def _advance(self) -> None:
-        request, self._length = self.request, self._length + 1
-        ranked = sorted(self._candidates, key=lambda candidate: -candidate[1].logprob)
+    def advance(self, candidates: LogprobRows) -> list[Fork]:
+        """From a row for each sequence to what it becomes. Empty if the search has ended."""
+        request, self._length = self._request, self._length + 1
+        ranked: list[tuple[int, Beam]] = []  # with the sequence that each continues
+        for index, (parent, row) in enumerate(zip(self._beams, candidates)):
+            pairs = zip(row[2::2].tolist(), row[3::2].view(np.float32).tolist())
+            for rank, (token, logprob) in enumerate(pairs, 1):
+                ranked.append((index, Beam(parent.logprob + logprob, parent, token, rank, row)))
+        ranked.sort(key=lambda candidate: -candidate[1].logprob)
         last, stops = self._length == request.max_tokens, request.stop_token_ids
         for _, beam in ranked[: self._width]:
             if last or beam.token in stops:
-                self._ended.append((self._merit(beam), beam))
-        self._ended = sorted(self._ended, key=lambda entry: -entry[0])[: self._width]
+                self.ended.append((self._merit(beam), beam))
+        self.ended = sorted(self.ended, key=lambda entry: -entry[0])[: self._width]
         going = [(index, beam) for index, beam in ranked if beam.token not in stops][: self._width]
-        self._candidates, self.forks = [], []
-
-        full = len(self._ended) == self._width
-        if last or (full and self._merit(going[0][1]) <= self._ended[-1][0]):
-            for index, (_, beam) in enumerate(self._ended):
-                tokens, scores = zip(*((step.token, step.scores) for step in beam.steps()))
-                super().record(index, ChunkResult(list(tokens), list(scores), []))
-            return
+        full = len(self.ended) == self._width
+        if last or (full and self._merit(going[0][1]) <= self.ended[-1][0]):
+            return []
         # A beam's best child stays in its sequence, and the others take those of beams that end.
         heirs = dict(reversed(going))
         others = ((index, beam) for index, beam in going if heirs[index] is not beam)
         placed = [(i, heirs[i]) if i in heirs else next(others) for i in range(self._width)]
         self._beams = [beam for _, beam in placed]
-        self.forks = [Fork(parent, beam.token) for parent, beam in placed]
+        return [Fork(parent, beam.token) for parent, beam in placed]
 
     def _merit(self, beam: Beam) -> float:
-        return beam.logprob / self._length ** (self.request.length_penalty or 0)
+        return beam.logprob / self._length ** (self._request.length_penalty or 0)
+
+
+class BeamSearches:
+    """A search's samples stay empty until it ends, and are then its best outputs, in order."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self.open = scheduler, dict[int, BeamSearch]()  # by request id
+
+    def advance(self, step: Step, gains: EngineOutput) -> None:
+        """Once a step is committed: branch the searches whose beams have all sampled."""
+        chunks = (chunk for output in step for chunk in output.chunks)
+        ids = dict.fromkeys(split_sequence_id(chunk.sequence_id)[0] for chunk in chunks)
+        for request_id in filter(self.open.__contains__, ids):
+            if not (group := self._scheduler.groups.get(request_id)):
+                continue
+            found = [s.candidates for s in group.unfinished if s.candidates is not None]
+            if len(found) < len(group.sequences):
+                continue
+            search, width = self.open[request_id], 2 + 2 * (group.request.params.logprobs or 0)
+            if forks := search.advance(np.concatenate([rows[:, :width] for rows in found])):
+                self._scheduler.branch(group, forks)
+                continue
+            for index, (_, beam) in enumerate(search.ended):
+                gains.add(sequence_id(request_id, index), *beam.output())
+            self._scheduler.abort(request_id)
 
 
 def search_output(result: RequestOutput, tokenizer: Tokenizer | None) -> BeamSearchOutput:
-    """From the samples of a `BeamTranscript`."""
+    """From the samples of a search."""
     text = result.prompt
     if text is None:
         text = tokenizer.decode(result.prompt_token_ids) if tokenizer else ""

@@ -9,16 +9,15 @@ from functools import partial
 from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.joining import join_cluster
 from jaxbatch.distributed.transport.link import LinkError
-from jaxbatch.engine.beam_search import BeamTranscript
 from jaxbatch.engine.cluster.follower import Follower
 from jaxbatch.engine.cluster.leader import Leader
 from jaxbatch.engine.forks import is_forked, refuse_if_forked
 from jaxbatch.engine.input.processor import CheckedRequest, InputProcessor, fingerprint
 from jaxbatch.engine.input.sampling_defaults import sampling_defaults
 from jaxbatch.engine.input.tokenizer import Tokenizer
-from jaxbatch.engine.output.collector import Transcript
+from jaxbatch.engine.output.collector import OutputCollector
 from jaxbatch.engine.output.detokenizer import TextRules, TokenBytes
-from jaxbatch.engine.output.handle import OutputCollector, RequestHandle
+from jaxbatch.engine.output.handle import RequestHandle
 from jaxbatch.engine.reply_form import PLAIN
 from jaxbatch.engine.startup import Settled, settle
 from jaxbatch.engine.structured_output.masks import Constraint, Constraints
@@ -37,7 +36,7 @@ class Engine:
                 settled = settle(config, cluster, on_failure)
                 self._read_tokenizer(config, settled)
                 self.sampling_defaults = sampling_defaults(config, settled.source.folder)
-                loaded = settled.load(self._transcript_of)
+                loaded = settled.load(self._collector_of)
             except LinkError as error:
                 raise EngineError(str(error)) from error
             on_failure.pop_all()
@@ -83,7 +82,7 @@ class Engine:
             patience = 0 if self.loop.in_own_thread() else 2.0
             raise
         finally:
-            for collector in self.loop.abort(*(c.transcript.request.id for c in collectors)):
+            for collector in self.loop.abort(*(c.request.id for c in collectors)):
                 collector.wait(patience)
 
     def close(self, error: BaseException | None = None) -> None:
@@ -111,7 +110,7 @@ class Engine:
         self.checker = InputProcessor(
             capacity, vocab_size, config.most_logprobs(vocab_size), eos, tokenizer, constraints
         )
-        self._transcript_of = partial(_open_transcript, token_bytes, constraints)
+        self._collector_of = partial(_open_collector, token_bytes, constraints)
 
     def _open(self, requests: list[CheckedRequest], first_id: int | None) -> list[OutputCollector]:
         """`first_id`: that which process 0 gave to the first of the same requests."""
@@ -127,23 +126,21 @@ class Engine:
                 request = replace(
                     request, id=~(request.id * self._cluster.size + self._cluster.index)
                 )
-            collectors.append(OutputCollector(self._transcript_of(request, checked)))
+            collectors.append(self._collector_of(request, checked))
         return collectors
 
 
-def _open_transcript(
+def _open_collector(
     token_bytes: TokenBytes | None,
     constraints: Constraints,
     request: Request,
     checked: CheckedRequest | None = None,
-) -> Transcript:
+) -> OutputCollector:
     """Without `checked`, the request has come from another process."""
     params, rules = request.params, None
     text, form = (checked.text, checked.form) if checked else (None, PLAIN)
     if token_bytes is not None and params.detokenize:
         rules = TextRules(token_bytes, params, form)
-    if request.searches_beams:
-        return BeamTranscript(request, text, rules)
     allowed = checked.allowed if checked else constraints.allowed(params, form)
     constraint = Constraint(allowed, constraints.grammars) if allowed else None
-    return Transcript(request, text, rules, constraint)
+    return OutputCollector(request, text, rules, constraint)

@@ -22,9 +22,11 @@ from jaxbatch.distributed.spmd_executor import SpmdExecutor, SpmdWorker
 from jaxbatch.distributed.workers.remote import Dialer, Remote
 from jaxbatch.distributed.workers.worker import Worker
 from jaxbatch.engine.cluster.follower import Follower
-from jaxbatch.engine.cluster.leader import Leader, TranscriptOf
+from jaxbatch.engine.cluster.leader import CollectorOf, Leader
+from jaxbatch.engine.core import EngineCore
 from jaxbatch.engine.input.tokenizer import read_vocabulary
 from jaxbatch.engine.loop import EngineLoop
+from jaxbatch.engine.prefill_server import serve_prefills
 from jaxbatch.engine.trace import Trace
 from jaxbatch.engine.weight_manager import Replace, Sleeper
 from jaxbatch.records import Capacity
@@ -63,7 +65,7 @@ class Loaded(NamedTuple):
 class Settled(NamedTuple):
     source: Any  # the model's folder and config
     capacity: Capacity
-    load: Callable[[TranscriptOf], Loaded]
+    load: Callable[[CollectorOf], Loaded]
     weights_hash: Callable[[], str] = str  # only process 0 has one
 
 
@@ -72,13 +74,13 @@ class Layers(NamedTuple):
 
     setup: Setup  # of this process's mesh
     capacity: Capacity  # for the scheduler
-    # What runs plans through all of them, and what replaces the weights of other hosts.
+    # What runs steps through all of them, and what replaces the weights of other hosts.
     start: Callable[[ModelRunner], tuple[Executor, list[Replace]]]
 
 
 def settle(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) -> Settled:
     if cluster and cluster.index:
-        return (_work if config.workers else _mirror)(config, cluster, on_failure)
+        return (_work if config.workers else _share_mesh)(config, cluster, on_failure)
     return _lead(config, cluster, on_failure)
 
 
@@ -90,36 +92,38 @@ def _lead(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) 
         setup, capacity, start = _over_links(config, cluster, drafter, on_failure)
     else:
         setup, capacity, start = _on_one_mesh(config, cluster, drafter)
-    prefills = trace = None
+    connector = trace = None
     if config.prefill_workers:
         dialed = _dial(config, config.secret, config.prefill_workers, on_failure)
-        prefills = KVConnector(config, setup, *dialed)
+        connector = KVConnector(config, setup, *dialed)
     if config.trace_file:
         trace = Trace(config.trace_file, capacity.num_replicas, capacity.num_stages)
         on_failure.callback(trace.close)
 
-    def load(transcript_of: TranscriptOf) -> Loaded:
+    def load(collector_of: CollectorOf) -> Loaded:
         runner = ModelRunner(setup, config)
         executor, elsewhere = start(runner)
         on_failure.callback(executor.close)
         sleepers: list[Sleeper] = [runner]
         replacers = [_replacer(runner), *elsewhere]
-        handoffs = speculator = None
-        if prefills:
-            prefills.start()
-            handoffs = prefills.handoffs
-            replacers += prefills.replacers()
+        transfers = speculator = None
+        if connector:
+            connector.start()
+            transfers = connector.transfers
+            replacers += connector.replacers()
         if speculation:
             speculator = speculation.load(setup, capacity)
             on_failure.callback(speculator.close)
             sleepers.append(speculator.drafter)
-        scheduler = Scheduler(capacity, config.enable_prefix_caching, handoffs, speculator)
+        scheduler = Scheduler(capacity, config.enable_prefix_caching, transfers, speculator)
         # Over links each host watches its own steps, and so its error names it.
         timeout = config.step_timeout * (len(config.workers) + 2 if config.workers else 1)
         if not (cluster or config.workers):
             timeout = math.inf
-        parts = scheduler, executor, prefills, trace, speculator, timeout
-        loop = Leader(cluster, transcript_of, *parts) if cluster else EngineLoop(*parts)
+        core = EngineCore(scheduler, executor, connector, speculator, trace)
+        loop = (
+            Leader(core, timeout, cluster, collector_of) if cluster else EngineLoop(core, timeout)
+        )
         return Loaded(loop, sleepers, replacers)
 
     return Settled(setup.source, capacity, load, setup.weights_hash)
@@ -145,8 +149,8 @@ def _over_links(
         cluster.gather(asdict(hosts.capacity))
 
     def start(runner: ModelRunner) -> tuple[Executor, list[Replace]]:
-        chain = PipelineExecutor(runner, hosts.roster, remotes, config)
-        return chain, [chain.replacing]
+        pipeline = PipelineExecutor(runner, hosts.roster, remotes, config)
+        return pipeline, [pipeline.replacing]
 
     return Layers(hosts.setup, hosts.capacity, start)
 
@@ -161,14 +165,14 @@ def _dial(
     return dialer, remotes
 
 
-def _mirror(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Settled:
+def _share_mesh(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Settled:
     """This process holds a part of process 0's mesh."""
     setup = _agreed_setup(config, cluster, Setup.of(config))
 
-    def load(_: TranscriptOf) -> Loaded:
-        mirror = SpmdWorker(runner := ModelRunner(setup, config))
-        on_failure.callback(mirror.close)
-        follower = Follower(cluster, mirror, mirror.close, config.step_timeout)
+    def load(_: CollectorOf) -> Loaded:
+        worker = SpmdWorker(runner := ModelRunner(setup, config))
+        on_failure.callback(worker.close)
+        follower = Follower(cluster, worker, worker.close, config.step_timeout)
         return Loaded(follower, [runner], [_replacer(runner)])
 
     return Settled(setup.source, setup.capacity, load)
@@ -176,13 +180,13 @@ def _mirror(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Se
 
 def _work(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Settled:
     """This process is one of process 0's workers."""
-    worker = Worker(config, cluster.listen_address, cluster.secret)
+    worker = Worker(config, cluster.listen_address, cluster.secret, serve_prefills)
     on_failure.callback(worker.close)
     threading.Thread(target=worker.serve, daemon=True).start()
     cluster.gather(worker.port)
     capacity = Capacity(**cluster.gather(None)[0])
 
-    def load(_: TranscriptOf) -> Loaded:  # new weights come over its link
+    def load(_: CollectorOf) -> Loaded:  # new weights come over its link
         follower = Follower(cluster, None, worker.close, config.step_timeout)
         return Loaded(follower, [worker.loaded_runner], [])
 

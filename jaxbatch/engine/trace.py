@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from jaxbatch.distributed.executor import Step
+from jaxbatch.distributed.executor import Pending
 from jaxbatch.errors import InputError
 
 
@@ -26,20 +26,19 @@ class Trace:
             for stage in range(num_stages):
                 self._name("thread_name", f"stage {stage}", pid=replica + 1, tid=stage + 1)
 
-    def record(self, launch: Step) -> None:
-        start, self._last_end = max(launch.time, self._last_end), time.perf_counter()
+    def record(self, pending: Pending) -> None:
+        start, self._last_end = max(pending.time, self._last_end), time.perf_counter()
         first, last = (round((t - self._origin) * 1e6) for t in (start, self._last_end))
-        for stage, plans in enumerate(launch.stages):
-            for replica, plan in enumerate(plans):
-                if not plan.chunks:
+        for stage, step in enumerate(pending.stages):
+            for replica, output in enumerate(step):
+                if not output.num_sequences:
                     continue
                 sizes = {
-                    "tokens": plan.num_tokens,
-                    "prefill_tokens": sum(len(c.tokens) for c in plan.chunks if c.is_prefill),
-                    "sequences": len(plan.chunks),
-                    "bucket": launch.bucket,
-                    "repeats": max(plan.repeats, default=0),
-                    "page_moves": len(plan.moves),
+                    "tokens": output.num_tokens,
+                    "prefill_tokens": sum(len(c.tokens) for c in output.chunks if c.is_prefill),
+                    "sequences": output.num_sequences,
+                    "bucket": pending.bucket,
+                    "page_moves": len(output.moves),
                 }
                 name = f"micro-batch {self._step - stage}"
                 track = {"pid": replica + 1, "tid": stage + 1}

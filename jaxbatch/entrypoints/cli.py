@@ -141,10 +141,11 @@ def worker(
     """
     checked = EngineConfig(**engine_options(config, flags))
     from jaxbatch.distributed.workers.worker import Worker
+    from jaxbatch.engine.prefill_server import serve_prefills
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("jaxbatch").setLevel(logging.INFO)
-    with closing(Worker(checked, listen, checked.secret)) as own:
+    with closing(Worker(checked, listen, checked.secret, serve_prefills)) as own:
         print(f"listening on {listen.rpartition(':')[0]}:{own.port}", flush=True)
         try:
             own.serve()

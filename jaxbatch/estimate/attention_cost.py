@@ -12,17 +12,19 @@ from jaxbatch.kernels.attention import AttentionSpec, RaggedBatch
 from jaxbatch.kernels.gpu.attention import ATTENTION_KERNEL, MERGE_KERNEL, MosaicAttention
 from jaxbatch.kernels.gpu.attention_kernels import NARROW_ROWS
 from jaxbatch.kernels.gpu.work_list import NOT_SPLIT, Item
-from jaxbatch.records import Plan
-from jaxbatch.runner.input_batch import bucket_for
+from jaxbatch.records import SchedulerOutput
+from jaxbatch.runner.buckets import bucket_for
 from jaxbatch.runner.setup import Setup
 
 
-def with_attention_costs(launches: list[Launch], plan: Plan, setup: Setup) -> list[Launch]:
+def with_attention_costs(
+    launches: list[Launch], output: SchedulerOutput, setup: Setup
+) -> list[Launch]:
     """Each launch of those kernels gets the mean over the layers."""
     if not isinstance(setup.attention, MosaicAttention):
         return launches
     specs = Counter(attention_specs(setup))
-    costs = np.sum([_costs(setup.attention, s, plan, setup) * n for s, n in specs.items()], 0)
+    costs = np.sum([_costs(setup.attention, s, output, setup) * n for s, n in specs.items()], 0)
     calls = sum((launch.name == ATTENTION_KERNEL and launch.repeats) or 0 for launch in launches)
     layers = -(-specs.total() // setup.mesh.sizes.stage)  # two halves make two calls in each
     by_name = dict(zip((ATTENTION_KERNEL, MERGE_KERNEL), costs / specs.total() * layers / calls))
@@ -34,13 +36,15 @@ def with_attention_costs(launches: list[Launch], plan: Plan, setup: Setup) -> li
     return [corrected(launch) if launch.name in by_name else launch for launch in launches]
 
 
-def _costs(attention: MosaicAttention, spec: AttentionSpec, plan: Plan, setup: Setup) -> np.ndarray:
+def _costs(
+    attention: MosaicAttention, spec: AttentionSpec, output: SchedulerOutput, setup: Setup
+) -> np.ndarray:
     """[2, 3]: for attention and for the merge, the bytes read and written, and the arithmetic."""
     capacity, geometry = setup.capacity, attention.geometry(spec)
-    bucket = bucket_for(plan.num_tokens, capacity.buckets)
-    lens = np.array([(len(c.tokens), c.start + len(c.tokens)) for c in plan.chunks], np.int32)
-    pages = np.zeros((len(lens), len(plan.chunks[0].pages)), np.int32)
-    batch = RaggedBatch._make([*lens.T, pages, None])
+    bucket = bucket_for(output.num_tokens, capacity.buckets)
+    lens = np.array([(len(c.tokens), c.start + len(c.tokens)) for c in output.chunks], np.int32)
+    pages = np.zeros((len(lens), -(-lens[:, 1].max() // capacity.page_size)), np.int32)
+    batch = RaggedBatch._make([*lens.T, pages, None, None])
     table = jax.jit(lambda batch: attention.plan(batch, bucket, capacity.page_size, spec).items)
     items = [item for item in map(Item._make, table(batch).tolist()) if item.num_tokens]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.records import Plan
+from jaxbatch.records import SchedulerOutput
 from jaxbatch.runner.ahead_of_time import AheadOfTime
 from jaxbatch.runner.model_runner import ModelRunner
 from jaxbatch.runner.setup import Setup
@@ -21,15 +21,17 @@ class CompiledProgram(NamedTuple):
     temporary_bytes: int
 
 
-def compile_step(plan: Plan, setup: Setup, config: EngineConfig) -> list[CompiledProgram]:
-    """With the pipeline full: every stage of every replica runs `plan`. The forward
+def compile_step(
+    output: SchedulerOutput, setup: Setup, config: EngineConfig
+) -> list[CompiledProgram]:
+    """With the pipeline full: every stage of every replica runs `output`. The forward
     pass is the first program."""
     with tempfile.TemporaryDirectory() as folder, AheadOfTime(setup) as rehearsal:
         rehearsal.options = rehearsal.options | {"xla_dump_to": folder}
         runner = ModelRunner(rehearsal.setup, config, rehearsal)
-        for _ in range(setup.capacity.num_stages + 1):  # the first also writes page tables
+        for _ in range(setup.capacity.num_stages):
             rehearsal.launched.clear()
-            runner.launch((plan,) * setup.capacity.num_replicas)
+            runner.execute((output,) * setup.capacity.num_replicas)
         programs = [(rehearsal.programs[key], n) for key, n in rehearsal.launched.items()]
         return [_read(p.name, p.compiled.result(), n, Path(folder)) for p, n in programs]
 

@@ -15,7 +15,7 @@ from jaxbatch.estimate.cards import CARDS, Card, absent_devices, free_when_idle
 from jaxbatch.estimate.compiling import CompiledProgram, compile_step
 from jaxbatch.estimate.hlo import Module
 from jaxbatch.estimate.launches import Launch, launches_of, unaligned_operands
-from jaxbatch.estimate.workload import Workload, floors_of, plan_of
+from jaxbatch.estimate.workload import Workload, floors_of, output_of
 from jaxbatch.runner import memory
 from jaxbatch.runner.setup import Setup
 from jaxbatch.sampling_params import SamplingParams
@@ -43,8 +43,8 @@ def estimate(
     sequence_pages = -(-workload.context // config.page_size)
     setup = setup.with_num_pages(max(room["num_pages"], sequence_pages))
 
-    plan = plan_of(workload, setup, config, params)
-    programs = compile_step(plan, setup, config)
+    output = output_of(workload, setup, config, params)
+    programs = compile_step(output, setup, config)
     if dump:
         for program in programs:
             (dump / f"{program.name}.hlo").write_text(program.hlo)
@@ -53,11 +53,11 @@ def estimate(
     )
     modules = [Module(program.hlo) for program in programs]
     launches = [launches_of(m, {pool.shape for pool in jax.tree.leaves(pools)}) for m in modules]
-    launches[0] = with_attention_costs(launches[0], plan, setup)  # the forward pass
+    launches[0] = with_attention_costs(launches[0], output, setup)  # the forward pass
     rows = {p.name: _program(p, own, card, setup) for p, own in zip(programs, launches)}
 
-    total = {key: sum(row[key] for row in rows.values()) for key in rows["step"]}
-    floors = floors_of(plan, setup)
+    total = {key: sum(row[key] for row in rows.values()) for key in rows["forward"]}
+    floors = floors_of(output, setup)
     peak = card.float32_flops if setup.dtype == "float32" else card.bfloat16_flops
     least = max((floors.bytes_read + floors.bytes_written) / card.bandwidth, floors.flops / peak)
     total["seconds"] = max(total["seconds"], least)
@@ -69,11 +69,11 @@ def estimate(
         "dtype": setup.dtype.name,
         "attention": setup.attention.name,
         **workload._asdict(),
-        "step_sequences": len(plan.chunks),
-        "step_tokens": plan.num_tokens,
+        "step_sequences": len(output.chunks),
+        "step_tokens": output.num_tokens,
         "total": total,
         "floor": floors._asdict() | {"cuda_graphs": 1, "loops": 0, "seconds": least},
-        "estimated_tokens_per_second": plan.num_tokens
+        "estimated_tokens_per_second": output.num_tokens
         * config.data_parallel_size
         / total["seconds"],
         "has_uncounted_loops": any(each.repeats is None for own in launches for each in own),

@@ -1,4 +1,4 @@
-"""The step that is estimated: its plans, and the least that any engine would spend on it."""
+"""The step that is estimated: its micro-batch, and the least that any engine would spend on it."""
 
 import math
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import AttentionSpec
 from jaxbatch.layers.decoder import Attention
 from jaxbatch.layers.moe import sparse_mlps
-from jaxbatch.records import Chunk, Plan
+from jaxbatch.records import Chunk, SamplingFlags, SchedulerOutput
 from jaxbatch.runner.setup import Setup
 from jaxbatch.runner.weights.placement import leaf_shape, size_of
 from jaxbatch.sampling_params import SamplingParams
@@ -35,7 +35,9 @@ class Floors(NamedTuple):
     flops: float
 
 
-def plan_of(workload: Workload, setup: Setup, config: EngineConfig, params: SamplingParams) -> Plan:
+def output_of(
+    workload: Workload, setup: Setup, config: EngineConfig, params: SamplingParams
+) -> SchedulerOutput:
     """What each stage of each replica runs in one step."""
     capacity, vocab_size = setup.capacity, setup.source.config.vocab_size
     batch, context, prefill = workload
@@ -60,12 +62,15 @@ def plan_of(workload: Workload, setup: Setup, config: EngineConfig, params: Samp
     most = config.most_logprobs(vocab_size)
     checker = InputProcessor(capacity, vocab_size, most, frozenset(), None, constraints)
     request = checker.check({"prompt_token_ids": [0] * context}, plain).numbered(0, 0)
-    start, pages = context - size, (0,) * -(-context // capacity.page_size)
+    start, output = context - size, SchedulerOutput(sampling_flags=request.sampling_flags)
+    output.num_logprobs = -1 if request.params.logprobs is None else request.params.logprobs
+    output.num_prompt_logprobs = request.params.prompt_logprobs or 0
     scored = range(start, context - 1) if params.prompt_logprobs is not None else range(0)
-    chunk = Chunk(request, 0, 0, start, (0,) * size, pages, True, None, scored)
+    chunk = Chunk(0, 0, start, [0] * size, is_prefill=prefill, scored=scored)
     if params.is_constrained:
-        chunk = chunk._replace(allowed=np.ones((1, -(-vocab_size // 8)), np.uint8))
-    return Plan(tuple(chunk._replace(seat=seat) for seat in range(count)))
+        output.sampling_flags |= SamplingFlags.ADJUST
+    output.chunks = [chunk._replace(row=row) for row in range(count)]
+    return output
 
 
 def attention_specs(setup: Setup) -> list[AttentionSpec]:
@@ -75,12 +80,12 @@ def attention_specs(setup: Setup) -> list[AttentionSpec]:
     return [m.attention_spec().of_shard(shards) for m in modules if isinstance(m, Attention)]
 
 
-def floors_of(plan: Plan, setup: Setup) -> Floors:
+def floors_of(output: SchedulerOutput, setup: Setup) -> Floors:
     """Each weight and each visible key and value is read once, and only new KV is written. Of
     other state than KV nothing is counted. Each product with weights takes a kernel, as does
     attention."""
     sizes, itemsize = setup.mesh.sizes, setup.dtype.itemsize
-    tokens, layers = plan.num_tokens, setup.model.layers
+    tokens, layers = output.num_tokens, setup.model.layers
 
     def count(module: Any) -> int:
         return sum(math.prod(leaf_shape(t, sizes)) for t in jax.tree.leaves(module))
@@ -99,7 +104,7 @@ def floors_of(plan: Plan, setup: Setup) -> Floors:
     for spec in attention_specs(setup):
         token_bytes = 2 * spec.kv_heads * spec.dim * itemsize
         written += tokens * token_bytes
-        for chunk in plan.chunks:
+        for chunk in output.chunks:
             ends = np.arange(chunk.start, chunk.start + len(chunk.tokens)) + 1
             seen = np.minimum(ends, spec.window or ends)
             read += int(seen[0] + len(ends) - 1) * token_bytes
@@ -110,5 +115,5 @@ def floors_of(plan: Plan, setup: Setup) -> Floors:
         kernels=5 * len(layers) / sizes.stage + 1,
         bytes_read=read / sizes.stage + head * itemsize,
         bytes_written=written / sizes.stage,
-        flops=flops / sizes.stage + 2 * len(plan.chunks) * head,
+        flops=flops / sizes.stage + 2 * len(output.chunks) * head,
     )

@@ -17,20 +17,13 @@ MASKED = -1e30  # finite, so that a row with no visible key yields no NaN
 class RaggedBatch(NamedTuple):
     query_lens: jax.Array  # [sequences] new tokens; 0 in a padding row
     context_lens: jax.Array  # [sequences] cached tokens, the new ones included
-    page_table: jax.Array  # [sequences, pages] entries past the context must still be valid pages
+    page_table: jax.Array  # [rows, pages] entries past the context must still be valid pages
     # [tokens] Bit d hides the token d offsets back. For a draft tree, it marks the non-ancestors.
     tree_mask: jax.Array | None = None
+    rows: jax.Array | None = None  # [sequences] in the table; None: in their own order
 
-
-class BatchBounds(NamedTuple):
-    """The static limits of the batches that one program serves."""
-
-    tokens: int
-    sequences: int
-    page_size: int
-    max_context: int
-    masked: bool = False  # they have a `tree_mask`
-    seated: bool = False  # their sequences have slots, and the page table is on the device
+    def row_of(self, sequence: jax.Array) -> jax.Array:
+        return sequence if self.rows is None else self.rows[sequence]
 
 
 class AttentionSpec(NamedTuple):

@@ -1,110 +1,206 @@
-"""Packs each stage's plan into a flat array of static size, and reads it back on the device."""
+"""The device's half of the persistent batch, and the one array that each step uploads to it."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch.kernels.attention import BatchBounds, RaggedBatch
-from jaxbatch.records import ON_DEVICE, Chunk, Plans
-from jaxbatch.trees import masks
+from jaxbatch.kernels.attention import RaggedBatch
+from jaxbatch.records import NUM_SAMPLING_COLUMNS, Capacity, Chunk, SchedulerOutput, Step
+from jaxbatch.runner.compilation import Programs
+from jaxbatch.trees import ancestors, masks, paths
+
+_SPARE_UPDATES = 64  # that a step carries, beside one for each token
+_MOST_UPDATES = 2048  # of any one launch
+NUM_SAMPLED_FIELDS = 5  # the first fields of `SamplingMetadata`
 
 
-def bucket_sizes(largest: int, smallest: int = 1) -> tuple[int, ...]:
-    """Powers of two, and from 24 on the sizes halfway between them."""
-    powers = [1 << n for n in range(largest.bit_length())]
-    sizes = {*powers, *(size * 3 // 2 for size in powers if size >= 16)}
-    return (*sorted(size for size in sizes if smallest <= size < largest), largest)
+class Tables(NamedTuple):
+    """A row for each running sequence. A step is sent only the cells that have changed."""
+
+    sampling: Any  # [rows, sampling columns]
+    block_table: Any  # [rows, pages]
+
+    def updated(self, updates: jax.Array) -> "Tables":
+        """Within a program. See `SchedulerOutput.updates`; a row past the last is padding."""
+        rows, columns, values = updates.T
+        first, end = NUM_SAMPLING_COLUMNS, self.block_table.shape[1]
+        pages = jnp.where(columns < first, end, columns - first)
+        return Tables(
+            self.sampling.at[rows, columns].set(values, mode="drop"),
+            self.block_table.at[rows, pages].set(values, mode="drop"),
+        )
 
 
-def step_parts(bucket: int, overlap_from: int | None) -> tuple[int, ...]:
-    """A bucket has a step program for each of these numbers of parts."""
-    halves = overlap_from is not None and bucket >= overlap_from and bucket % 2 == 0
-    return (1, 2) if halves else (1,)
+class BatchShape(NamedTuple):
+    """What tells one program of the forward pass from another."""
+
+    capacity: Capacity
+    tokens: int  # a bucket
+    num_parts: int = 1  # 2: one half's all-reduces can overlap the other half's products
+
+    @property
+    def num_updates(self) -> int:
+        return min(self.tokens + _SPARE_UPDATES, _MOST_UPDATES)
 
 
-def thinned(buckets: tuple[int, ...], overlap_from: int | None, most: int) -> tuple[int, ...]:
-    """Few enough for `most` step programs. Halfway sizes go first, and of those the small ones,
-    whose padding costs little beside reading the weights."""
-    kept = list(buckets)
-    for size in sorted(buckets[:-1], key=lambda size: (size.bit_count() == 1, size)):
-        if sum(len(step_parts(bucket, overlap_from)) for bucket in kept) > most:
-            kept.remove(size)
-    return tuple(kept)
+class StepInputs(NamedTuple):
+    """Views of a stage's upload, NumPy's on the host and JAX's on the device."""
 
-
-def bucket_for(count: int, buckets: tuple[int, ...]) -> int:
-    return buckets[bisect_left(buckets, count)]
-
-
-class MicroBatch(NamedTuple):
-    """Views of a stage's packed array, NumPy's on the host and JAX's on the device."""
-
-    # [tokens] Those that enter the first stage, for all help to embed them. ~seat: its last token.
+    # [tokens] Those that enter the first stage, since all stages hold a part of the embedding.
+    # ~i stands for entry i of the tokens that the device has sampled last.
     tokens: Any
     tree_mask: Any  # [tokens], or [0] if drafts never branch
-    query_lens: Any  # [sequences]
+    rows: Any  # [sequences]
+    query_lens: Any  # [sequences] 0 in padding
     context_lens: Any  # [sequences]
-    seats: Any  # [sequences], or [0] without slots
-    committed_lens: Any  # the same: the context without its tentative tokens
-    page_table: Any  # [sequences, pages], or [sequences, 0] with slots
+    committed_lens: Any  # [sequences] without the speculative tokens; [0] without recurrent state
+    updates: Any  # [updates, 3]
+    sampled: Any  # [fields, sampled] of the last stage, since all hold a part of the LM head
 
     @classmethod
-    def view(cls, packed: Any, bounds: BatchBounds) -> "MicroBatch":
-        *fields, table = [packed[field] for field in _fields(bounds)]
-        return cls._make([*fields, table.reshape(bounds.sequences, len(table) // bounds.sequences)])
+    def view(cls, packed: Any, shape: BatchShape) -> "StepInputs":
+        return cls._view(packed, _layout(shape)[0])
 
-    def split(self, num_parts: int) -> list[Any]:
-        """Into `RaggedBatch`es of equal size, each as if the later ones were not there yet.
+    @classmethod
+    def _view(cls, packed: Any, fields: list[slice]) -> "StepInputs":
+        *flat, updates, sampled = [packed[field] for field in fields]
+        return cls._make([*flat, updates.reshape(-1, 3), sampled.reshape(NUM_SAMPLED_FIELDS, -1)])
+
+    def split(self, block_table: jax.Array, num_parts: int) -> list[RaggedBatch]:
+        """Into batches of equal size, each as if the later ones were not there yet.
 
         Only prefill is split, so there are no drafts in the parts.
         """
         if num_parts == 1:
             mask = self.tree_mask if len(self.tree_mask) else None
-            return [RaggedBatch(self.query_lens, self.context_lens, self.page_table, mask)]
+            return [RaggedBatch(self.query_lens, self.context_lens, block_table, mask, self.rows)]
         size, ends, parts = len(self.tokens) // num_parts, self.query_lens.cumsum(), []
         for first in range(0, len(self.tokens), size):
             part_ends = ends.clip(first, first + size)
             lens = part_ends - (ends - self.query_lens).clip(first, first + size)
             contexts = (self.context_lens - (ends - part_ends)) * (lens > 0)
-            parts.append(RaggedBatch(lens, contexts, self.page_table))
+            parts.append(RaggedBatch(lens, contexts, block_table, None, self.rows))
         return parts
 
 
-@cache
-def _fields(bounds: BatchBounds) -> list[slice]:
-    pages = 0 if bounds.seated else -(-bounds.max_context // bounds.page_size)
-    tokens, sequences = bounds.tokens, bounds.sequences
-    by_sequence = [sequences] * 2 + [sequences * bounds.seated] * 2
-    sizes = [tokens, tokens * bounds.masked, *by_sequence, sequences * pages]
-    return [slice(*pair) for pair in pairwise(accumulate(sizes, initial=0))]
+class InputBatch:
+    def __init__(self, programs: Programs, capacity: Capacity) -> None:
+        self._run, self._mesh, self._capacity = programs.run, programs.mesh, capacity
+        self.allocate()
+
+    def allocate(self) -> None:
+        capacity = self._capacity
+        pages = min(-(-capacity.max_model_len // capacity.page_size), capacity.num_pages)
+        shapes = ((capacity.max_num_seqs, width) for width in (NUM_SAMPLING_COLUMNS, pages))
+        self.tables = Tables(*(self._mesh.zeros(jax.ShapeDtypeStruct(s, np.int32)) for s in shapes))
+
+    def free(self) -> None:
+        for array in self.tables:
+            array.delete()
+
+    def upload(self, stages: Sequence[Step], shape: BatchShape) -> Any:
+        """The argument of the forward pass. If more cells have changed than it has room for, as
+        when a long prompt gets its pages, the others are written first."""
+        most = max([len(output.updates) for step in stages for output in step])
+        for first in range(shape.num_updates, most, _MOST_UPDATES):
+            self.write([[o.updates[first:][:_MOST_UPDATES] for o in step] for step in stages])
+        return self._mesh.spread(pack(stages, shape))
+
+    def write(self, updates: list[list[np.ndarray]]) -> None:
+        """By stage and replica."""
+        padding = self._capacity.max_num_seqs
+        packed = np.full((*self._mesh.sizes[:2], _MOST_UPDATES, 3), padding, np.int32)
+        for stage, by_replica in enumerate(updates):
+            for replica, own in enumerate(by_replica):
+                packed[replica, stage, : len(own)] = own
+        self.tables = self._run(Tables.updated, self.tables, self._mesh.spread(packed), donate=(0,))
 
 
-def pack(stages: Sequence[Plans], bounds: BatchBounds) -> np.ndarray:  # [replicas, stages, ints]
-    packed = np.zeros((len(stages[0]), len(stages), _fields(bounds)[-1].stop), np.int32)
-    for lanes, plans in zip(packed, zip(*stages)):
-        tokens = [~c.seat if t == ON_DEVICE else t for c in plans[0].chunks for t in c.tokens]
-        lanes[:, : len(tokens)] = tokens
-        for lane, plan in zip(lanes, plans):
-            _fill(MicroBatch.view(lane, bounds), plan.chunks, bounds)
+def pack(stages: Sequence[Step], shape: BatchShape) -> np.ndarray:  # [replicas, stages, numbers]
+    fields, blank = _layout(shape)
+    packed = np.empty((len(stages[0]), len(stages), len(blank)), np.int32)
+    for lanes, outputs in zip(packed, zip(*stages)):
+        lanes[0] = blank
+        _fill_tokens(shared := StepInputs._view(lanes[0], fields), outputs[0])
+        _fill_sampled(shared.sampled, outputs[-1])
+        for lane, output in zip(lanes[1:], outputs[1:]):
+            lane[:] = lanes[0]
+            _fill_sequences(StepInputs._view(lane, fields), output)
+        _fill_sequences(shared, outputs[0])
     return packed
 
 
-def _fill(batch: MicroBatch, chunks: tuple[Chunk, ...], bounds: BatchBounds) -> None:
-    count = len(chunks)
-    batch.query_lens[:count] = [len(chunk.tokens) for chunk in chunks]
-    batch.context_lens[:count] = [chunk.start + len(chunk.tokens) for chunk in chunks]
-    if bounds.seated:
-        batch.seats[:count] = [chunk.seat for chunk in chunks]
-        batch.committed_lens[:count] = [c.start + len(c.tokens) - c.num_speculative for c in chunks]
-    elif chunks:
-        pages = [chunk.pages for chunk in chunks]
-        width = max(sizes := list(map(len, pages)))
-        used = np.arange(width) < np.array(sizes)[:, None]
-        batch.page_table[:count, :width][used] = np.fromiter(chain(*pages), np.int32, sum(sizes))
-    for chunk, end in zip(chunks, batch.query_lens.cumsum()) if bounds.masked else ():
-        if chunk.tree:
-            batch.tree_mask[end - chunk.num_rows : end] = masks(chunk.tree)[-chunk.num_rows :]
+@cache
+def _layout(shape: BatchShape) -> tuple[list[slice], np.ndarray]:
+    """Where each field of `StepInputs` lies, and an upload that is all padding."""
+    capacity, tokens, _ = shape
+    sequences, sampled = min(tokens, capacity.max_num_seqs), min(tokens, capacity.max_sampled)
+    sizes = [tokens, tokens * capacity.branching, *[sequences] * 3, sequences * capacity.has_slots]
+    sizes += [3 * shape.num_updates, NUM_SAMPLED_FIELDS * sampled]
+    fields = [slice(*pair) for pair in pairwise(accumulate(sizes, initial=0))]
+    view = StepInputs._view(blank := np.zeros(sum(sizes), np.int32), fields)
+    view.updates[:, 0] = view.sampled[0] = capacity.max_num_seqs
+    view.sampled[1], view.sampled[4] = np.arange(sampled), -1
+    return fields, blank
+
+
+def _fill_tokens(inputs: StepInputs, output: SchedulerOutput) -> None:
+    rows, _, tokens, is_pending = output.decodes
+    inputs.tokens[: len(rows)] = np.where(is_pending, ~rows, tokens)
+    if rest := [token for chunk in output.chunks for token in chunk.tokens]:
+        inputs.tokens[len(rows) : len(rows) + len(rest)] = rest
+
+
+def _fill_sequences(inputs: StepInputs, output: SchedulerOutput) -> None:
+    count, ends = len(output.decodes.rows), output.decodes.positions + 1
+    inputs.rows[:count], inputs.query_lens[:count] = output.decodes.rows, 1
+    inputs.context_lens[:count] = ends
+    if is_recurrent := len(inputs.committed_lens):
+        inputs.committed_lens[:count] = ends
+    updates = output.updates[: len(inputs.updates)]
+    inputs.updates[: len(updates)] = updates
+    end = count
+    for index, chunk in enumerate(output.chunks, count):
+        length, end = chunk.start + len(chunk.tokens), end + len(chunk.tokens)
+        inputs.rows[index], inputs.query_lens[index] = chunk.row, len(chunk.tokens)
+        inputs.context_lens[index] = length
+        if is_recurrent:
+            inputs.committed_lens[index] = length - chunk.num_speculative
+        if chunk.tree and len(inputs.tree_mask):
+            inputs.tree_mask[end - chunk.num_sampled : end] = masks(chunk.tree)[
+                -chunk.num_sampled :
+            ]
+
+
+def _fill_sampled(sampled: np.ndarray, output: SchedulerOutput) -> None:
+    count = end = len(output.decodes.rows)
+    sampled[0, :count], sampled[2, :count] = output.decodes.rows, output.decodes.positions + 1
+    rest: list[tuple[int, ...]] = []
+    for chunk in output.chunks:
+        end += len(chunk.tokens)
+        rest += _sampled_in(chunk, end) if chunk.samples else ()
+    if rest:
+        sampled.T[count : count + len(rest)] = rest
+
+
+def _sampled_in(chunk: Chunk, end: int) -> list[tuple[int, ...]]:
+    """`end` is that of the chunk's tokens in the micro-batch. A draft model's chunk holds only the
+    last nodes of its tree."""
+    tree, length = chunk.tree, chunk.start + len(chunk.tokens)
+    if not tree:
+        return [(chunk.row, end - 1, length, 0, -1)]
+    return [
+        (
+            chunk.row,
+            end - 1 - len(tree) + node,
+            length - len(tree) + len(paths(tree)[node]),
+            ancestors(tree)[node],
+            chunk.tokens[node - len(tree) - 1] if node else -1,
+        )
+        for node in range(len(tree) + 1)[-chunk.num_sampled :]
+    ]

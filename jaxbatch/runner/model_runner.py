@@ -12,21 +12,19 @@ import numpy as np
 from jaxbatch.config import EngineConfig
 from jaxbatch.loader.sharding import Place
 from jaxbatch.loader.weights import Weights
-from jaxbatch.records import Plan, Plans, num_repeats
+from jaxbatch.records import SchedulerOutput, Step
 from jaxbatch.runner.ahead_of_time import compile_ahead
 from jaxbatch.runner.compilation import Programs, enable_disk_cache
-from jaxbatch.runner.forward.forward_pass import ForwardPass, Queued
-from jaxbatch.runner.kv_cache.pools import Lane, Page, PagedState
+from jaxbatch.runner.forward.forward_pass import ForwardPass
+from jaxbatch.runner.kv_cache.pools import Lane
 from jaxbatch.runner.mtp import MtpProposer
-from jaxbatch.runner.pending import Launch, Passage
-from jaxbatch.runner.repeats import Repeats
+from jaxbatch.runner.pending import InFlightBatch, PendingOutput
 from jaxbatch.runner.sample.sampler import Sampler
-from jaxbatch.runner.sampled import Sampled
 from jaxbatch.runner.setup import Setup, overlap_from
 
 
 class ModelRunner:
-    """A range of layers on a mesh. The first range has the embedding, and the last the head."""
+    """A range of layers on a mesh. The first range has the embedding, and the last the LM head."""
 
     depth = 2
     """How many steps to keep in flight: one running, and the next already queued behind it."""
@@ -37,65 +35,54 @@ class ModelRunner:
         if config.compilation_cache:
             enable_disk_cache()
         self.setup, self.capacity, self._config = setup, setup.capacity, config
-        capacity, mesh = setup.capacity, setup.mesh
-        self.micro_batches = capacity.num_stages
-        self.programs = programs or Programs(mesh)
+        self.micro_batches = setup.capacity.num_stages
+        self.programs = programs = programs or Programs(setup.mesh)
         self._counters = dict.fromkeys(("scheduled_tokens", "padded_tokens", "overlapped_steps"), 0)
-        self._pipeline: deque[Passage] = deque(maxlen=capacity.num_stages)  # by stage
+        self._pipeline: deque[InFlightBatch] = deque(maxlen=setup.capacity.num_stages)  # by stage
         self._asleep = False
         self.clear()
 
-        self.forward = ForwardPass(setup, self.programs, overlap_from(config))
-        self._state = self.forward.state
-        self._sampler = self._repeats = None
-        if setup.samples:
-            self._sampler = Sampler(
-                self.programs,
-                self.forward.ends,
-                capacity,
-                setup.source.config.vocab_size,
-                config.most_logprobs(setup.source.config.vocab_size),
-                config.logprobs_mode == "processed_logprobs",
-                setup.cut_search,
-            )
-            self._repeats = Repeats(self.programs, self.forward, self._sampler, capacity)
+        self.forward = forward = ForwardPass(setup, programs, overlap_from(config))
+        self._sampler = Sampler(setup, config, programs, forward) if setup.samples else None
         predicts = setup.described[1].extra is not None
-        self._prediction = MtpProposer(setup, self.programs, self.forward) if predicts else None
+        self._mtp = MtpProposer(setup, programs, forward) if predicts else None
 
     def ready(self) -> bool:
         return True
 
-    def launch(
-        self, plans: Plans, activations: Sequence[np.ndarray] = (), tag: object = None
-    ) -> Launch:
-        """Queue a step: `plans` enter, and the others move on a stage.
+    def execute(
+        self, step: Step, activations: Sequence[np.ndarray] = (), tag: object = None
+    ) -> PendingOutput:
+        """Queue a step: its micro-batches enter, and the others move on a stage.
 
-        Without the embedding, each plan comes with its `activations` [tokens, *boundary].
+        Without the embedding, each comes with its `activations` [tokens, *boundary].
         """
         now = time.perf_counter()
-        self._pipeline.appendleft(Passage.of(plans, tag))
-        stages = tuple(passage.plans for passage in self._pipeline)
-        lanes = {(r, s): plan for s, held in enumerate(stages) for r, plan in enumerate(held)}
-        self._state.move({lane: plan.moves for lane, plan in lanes.items() if plan.moves})
+        self._pipeline.appendleft(InFlightBatch(step, tag))
+        stages = [batch.step for batch in self._pipeline]
+        lanes = {(r, s): output for s, held in enumerate(stages) for r, output in enumerate(held)}
+        if moves := {lane: output.moves for lane, output in lanes.items() if output.moves}:
+            self.forward.kv_cache.move(moves)
 
-        queued = None
-        if any(plan.chunks for plan in lanes.values()):
-            queued = self.forward.run(stages, self._last_tokens, activations)
-            self._count(queued.shape.bounds.tokens, sum(plan.num_tokens for plan in plans))
-            self._counters["overlapped_steps"] += queued.shape.num_parts > 1
-        bucket, done = (queued.shape.bounds.tokens, queued.done) if queued else (0, None)
-        sampled = self._sample(stages[-1], queued)
-        # Only now has the predictor written its part of them.
-        pages, slots = zip(*((p.exported, p.exported_slots) for p in self._pipeline))
-        _export(self._state.pages, {lane: p.exports for lane, p in lanes.items()}, pages)
-        _export(self._state.slots, {lane: p.slot_exports for lane, p in lanes.items()}, slots)
-        outputs = () if self._sampler or done is None else self._outputs(done)
-        tags = tuple(passage.tag for passage in self._pipeline)
-        return Launch(now, stages, bucket, done, sampled, outputs, pages[-1], slots[-1], tags)
+        pending = PendingOutput(now, tuple(self._pipeline), 0, None, None)
+        if any(output.num_sequences for output in lanes.values()):
+            shape, pending.done = self.forward.run(stages, self._last_tokens, activations)
+            pending.bucket = shape.tokens
+            self._count(step, shape.tokens, shape.num_parts)
+        if self._sampler:
+            pending.output = self._sampler.sample(stages[-1])
+            if self._mtp:
+                pending.output.predicted = self._mtp.propose(stages[-1], pending.output.tokens)
+            pending.output.start_copies()
+        elif pending.bucket:
+            pending.hidden = self._last_stage(pending.done)
+        if any(output.exports or output.state_exports for output in lanes.values()):
+            self._export(lanes)  # only now has the MTP layer written its part of the pages
+        return pending
 
     def clear(self) -> None:
         """Forget the micro-batches that are between stages."""
-        nothing = Passage.of((Plan(),) * self.capacity.num_replicas)
+        nothing = InFlightBatch((SchedulerOutput(),) * self.capacity.num_replicas)
         self._pipeline.extend([nothing] * self.capacity.num_stages)
 
     def warmup(self) -> Iterator[None]:
@@ -106,14 +93,6 @@ class ModelRunner:
             lambda own: ModelRunner(own.setup, self._config, own)._run_all(),
         )
         yield from self._run_all()
-
-    def _run_all(self) -> Iterator[None]:
-        self._state.warmup(self.setup.moves_pages, with_rows=self.capacity.branching)
-        yield from self.forward.warmup(self._last_tokens)
-        if self._sampler:
-            drawn = self._sampler.warmup(self.forward.activations)
-            yield from self._prediction.warmup(drawn) if self._prediction else (None for _ in drawn)
-        yield from self._repeats.warmup() if self._repeats else ()
 
     def sleep(self, weights_too: bool) -> None:
         """Free the pools. The weights wait in host memory."""
@@ -151,46 +130,39 @@ class ModelRunner:
     def stats(self) -> dict[str, int]:
         return self._counters | {
             "compilations": len(self.programs.compiled),
-            "offloaded_bytes": self._state.pages.offloaded_bytes,
-            "fetched_bytes": self._state.pages.fetched_bytes,
+            "offloaded_bytes": self.forward.kv_cache.pages.offloaded_bytes,
+            "fetched_bytes": self.forward.kv_cache.pages.fetched_bytes,
         }
 
     @property
     def _last_tokens(self) -> jax.Array | None:
         return self._sampler.last_tokens if self._sampler else None
 
-    def _sample(self, plans: Plans, queued: Queued | None) -> Sampled | None:
-        """Queue all that follows the layers, for the plans that leave the last stage."""
-        if not (sampler := self._sampler):
-            return None
-        sampled = sampler.sample(self.forward.activations, plans)
-        if self._prediction:
-            drawn = sampled.draws[0].drawn if sampled.draws else None
-            sampled.guesses = self._prediction.run(plans, drawn)
-        if steps := num_repeats(plans):
-            assert self._repeats and queued
-            bucket = self._repeats.run(plans, queued, sampled)
-            self._count(bucket * steps, sum(sum(plan.repeats) for plan in plans))
-        return sampled
+    def _run_all(self) -> Iterator[None]:
+        self.forward.kv_cache.warmup(self.setup.moves_pages, with_tokens=self.capacity.branching)
+        yield from self.forward.warmup(self._last_tokens)
+        yield from self._sampler.warmup() if self._sampler else ()
+        yield from self._mtp.warmup() if self._mtp else ()
 
-    def _count(self, room: int, num_tokens: int) -> None:
-        """`room` is that of one replica."""
+    def _count(self, step: Step, bucket: int, num_parts: int) -> None:
+        num_tokens = sum([output.num_tokens for output in step])
         self._counters["scheduled_tokens"] += num_tokens
-        self._counters["padded_tokens"] += room * self.capacity.num_replicas - num_tokens
+        self._counters["padded_tokens"] += bucket * len(step) - num_tokens
+        self._counters["overlapped_steps"] += num_parts > 1
 
-    def _outputs(self, output: jax.Array) -> list[jax.Array]:
-        blocks, last = self.setup.mesh.blocks(output), self.capacity.num_stages - 1
+    def _last_stage(self, hidden: jax.Array) -> list[jax.Array]:
+        blocks, last = self.setup.mesh.blocks(hidden), self.capacity.num_stages - 1
         own = [blocks[Place(replica, last, 0)] for replica in range(self.capacity.num_replicas)]
         for block in own:
             block.copy_to_host_async()
         return own
 
-
-def _export(
-    state: PagedState, wanted: dict[Lane, tuple[int, ...]], into: Sequence[list[list[Page]]]
-) -> None:
-    """`into` is by stage, replica and index in `wanted`."""
-    for index, together in enumerate(zip_longest(*wanted.values())):
-        pages = {lane: page for lane, page in zip(wanted, together) if page is not None}
-        for place, blocks in state.read(pages).items():
-            into[place.stage][place.replica][index][place] = blocks
+    def _export(self, lanes: dict[Lane, SchedulerOutput]) -> None:
+        cache = self.forward.kv_cache
+        for name, pool in (("exports", cache.pages), ("state_exports", cache.states)):
+            wanted = [getattr(output, name) for output in lanes.values()]
+            for index, together in enumerate(zip_longest(*wanted)):
+                pages = {lane: page for lane, page in zip(lanes, together) if page is not None}
+                for place, blocks in pool.read(pages).items():
+                    exported = self._pipeline[place.stage].exported
+                    exported.setdefault((name, place.replica, index), {})[place] = blocks

@@ -1,10 +1,11 @@
-"""Runs the model's predictor (MTP) after each sampling, and drafts with it.
+"""Runs the model's multi-token prediction (MTP) layer after each sampling, and drafts with it.
 
-The predictor is one more layer of the last stage, with pages and slots like any other. At each
-position it takes the last layer's output and the *next* token, and guesses the token after that.
+That is one more layer of the last stage, with a KV cache like any other. At each position it takes
+the last layer's output and the *next* token, and guesses the token after that.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,190 +15,164 @@ from jax import lax
 
 from jaxbatch.kernels import sampling
 from jaxbatch.models.causal_lm import Ends
-from jaxbatch.records import Chunk, Plan, Plans
+from jaxbatch.records import REJECTED, Decodes, SamplingFlags, SchedulerOutput, Step
+from jaxbatch.runner.buckets import bucket_for, bucket_sizes
 from jaxbatch.runner.compilation import Programs
 from jaxbatch.runner.forward import vocabulary
 from jaxbatch.runner.forward.forward_pass import ForwardPass
 from jaxbatch.runner.forward.stages import Pools, Stages
-from jaxbatch.runner.forward.step import StepShape, paged_runs
-from jaxbatch.runner.input_batch import MicroBatch, bucket_for, bucket_sizes, pack
+from jaxbatch.runner.forward.step import paged_runs
+from jaxbatch.runner.input_batch import BatchShape, StepInputs, Tables, pack
 from jaxbatch.runner.mesh import from_all_replicas
 from jaxbatch.runner.sample import ops
-from jaxbatch.runner.sample.metadata import Rows, pack_rows
-from jaxbatch.runner.sample.sampler import readable
-from jaxbatch.runner.sampled import Drawn, Guesses
+from jaxbatch.runner.sample.metadata import SamplingMetadata
 from jaxbatch.runner.setup import Setup
 
 
 class Tips(NamedTuple):
-    """Where the predictor stands in each chunk's sequence. Each is [seats, ...], in their order."""
+    """Where the MTP layer stands in each sequence of a micro-batch, in their order."""
 
-    hidden: jax.Array  # its output
-    positions: jax.Array
+    hidden: jax.Array  # [most sequences, width] its output
+    positions: jax.Array  # [most sequences]
 
 
 class MtpProposer:
     def __init__(self, setup: Setup, programs: Programs, forward: ForwardPass) -> None:
-        self._setup, self._run, self._forward = setup, programs.run, forward
-        self._mesh, self._capacity = setup.mesh, setup.capacity
-        self._sizes = bucket_sizes(setup.capacity.max_num_seqs, setup.capacity.buckets[0])
+        self._run, self._forward = programs.run, forward
+        self._mesh, self._capacity = setup.mesh, (capacity := setup.capacity)
+        most = min(capacity.max_num_seqs, capacity.buckets[-1])
+        self._sizes = bucket_sizes(most, capacity.buckets[0])
+        no_tokens = np.zeros((1, 1, capacity.num_replicas, capacity.max_sampled), np.int32)
+        self._no_tokens = self._mesh.spread(no_tokens)
 
-    def run(self, plans: Plans, drawn: Drawn | None) -> Guesses:
-        """Queue the work for the plans that have just left the last stage."""
-        if not (chunks := [chunk for plan in plans for chunk in plan.chunks]):
+    def propose(self, step: Step, tokens: jax.Array | None) -> list[jax.Array]:
+        """Queue the work for the micro-batches that have just sampled `tokens`. Returns the drafts
+        [replicas, sequences] of each depth."""
+        if not (count := max(output.num_sequences for output in step)):
             return []
-        bucket = bucket_for(max(plan.num_tokens for plan in plans), self._capacity.buckets)
-        tips = self._absorb(plans, drawn, bucket)
-        size = bucket_for(max(len(plan.chunks) for plan in plans), self._sizes)
-        random = any(chunk.request.params.temperature > 0 for chunk in chunks)
-        return self._draft(plans, tips, size, max(chunk.ahead for chunk in chunks), random)
+        bucket = bucket_for(max(output.num_tokens for output in step), self._capacity.buckets)
+        tips = self._extend(step, self._no_tokens if tokens is None else tokens, bucket)
+        depth = max((chunk.num_predicted for output in step for chunk in output.chunks), default=0)
+        random = any(output.sampling_flags & SamplingFlags.RANDOM for output in step)
+        return self._draft(step, tips, bucket_for(count, self._sizes), depth, random)
 
-    def warmup(self, drawn: Iterator[Drawn]) -> Iterator[None]:
-        """`drawn`: padding, in each of the sampler's sizes."""
-        nothing = (Plan(),) * self._capacity.num_replicas
-        for each in drawn:
-            self._absorb(nothing, each, self._capacity.buckets[0])
-            yield
+    def warmup(self) -> Iterator[None]:
+        nothing = (SchedulerOutput(),) * self._capacity.num_replicas
         for bucket in self._capacity.buckets:
-            tips = jax.block_until_ready(self._absorb(nothing, None, bucket))
+            tips = jax.block_until_ready(self._extend(nothing, self._no_tokens, bucket))
             yield
         for size in self._sizes:
             for random in (False, True):
                 jax.block_until_ready(self._draft(nothing, tips, size, 2, random))
                 yield
 
-    def _absorb(self, plans: Plans, drawn: Drawn | None, bucket: int) -> Tips:
-        capacity = self._capacity
-        known = self._spread(
-            [[t for c in p.chunks for t in (*c.tokens[1:], c.following)] for p in plans],
-            capacity.buckets[-1],
-        )
-        following = known
-        if drawn:
-            following = self._run(with_sampled, known, *drawn, max_num_seqs=capacity.max_num_seqs)
-        counts = self._spread(
-            [[len(c.tree) for c in p.chunks] for p in plans], capacity.max_num_seqs
-        )
-        inputs = self._forward.activations, following, known, counts
-        return self._layer(absorb, plans, bucket, *inputs, max_drafts=capacity.max_drafts)
+    def _extend(self, step: Step, tokens: jax.Array, bucket: int) -> Tips:
+        shape = BatchShape(self._capacity, bucket)
+        upload = self._upload(tuple(map(_following, step)), shape)
+        return self._layer(draft_extend, shape, upload, self._forward.activations, tokens)
 
-    def _draft(self, plans: Plans, tips: Tips, size: int, depth: int, random: bool) -> Guesses:
-        if not depth:
-            return []
-        plans = tuple(Plan(tuple(map(_one_token, plan.chunks))) for plan in plans)
-        vocab_size = self._setup.model.ends.vocab_size
-        rows = np.stack([pack_rows(p.chunks, size, self._capacity, vocab_size) for p in plans])
-        packed, guesses = self._mesh.spread(rows[:, None]), []
+    def _draft(self, step: Step, tips: Tips, size: int, depth: int, random: bool) -> list[Any]:
+        forward, shape, drafts = self._forward, BatchShape(self._capacity, size), []
         for number in range(1, depth + 1):
-            tokens, found = self._run(guess, self._forward.ends, tips, packed, random=random)
-            guesses.append(readable(found))
+            upload = self._upload(tuple(_one_each(output, number) for output in step), shape)
+            held = forward.ends, forward.batch.tables, upload
+            drafts.append(self._run(guess, *held, tips, shape=shape, random=random))
             if number < depth:
-                going = self._spread([[c.ahead > number for c in p.chunks] for p in plans], size)
-                tips = self._layer(advance, plans, size, tips, tokens, going)
-        return guesses
+                tips = self._layer(draft_decode, shape, upload, tips, drafts[-1])
+        return drafts
 
-    def _layer(self, program: Any, plans: Plans, size: int, *inputs: Any, **static: Any) -> Tips:
-        forward, state = self._forward, self._forward.state
-        layout = Layout(
-            self._setup.attention,
-            self._capacity.num_pages,
-            StepShape(forward.bounds(size)),
-            self._setup.slot_shape,
+    def _layer(self, program: Any, shape: BatchShape, *inputs: Any) -> Tips:
+        forward = self._forward
+        held = forward.ends, forward.stages, forward.kv_cache.pools, forward.batch.tables
+        forward.kv_cache.pools, tips = self._run(
+            program, *held, *inputs, donate=(2,), shape=shape, **forward.backends
         )
-        batch = self._mesh.spread(pack([plans], layout.shape.bounds))
-        held = forward.ends, forward.stages, state.pools, batch, state.tables and state.tables.array
-        state.pools, tips = self._run(program, *held, *inputs, donate=(2,), layout=layout, **static)
         return tips
 
-    def _spread(self, by_replica: list[list[Any]], size: int) -> Any:
-        padded = np.zeros((len(by_replica), 1, size), np.int32)
-        for row, values in zip(padded, by_replica):
-            row[0, : len(values)] = values
-        return self._mesh.spread(padded)
+    def _upload(self, step: Step, shape: BatchShape) -> Any:
+        return self._mesh.spread(pack([step], shape))
 
 
-def _one_token(chunk: Chunk) -> Chunk:
-    """It stands for each further draft. Only the device knows its token and its position."""
-    return chunk._replace(tokens=(0,), samples=True, tree=(), accepted=(), num_speculative=0)
+def _following(output: SchedulerOutput) -> SchedulerOutput:
+    """With each token replaced by the next. The device fills in those that it has sampled."""
+    chunks = [
+        chunk._replace(tokens=[*chunk.tokens[1:], chunk.following]) for chunk in output.chunks
+    ]
+    return replace(output, chunks=chunks)
 
 
-class Layout(NamedTuple):
-    """The static arguments of `paged_runs`."""
-
-    attention: Any
-    num_pages: int
-    shape: StepShape
-    slots: Any
-
-
-def with_sampled(
-    known: jax.Array, tokens: jax.Array, packed: jax.Array, *, max_num_seqs: int
-) -> jax.Array:
-    """The token after each of a micro-batch's: the one sampled there, or else the `known` one."""
-    rows = Rows.view(packed)
-    index = jnp.where(rows.seat < max_num_seqs, rows.token_index, len(known))
-    return known.at[index].set(tokens[lax.axis_index("data")], mode="drop")
+def _one_each(output: SchedulerOutput, depth: int) -> SchedulerOutput:
+    """A decode for each sequence. Only the device knows its token and position, so in the token's
+    place is whether the sequence wants a deeper draft, and has pages for it."""
+    rows = np.array([*output.decodes.rows, *(chunk.row for chunk in output.chunks)], np.intp)
+    goes_on = [0] * len(output.decodes.rows) + [c.num_predicted > depth for c in output.chunks]
+    zeros = np.zeros_like(rows)
+    return SchedulerOutput(decodes=Decodes(rows, zeros, np.array(goes_on, np.intp), zeros))
 
 
-def absorb(
+def draft_extend(
     ends: Ends,
     stages: Stages,
     pools: Pools,
-    packed: jax.Array,
-    tables: jax.Array | None,
+    tables: Tables,
+    packed: jax.Array,  # see `_following`
     activations: jax.Array,  # [largest bucket, *boundary]
-    following: jax.Array,  # [largest bucket]
-    known: jax.Array,  # the same, with drafts in place of what was sampled
-    num_drafts: jax.Array,  # [seats] of each chunk
+    tokens: jax.Array,  # [replicas, most sampled] from the sampler
     *,
-    layout: Layout,
-    max_drafts: int,
+    shape: BatchShape,
+    **backends: Any,
 ) -> tuple[Pools, Tips]:
     """Runs every token of the micro-batch. A tip is at the last one that was accepted."""
-    batch, size = MicroBatch.view(packed, layout.shape.bounds), layout.shape.bounds.tokens
-    inputs = following[:size], ends.leave(activations[:size])
-    hidden, pools = _predict(ends, stages, pools, batch, tables, layout, *inputs, True)
-
-    spare = len(num_drafts) - len(batch.query_lens)
-    roots, positions = (
-        jnp.pad(x, (0, spare)) - 1 - num_drafts
-        for x in (batch.query_lens.cumsum(), batch.context_lens)
+    inputs, capacity = StepInputs.view(packed, shape), shape.capacity
+    rows, token_index = inputs.sampled[:2]
+    index = jnp.where(rows < capacity.max_num_seqs, token_index, shape.tokens)
+    following = inputs.tokens.at[index].set(
+        tokens[lax.axis_index("data"), : len(index)], mode="drop"
     )
-    depths = jnp.arange(max_drafts)
-    right = (following == known)[roots[:, None] + depths] & (depths < num_drafts[:, None])
-    accepted = jnp.cumprod(right, axis=1, dtype=jnp.int32).sum(1)
-    return pools, Tips(vocabulary.from_last_stage(hidden[roots + accepted]), positions + accepted)
+    (run,) = paged_runs(ends, stages, inputs, tables.block_table, shape, **backends)
+    hidden = ends.leave(activations[: shape.tokens])
+    hidden, pools = _predict(ends, stages, pools, run, jnp.maximum(following, 0), hidden, True)
+
+    lasts, rejected = inputs.query_lens.cumsum() - 1, (following == REJECTED).cumsum()
+    back = jnp.diff(rejected[lasts], prepend=0)  # a chain's rejected drafts are at its end
+    spare = 0, min(capacity.max_num_seqs, capacity.buckets[-1]) - len(lasts)
+    tips, positions = (jnp.pad(x - back, spare) for x in (lasts, inputs.context_lens - 1))
+    return pools, Tips(vocabulary.from_last_stage(hidden[tips]), positions)
 
 
-def guess(ends: Ends, tips: Tips, packed: jax.Array, *, random: bool) -> tuple[jax.Array, Any]:
-    """Drafts [rows], and for the host the same with their confidences. The noise is the model's."""
-    rows, shards = Rows.view(packed), vocabulary.shards()
-    logits = vocabulary.head(ends, tips.hidden[: len(packed)])
+def guess(
+    ends: Ends, tables: Tables, packed: jax.Array, tips: Tips, *, shape: BatchShape, random: bool
+) -> jax.Array:  # [replicas, sequences]
+    """A draft for each sequence, with the noise that the model will have at that position."""
+    logits = vocabulary.head(ends, tips.hidden[: shape.tokens])
     if random:
-        logits /= jnp.where(rows.temperature > 0, rows.temperature, 1)[:, None]
-        logits = ops.with_noise(logits, rows._replace(position=tips.positions[: len(packed)] + 2))
-    tokens = sampling.argmax(logits, shards)
-    total = shards.sum(jnp.exp(logits - shards.max(logits.max(1, keepdims=True))).sum(1))
-    return tokens, from_all_replicas((tokens, jnp.nan_to_num(1 / total)))
+        sampled = StepInputs.view(packed, shape).sampled
+        metadata = SamplingMetadata.view(
+            SamplingMetadata.pack(sampled, tables.sampling, shape.tokens)
+        )._replace(position=tips.positions[: shape.tokens] + 2)
+        logits /= jnp.where(metadata.temperature > 0, metadata.temperature, 1)[:, None]
+        logits = ops.with_noise(logits, metadata)
+    return from_all_replicas(sampling.argmax(logits, vocabulary.shards()))
 
 
-def advance(
+def draft_decode(
     ends: Ends,
     stages: Stages,
     pools: Pools,
-    packed: jax.Array,
-    tables: jax.Array | None,
+    tables: Tables,
+    packed: jax.Array,  # see `_one_each`
     tips: Tips,
-    tokens: jax.Array,  # [rows] the drafts
-    going: jax.Array,  # [rows] whether the sequence wants another, and has pages for it
+    drafts: jax.Array,  # [replicas, sequences]
     *,
-    layout: Layout,
+    shape: BatchShape,
+    **backends: Any,
 ) -> tuple[Pools, Tips]:
-    size, positions = len(tokens), tips.positions + 1
-    batch = MicroBatch.view(packed, layout.shape.bounds)
-    batch = batch._replace(context_lens=(positions[:size] + 1) * batch.query_lens)
-    inputs = tokens, tips.hidden[:size]
-    hidden, pools = _predict(ends, stages, pools, batch, tables, layout, *inputs, going > 0)
+    inputs, size, positions = StepInputs.view(packed, shape), shape.tokens, tips.positions + 1
+    lens = (positions[:size] + 1) * inputs.query_lens
+    inputs = inputs._replace(context_lens=lens, committed_lens=lens)
+    (run,) = paged_runs(ends, stages, inputs, tables.block_table, shape, **backends)
+    own = drafts[lax.axis_index("data")], tips.hidden[:size], inputs.tokens > 0
+    hidden, pools = _predict(ends, stages, pools, run, *own)
     return pools, Tips(tips.hidden.at[:size].set(vocabulary.from_last_stage(hidden)), positions)
 
 
@@ -205,14 +180,11 @@ def _predict(
     ends: Ends,
     stages: Stages,
     pools: Pools,
-    batch: MicroBatch,
-    tables: jax.Array | None,
-    layout: Layout,
+    run: Any,  # from `paged_runs`
     tokens: jax.Array,  # [tokens]
     hidden: jax.Array,  # [tokens, width]
     writes: jax.Array | bool,
 ) -> tuple[jax.Array, Pools]:
-    (run,) = paged_runs(ends, stages, batch, tables, *layout)
     embedded = vocabulary.embed(ends, tokens)
 
     def run_layer(layer: Any, index: Any, real: Any, x: jax.Array, pool: Any) -> Any:

@@ -1,58 +1,88 @@
-"""What goes into a runner's pipeline, and what comes out."""
+"""A step that has been launched, and the way of its results to the host."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbatch.records import Chunk, ChunkResult, Plans
+from jaxbatch.records import ModelRunnerOutput, Step
 from jaxbatch.runner.kv_cache.pools import Page
-from jaxbatch.runner.sampled import Sampled
 
 
-@dataclass(frozen=True)
-class Passage:
-    """One step's plans, on their way through the stages."""
+@dataclass(slots=True)
+class DeviceOutput:
+    """The fields of `ModelRunnerOutput` while they are on the devices. Every device holds the
+    results of all replicas, as [replicas, ...], so that any process can read them."""
 
-    plans: Plans
-    # For each replica and each of its plan's `exports`: the blocks of the stages passed so far.
-    exported: list[list[Page]]
-    exported_slots: list[list[Page]]  # the same for `slot_exports`
-    tag: Any  # the caller's own
+    tokens: Any = None
+    logprobs: Any = None
+    prompt_logprobs: Sequence[Any] = ()  # in blocks
+    predicted: Sequence[Any] = ()  # by depth
 
-    @classmethod
-    def of(cls, plans: Plans, tag: Any = None) -> "Passage":
-        pages: list[list[Page]] = [[{} for _ in plan.exports] for plan in plans]
-        return cls(plans, pages, [[{} for _ in plan.slot_exports] for plan in plans], tag)
+    def start_copies(self) -> None:
+        """To the host, from the first local device."""
+        self.tokens, self.logprobs = _fetch(self.tokens), _fetch(self.logprobs)
+        self.prompt_logprobs = list(map(_fetch, self.prompt_logprobs))
+        self.predicted = list(map(_fetch, self.predicted))
+
+    def read(self, num_replicas: int) -> list[ModelRunnerOutput]:
+        arrays = (
+            None if self.tokens is None else np.asarray(self.tokens),
+            None if self.logprobs is None else np.asarray(self.logprobs),
+            np.concatenate(self.prompt_logprobs, axis=1) if self.prompt_logprobs else None,
+            np.stack(self.predicted, axis=2) if self.predicted else None,
+        )
+        return [
+            ModelRunnerOutput._make([None if array is None else array[replica] for array in arrays])
+            for replica in range(num_replicas)
+        ]
 
 
-@dataclass(frozen=True)
-class Launch:
-    """A step that the devices are working on. Its results are for the plans in the last stage."""
+@dataclass(slots=True)
+class InFlightBatch:
+    """A step's micro-batches, on their way through the stages."""
+
+    step: Step
+    tag: Any = None  # the caller's own
+    # By "exports" or "state_exports", the replica and the index there: the stages' blocks so far.
+    exported: dict[tuple[str, int, int], Page] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class PendingOutput:
+    """The devices are working on it. Its results are those of the batch in the last stage."""
 
     time: float  # of the launch, by `perf_counter`
-    stages: tuple[Plans, ...]  # what each stage runs
+    batches: Sequence[InFlightBatch]  # what each stage runs
     bucket: int  # 0 if the step only moves pages
-    done: Any  # ready once the layers have run
-    sampled: Sampled | None  # None if another host has the head
-    outputs: Sequence[jax.Array]  # if so, for each replica: [bucket, *boundary]
-    exported: list[list[Page]]
-    exported_slots: list[list[Page]]
-    tags: tuple[Any, ...]  # for each stage: what its plans were launched with
+    done: Any  # an array that is ready once the layers have run
+    output: DeviceOutput | None  # None if another host has the LM head
+    hidden: Sequence[jax.Array] = ()  # if so, for each replica: [bucket, *boundary]
+
+    @property
+    def stages(self) -> list[Step]:
+        return [batch.step for batch in self.batches]
 
     def wait(self) -> None:
         """For the whole step. Raises if it has failed."""
-        jax.block_until_ready((self.done, self.sampled and self.sampled.arrays))
+        self.read() if self.output else jax.block_until_ready(self.done)
 
-    def read(self) -> list[tuple[Chunk, ChunkResult]]:
-        """Waits, and gives the results of the chunks that have passed through all stages."""
-        assert self.sampled is not None
-        jax.block_until_ready(self.done)
-        return self.sampled.read()
+    def read(self) -> list[ModelRunnerOutput]:
+        """Waits, and gives each replica's results."""
+        assert self.output is not None
+        if self.output.tokens is None:  # or else they come after it
+            jax.block_until_ready(self.done)
+        return self.output.read(len(self.batches[-1].step))
 
     def activations(self) -> list[np.ndarray]:
         """Waits, and gives what the next host needs for each replica: no padding."""
-        pairs = zip(self.outputs, self.stages[-1])
-        return [np.asarray(output)[: plan.num_tokens] for output, plan in pairs]
+        pairs = zip(self.hidden, self.batches[-1].step)
+        return [np.asarray(hidden)[: output.num_tokens] for hidden, output in pairs]
+
+
+def _fetch(array: Any) -> Any:
+    if array is not None:
+        (array := array.addressable_data(0)).copy_to_host_async()
+    return array

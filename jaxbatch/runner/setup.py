@@ -19,10 +19,10 @@ from jaxbatch.loader.weights import corner_hash
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.records import Capacity
 from jaxbatch.runner import memory
+from jaxbatch.runner.buckets import bucket_sizes, thinned
 from jaxbatch.runner.devices import candidate_devices, choose_mesh
 from jaxbatch.runner.forward.hybrid import RecurrentShape
 from jaxbatch.runner.forward.stages import Stages
-from jaxbatch.runner.input_batch import bucket_sizes, thinned
 from jaxbatch.runner.kv_cache.layout import PageLayout, RecurrentLayout
 from jaxbatch.runner.mesh import Mesh
 from jaxbatch.runner.platforms.cpu import hold_by_output
@@ -30,10 +30,10 @@ from jaxbatch.runner.platforms.free_memory import free_memory
 from jaxbatch.runner.platforms.gpu import merge_projections
 from jaxbatch.runner.platforms.interface import Platform, platform_of
 from jaxbatch.runner.platforms.kernel_choice import choose_attention, choose_cut_search
-from jaxbatch.runner.sample.sampler import SCORE_ROWS
 from jaxbatch.runner.weights.placement import Loader, narrowest_blocks, size_of
 
 WEIGHTS_HASH = "the weights' hash"  # in a fingerprint
+SCORE_ROWS = 64  # prompt tokens scored at a time, which bounds the memory of their logits
 _MOST_SNAPSHOTS = 16  # each takes as much memory as a seat
 
 
@@ -109,9 +109,7 @@ class Setup:
         loader = Loader(weights, mesh, dtype)
         footprint = memory.Footprint(size_of(loader.blocks(described)), working, page_bytes)
         num_pages = choose_num_pages(footprint.weight_bytes)
-        # Of a step: the weights at a typical rate, and the launches of each layer's kernels.
-        seconds = footprint.weight_bytes / platform.weight_rate + 30e-6 * len(layers)
-        capacity = replace(capacity, num_pages=num_pages, step_seconds=seconds)
+        capacity = replace(capacity, num_pages=num_pages)
         moves = bool(config.num_host_pages or config.prefill_workers)
         return cls(
             source,
@@ -287,6 +285,6 @@ def _working_bytes(shape: Any, sizes: Place, capacity: Capacity) -> int:
     """An upper estimate, in float32: seat tables, logits for two steps, a step's activations."""
     vocabulary = shape.vocab_size // (sizes.stage * sizes.shard)
     tables = 10 * capacity.max_num_seqs * vocabulary
-    logits = 8 * 4 * max(capacity.max_rows, SCORE_ROWS) * vocabulary
+    logits = 8 * 4 * max(capacity.max_sampled, SCORE_ROWS) * vocabulary
     widths = 3 * shape.intermediate_size // sizes.shard + 16 * shape.hidden_size
     return tables + logits + 4 * capacity.buckets[-1] * widths

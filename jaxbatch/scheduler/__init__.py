@@ -1,1 +1,1 @@
-"""Who runs next, on which pages. Plain Python: no JAX and no model names."""
+"""Who runs next, on which pages. It knows no JAX and no model."""

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from jaxbatch.records import Capacity, Chunk, ChunkResult, Draft, Prefix
-from jaxbatch.scheduler.replica import Replica, Work
-from jaxbatch.scheduler.sequence import Group, Sequence
-from jaxbatch.trees import path_of
+import numpy as np
+
+from jaxbatch.records import Capacity, Draft
+from jaxbatch.scheduler.kv_cache.manager import KVCacheManager
+from jaxbatch.scheduler.sequence import Sequence, SequenceGroup
+from jaxbatch.trees import Tree
 
 
 class Speculator(Protocol):
@@ -19,11 +21,11 @@ class Speculator(Protocol):
 
         `crowded`: prefill is filling the steps."""
 
-    def draft(self, wanted: list[tuple[Prefix, int]], num_sequences: int) -> list[Draft]:
-        """At most so many drafts for each. `num_sequences`: the decodes of the fullest plan."""
+    def draft(self, wanted: list[tuple[Sequence, int]]) -> list[Draft]:
+        """At most so many drafts for each. Its pages have room for them."""
 
-    def learn(self, replica: int, seat: int, result: ChunkResult) -> None:
-        """What a sequence's chunk has yielded."""
+    def learn(self, tree: Tree, path: list[int]) -> None:
+        """The nodes of a tree that were accepted, from the root on."""
 
 
 class Drafts:
@@ -35,70 +37,71 @@ class Drafts:
         self._capacity, self._speculator = capacity, speculator
         self._last_backlog = 0
 
+    @property
+    def needs_predictions(self) -> bool:
+        return self.size > 0 and self._speculator.predicts
+
     def attach(
-        self, decodes: list[list[Work]], replicas: list[Replica], micro_batches: int, backlog: int
+        self, decodes: list[tuple[KVCacheManager, np.ndarray]], micro_batches: int, backlog: int
     ) -> int:
-        """Sets the `draft` of each replica's decodes. Returns the most tokens that any then has."""
+        """Sets the `draft` of each replica's rows. Returns the most tokens that any then has."""
         # A backlog that does not move is waiting for pages.
         before, self._last_backlog = self._last_backlog, backlog
         crowded = min(before, backlog) > 0 and before != backlog
-        if not (fullest := max(map(len, decodes))):
+        totals = [len(rows) for _, rows in decodes]
+        if not (fullest := max(totals)):
             return 0
         self.size = size = self._speculator.size(fullest, micro_batches, crowded)
         free = self._capacity.buckets[-1] - fullest
-        room = min(free - min(backlog, free // 2), self._capacity.max_plan_drafts)
+        room = min(free - min(backlog, free // 2), self._capacity.max_step_drafts)
         if size == 0 or room <= 0:
             return fullest
-        granted = [g for pair in zip(replicas, decodes) for g in _reserve(*pair, size, room)]
-        wanted = [(_prefix(group, sequence), count) for group, sequence, count in granted]
-        drafts = self._speculator.draft(wanted, fullest) if wanted else []
-        totals = list(map(len, decodes))
+        granted = [share for pair in decodes for share in _reserve(*pair, size, room)]
+        wanted = [(sequence, count) for _, sequence, count in granted]
+        drafts = self._speculator.draft(wanted) if wanted else []
         for (group, sequence, _), draft in zip(granted, drafts):
-            sequence.draft = draft if draft.tokens else None
+            kv_cache = decodes[group.replica][0]
+            if draft.tokens:
+                sequence.draft, kv_cache.table.waits[sequence.row] = draft, True
             self.num_drafted += len(draft.tokens)
             totals[group.replica] += len(draft.tokens)
-            replicas[group.replica].kv_cache.trim(group, sequence, len(draft.tokens))
+            kv_cache.trim(group, sequence, len(draft.tokens))
         return max(totals)
 
-    def ahead(self, replica: Replica, group: Group, sequence: Sequence) -> int:
-        """For a chunk that samples: see `Chunk.ahead`. All but the last draft are computed."""
-        if not (self.size and self._speculator.predicts) or group.request.searches_beams:
+    def reserve_predictions(
+        self, kv_cache: KVCacheManager, group: SequenceGroup, sequence: Sequence
+    ) -> int:
+        """For a chunk that samples: see `Chunk.num_predicted`. All but the last are computed."""
+        if group.request.searches_beams:
             return 0
         own = len(sequence.draft.tokens) if sequence.draft else 0
-        wanted = min(own + self.size - 1, group.max_length - 1 - sequence.length)
-        return 1 + replica.kv_cache.extend_by(group, sequence, wanted) - own
+        wanted = min(own + self.size - 1, group.request.max_length - 1 - sequence.length)
+        return 1 + kv_cache.extend_by(group, sequence, wanted) - own
 
     def settle(
-        self, replica: Replica, group: Group, sequence: Sequence, chunk: Chunk, result: ChunkResult
+        self, kv_cache: KVCacheManager, group: SequenceGroup, sequence: Sequence, path: list[int]
     ) -> None:
-        """A chunk has sampled tokens, which the sequence now has."""
-        self._speculator.learn(group.replica, chunk.seat, result)
-        if chunk.tree:
-            tokens = result.tokens
-            sequence.draft, sequence.accepted = None, tuple(tokens)
-            self.num_accepted += len(tokens) - 1
-            replica.kv_cache.keep(sequence, path_of(chunk.tree, chunk.drafts, tokens)[1:])
-            replica.kv_cache.trim(group, sequence, 0)
+        """The sequence has gained a token for each node of the `path` through its draft."""
+        assert sequence.draft is not None
+        self._speculator.learn(sequence.draft.tree, path)
+        self.num_accepted += len(path) - 1
+        sequence.draft = None
+        kv_cache.table.waits[sequence.row] = group.request.needs_tokens_on_host
+        kv_cache.keep(sequence, path[1:])
+        kv_cache.trim(group, sequence, 0)
 
 
 def _reserve(
-    replica: Replica, decodes: list[Work], size: int, room: int
-) -> Iterator[tuple[Group, Sequence, int]]:
+    kv_cache: KVCacheManager, rows: np.ndarray, size: int, room: int
+) -> Iterator[tuple[SequenceGroup, Sequence, int]]:
     """Shares out the `room`, and reserves pages for each share."""
-    able = [
-        (group, sequence)
-        for group, sequence in decodes
-        if sequence.has_sampled and not sequence.num_pending and not group.request.searches_beams
-    ]
+    table = kv_cache.table
+    known = (table.owners[row] for row in rows[~table.is_pending(rows)].tolist())
+    able = [(group, sequence) for group, sequence in known if not group.request.searches_beams]
     for index, (group, sequence) in enumerate(able):
-        # Only up to its full length is a request sure to fit the pool, and its page table.
-        left, share = group.max_length - 1 - sequence.length, -(-room // (len(able) - index))
-        if count := replica.kv_cache.extend_by(group, sequence, min(size, left, share)):
+        # Only up to its full length is a request sure to fit the pool, and its block table.
+        left = group.request.max_length - 1 - len(sequence.tokens)
+        share = -(-room // (len(able) - index))
+        if count := kv_cache.extend_by(group, sequence, min(size, left, share)):
             room -= count
             yield group, sequence, count
-
-
-def _prefix(group: Group, sequence: Sequence) -> Prefix:
-    assert sequence.seat is not None
-    where = group.request, sequence.index, group.replica, sequence.seat
-    return Prefix(*where, sequence.tokens, sequence.pages, sequence.digest)

@@ -25,7 +25,7 @@ class Pacer:
         self._peak = 0
 
     def record(self, num_tokens: int) -> None:
-        """The largest plan of a step."""
+        """The largest micro-batch of a step."""
         self._recent.append(num_tokens)
 
     def budget(self, decodes: int, backlog: int, stages: int) -> int:

@@ -1,21 +1,23 @@
-"""The groups that one replica has admitted, and the chunks that they are ready for."""
+"""The groups that one replica has admitted, and which of their sequences can run."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxbatch.records import Capacity, Fork
 from jaxbatch.scheduler.kv_cache.manager import KVCacheManager
-from jaxbatch.scheduler.sequence import Group, Sequence
+from jaxbatch.scheduler.request_table import RequestTable
+from jaxbatch.scheduler.running import RunningGroups
+from jaxbatch.scheduler.sequence import Sequence, SequenceGroup, Work
 from jaxbatch.scheduler.swapping import Swapper
-
-Work = tuple[Group, Sequence]
 
 
 class Ready(NamedTuple):
-    """What can enter the pipeline now, oldest first, with its pages reserved."""
+    """What can enter the pipeline now, with its pages reserved."""
 
-    decodes: list[Work]
-    prefills: list[Work]
+    decodes: np.ndarray  # rows
+    prefills: list[Work]  # oldest first
     num_decoding: int  # those still in the pipeline included
     short_of_pages: bool  # a sequence went without
     num_late: int  # have left the pipeline, but the host has not read the tokens that they need
@@ -23,104 +25,121 @@ class Ready(NamedTuple):
 
 class Replica:
     """When pages run out, the youngest group is preempted. With host pages, the group that lacks
-    them goes to host memory instead or, failing that, is preempted itself.
+    them is swapped out instead or, failing that, is preempted itself.
 
     Nobody starves: the oldest group is never preempted while another holds pages, and every
     request fits the pool alone.
     """
 
     def __init__(
-        self, capacity: Capacity, prefix_caching: bool, requeue: Callable[[Group], None]
+        self,
+        capacity: Capacity,
+        prefix_caching: bool,
+        requeue: Callable[[SequenceGroup], None],
+        index: int,
     ) -> None:
-        self.kv_cache = KVCacheManager(capacity, prefix_caching)
-        self.running: dict[int, Group] = {}  # by request id, oldest first
-        self.turns = (
-            Swapper(capacity, self.kv_cache, self.running) if capacity.num_host_pages else None
-        )
-        self.leaving: set[Sequence] = set()  # to be released when their work in flight is done
-        self._requeue, self._samples_elsewhere = requeue, capacity.samples_elsewhere
+        self.table = RequestTable(capacity.max_num_seqs, index)
+        self.kv_cache = KVCacheManager(capacity, prefix_caching, self.table)
+        self.running = RunningGroups(self.table)
+        swaps = capacity.num_host_pages > 0
+        self.swapper = Swapper(capacity, self.kv_cache, self.running) if swaps else None
+        # To be released when their work in flight has been committed.
+        self.leaving: dict[Sequence, SequenceGroup] = {}
+        self._requeue, self._num_stages = requeue, capacity.num_stages
 
-    def admit(self, group: Group) -> bool:
-        if len(group.unfinished) > len(self.kv_cache.free_seats):
+    def admit(self, group: SequenceGroup) -> bool:
+        if len(group.unfinished) > len(self.table.free_rows):
             return False
-        if self.turns:
-            admitted = self.turns.admit(group)
+        if self.swapper:
+            return self.swapper.admit(group)
         # A page for each running group stays free, or its next one would evict the newcomer.
-        elif admitted := self.kv_cache.start(group, headroom=len(self.running)):
-            self.running[group.request.id] = group
-        if admitted:
-            self.kv_cache.seat(group)
+        if admitted := self.kv_cache.start(group, headroom=len(self.running.groups)):
+            self.running.add(group)
         return admitted
 
-    def ready(self, step: int, drafting: bool) -> Ready:
-        if self.turns:
-            self.turns.advance()
-        decodes: list[Work] = []
-        prefills: list[Work] = []
-        in_pipeline, num_late, short_of_pages = 0, 0, False
-        all_wait = drafting or self._samples_elsewhere
-        for group in list(self.running.values()):
-            work, has_pages = [], True
-            for s in () if group.away else group.sequences:
-                if s.finished or not s.pages or s.length >= group.max_length:
-                    continue
-                if s.ready_at > step or s.candidates:
-                    in_pipeline += 1
-                elif s.num_pending and (all_wait or s.draft or group.request.needs_tokens_on_host):
-                    num_late += 1
-                else:
-                    work.append((group, s))
-            for item in work:
-                has_pages = has_pages and self._extend(*item)
-            short_of_pages |= not has_pages
-            for item in work if has_pages else ():
-                (decodes if item[1].num_uncomputed == 1 else prefills).append(item)
-        num_decoding = len(decodes) + in_pipeline + num_late
-        return Ready(decodes, prefills, num_decoding, short_of_pages, num_late)
+    def ready(self, step: int, all_wait: bool) -> Ready:
+        """`all_wait`: no sequence may be scheduled before the host has its last token."""
+        if self.swapper:
+            self.swapper.advance()
+        table, prefills = self.table, self.running.prefills()
+        ready = table.num_computed < table.decode_limit
+        num_decoding = np.count_nonzero(ready)
+        if self._num_stages > 1:
+            ready &= table.last_step <= step - self._num_stages
+        late = ready & (table.last_step > table.last_committed)
+        if not all_wait:
+            late &= table.waits
+        ready ^= late
+        at_page_end = (ready & (table.num_computed >= table.page_end)).nonzero()[0].tolist()
 
-    def branch(self, group: Group, forks: list[Fork]) -> None:
-        """Beams give up their pages for their parents'. A parent must be an heir of its own."""
+        blocked = self._reserve(prefills + [table.owners[row] for row in at_page_end])
+        if at_page_end or prefills:  # groups may have been preempted or swapped out for them
+            ready &= table.decode_limit > 0
+            prefills = [work for work in prefills if work[0] in self.running]
+        for group in blocked:
+            ready[[sequence.row for sequence in group.sequences if sequence.table]] = False
+            prefills = [work for work in prefills if work[0] is not group]
+        num_late = np.count_nonzero(late)
+        return Ready(ready.nonzero()[0], prefills, int(num_decoding), bool(blocked), int(num_late))
+
+    def branch(self, group: SequenceGroup, forks: list[Fork]) -> None:
+        """Each beam takes over its parent's tokens and pages. A parent must be its own child."""
         for sequence, fork in zip(group.sequences, forks):
             if (parent := group.sequences[fork.parent]) is not sequence:
-                self.kv_cache.pool.share(parent.pages)
-                self.kv_cache.pool.release(reversed(sequence.pages))
-                if self.turns:
-                    self.turns.host.pool.share(parent.host_pages)
-                    self.turns.host.forget(sequence)
-                self.kv_cache.copy_slot(parent.seat, sequence.seat)
-                sequence.become(parent)
+                self.kv_cache.fork(parent, sequence, parent.num_computed)
+                if self.swapper:
+                    self.swapper.host.pool.share(parent.host_pages)
+                    self.swapper.host.forget(sequence)
+                sequence.tokens[:], sequence.digests = parent.tokens, list(parent.digests)
+                sequence.host_pages = parent.host_pages
+                sequence.num_cached_pages = parent.num_cached_pages
         for sequence, fork in zip(group.sequences, forks):
             sequence.tokens.append(fork.token)
             sequence.candidates = None
+        self.running.resume(group)
 
-    def remove(self, group: Group) -> None:
-        """A group has finished."""
-        if self.running.pop(group.request.id, None) is None and self.turns:
-            self.turns.remove(group)
+    def remove(self, group: SequenceGroup) -> None:
+        """A group has finished, or is preempted."""
+        if group in self.running:
+            self.running.remove(group)
+        if self.swapper:
+            self.swapper.remove(group)
 
-    def release(self, group: Group, sequence: Sequence) -> None:
+    def release(self, group: SequenceGroup, sequence: Sequence) -> None:
         """Take back what a sequence holds, now or when it has no more work in flight."""
-        if sequence.chunks_in_flight:
-            self.leaving.add(sequence)
+        if sequence.is_in_flight:
+            self.table.decode_limit[sequence.row] = 0
+            self.table.is_finished[sequence.row] = sequence.finished
+            self.leaving[sequence] = group
             return
-        self.leaving.discard(sequence)
+        self.leaving.pop(sequence, None)
         self.kv_cache.release(group, sequence)
-        if self.turns:
-            self.turns.host.forget(sequence)
+        if self.swapper:
+            self.swapper.host.forget(sequence)
 
-    def _extend(self, group: Group, sequence: Sequence) -> bool:
-        while group.request.id in self.running:
+    def _reserve(self, needy: list[Work]) -> dict[SequenceGroup, None]:
+        """Pages for these sequences' next tokens, the oldest first. Returns who went without."""
+        blocked: dict[SequenceGroup, None] = {}
+        for group, sequence in sorted(needy, key=lambda work: self.table.age.item(work[1].row)):
+            if group in self.running and group not in blocked and not self._extend(group, sequence):
+                blocked[group] = None
+        return blocked
+
+    def _extend(self, group: SequenceGroup, sequence: Sequence) -> bool:
+        self.kv_cache.cache_full_pages(sequence)
+        while group in self.running:
             if self.kv_cache.extend(group, sequence):
                 return True
             if self.leaving:  # pages are on their way back
                 break
-            if self.turns is None:
-                self._preempt(next(reversed(self.running.values())))
-            elif not self.turns.park(group):  # it has had its turn, or it would have pages
+            if self.swapper is None:
+                self._preempt(next(reversed(self.running.groups.values())))
+            elif not self.swapper.swap_out(group):  # its time slice is over, or it would have pages
                 self._preempt(group)
         return False
 
-    def _preempt(self, group: Group) -> None:
-        self._requeue(self.running.pop(group.request.id))
+    def _preempt(self, group: SequenceGroup) -> None:
+        self.remove(group)
+        self._requeue(group)
         for sequence in group.unfinished:
             self.release(group, sequence)

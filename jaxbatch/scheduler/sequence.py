@@ -2,55 +2,60 @@
 
 import hashlib
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from jaxbatch.records import ChunkResult, Draft, Request
+from jaxbatch.records import Draft, LogprobRows, Request, sequence_id
+from jaxbatch.scheduler.request_table import RequestTable
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    """One sample. Its tokens are `tokens`, then `num_pending` more that only the device knows.
+    """One sample. From its admission on, what changes at every step is in its row of `table`."""
 
-    The first `num_computed` of them are in `pages`, or will be once the plans in flight have run.
-    """
-
+    request: Request
     index: int
-    tokens: list[int]
+    tokens: list[int]  # the prompt, and the output that the host has read
     salt: bytes = b""  # begins its digests
-    num_pending: int = 0
-    num_computed: int = 0
+    table: RequestTable | None = None
+    row: int = -1
     num_computed_before: int = 0  # the most that it had computed when it was preempted
-    pages: tuple[int, ...] = ()  # empty until the sequence starts or forks
-    host_pages: tuple[int, ...] = ()  # copies of `pages` as they were at the end of its last turn
+    pages: list[int] = field(default_factory=list)  # empty until the sequence starts or forks
+    host_pages: tuple[int, ...] = ()  # copies of `pages` as they were when it was last swapped out
     num_cached_pages: int = 0  # leading pages already offered to the prefix cache
-    seat: int | None = None
-    has_sampled: bool = False  # in this seat
-    chunks_in_flight: int = 0
-    ready_at: int = 0  # the step by which its last token has been sampled
+    has_sampled: bool = False  # in this row
     finished: bool = False
-    draft: Draft | None = None  # from when it is planned until its chunk is committed
-    accepted: tuple[int, ...] = ()  # for its next chunk that samples
-    stops: tuple[int, ...] = ()  # ends of pages, at which its slot is to be copied to a snapshot
-    candidates: ChunkResult | None = None  # of a beam that waits for the others
-    _digests: list[bytes] = field(default_factory=list)
+    draft: Draft | None = None  # from when it is scheduled until its chunk is committed
+    predicted: tuple[int, list[int]] = (0, [])  # a length, and the MTP layer's drafts after that
+    snapshot_at: tuple[int, ...] = ()  # ends of pages, at which its recurrent state is to be saved
+    candidates: LogprobRows | None = None  # of a beam that waits for the others
+    digests: list[bytes] = field(default_factory=list)
+
+    @property
+    def id(self) -> int:
+        return sequence_id(self.request.id, self.request.first_sample + self.index)
+
+    @property
+    def num_computed(self) -> int:
+        return self.table.num_computed.item(self.row) if self.table else 0
+
+    @num_computed.setter
+    def num_computed(self, count: int) -> None:
+        assert self.table is not None
+        self.table.num_computed[self.row] = count
+
+    @property
+    def is_in_flight(self) -> bool:
+        table = self.table
+        return table is not None and table.last_step.item(self.row) > table.last_committed
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.num_pending
-
-    @property
-    def num_uncomputed(self) -> int:
-        return len(self.tokens) + self.num_pending - self.num_computed
-
-    def become(self, other: "Sequence") -> None:
-        """The same tokens, in the same pages. The caller counts their holders."""
-        self.tokens, self._digests = list(other.tokens), list(other._digests)
-        self.pages, self.host_pages = other.pages, other.host_pages
-        self.num_computed, self.num_cached_pages = other.num_computed, other.num_cached_pages
+        """With the tokens that are being sampled: the last token is never a computed one."""
+        return max(len(self.tokens), self.num_computed + 1)
 
     def digest(self, page: int, page_size: int) -> bytes:
         """Names all tokens up to the end of a full page."""
-        digests = self._digests
+        digests = self.digests
         for index in range(len(digests), page + 1):
             tokens = array("i", self.tokens[index * page_size : (index + 1) * page_size])
             digests.append(hashlib.sha256((digests[-1] if index else self.salt) + tokens).digest())
@@ -58,58 +63,65 @@ class Sequence:
 
 
 @dataclass(eq=False, slots=True)
-class Group:
+class SequenceGroup:
     """A request's sequences, which are admitted and preempted together.
 
     The first unfinished sequence computes the prompt. The others fork from it one token before
-    the prompt's end, so that each has a token of its own to sample from.
+    the prompt's end, so that each has a token of its own to sample from. If the samples do not all
+    fit at once, they run as *waves*: one group after another, under the same request id.
     """
 
     request: Request
     sequences: list[Sequence]
+    whole: Request | None = None  # if another wave is to follow: the caller's request
     spare_pages: list[int] = field(default_factory=list)  # reserved, and in no sequence yet
-    num_scored: int = 0  # prompt positions whose logprobs are planned
+    num_scored: int = 0  # prompt positions whose logprobs are scheduled
     num_reported: int = 0  # those of them that have been committed
-    away: bool = False  # another host is computing the prompt
+    is_remote: bool = False  # a prefill worker is computing the prompt
     replica: int = 0  # the one that admitted it last
     num_cached_tokens: int | None = None  # of the prompt, when it was first admitted
-    turn_end: int = 0  # the length that its sequences may reach in the present turn
+    slice_end: int = 0  # with swapping: the length for which its pages are reserved
 
     @classmethod
-    def of(cls, request: Request) -> "Group":
+    def of(cls, whole: Request, first_sample: int = 0) -> "SequenceGroup":
+        request, goes_on = whole, False
+        if whole.wave_size:
+            samples = range(first_sample, whole.params.n)[: whole.wave_size]
+            changes = {"n": len(samples)} | ({"prompt_logprobs": None} if first_sample else {})
+            params, goes_on = whole.params.model_copy(update=changes), samples.stop < whole.params.n
+            request = replace(whole, params=params, first_sample=first_sample, wave_size=None)
         salt = request.cache_salt.encode(errors="surrogatepass")
         salt = salt and hashlib.sha512(salt).digest() + b"."  # of a length that no tokens have
-        samples = range(request.params.n)
-        return cls(request, [Sequence(i, list(request.prompt), salt) for i in samples])
+        own = [Sequence(request, i, list(request.prompt), salt) for i in range(request.params.n)]
+        return cls(request, own, whole if goes_on else None)
 
-    def afresh(self) -> "Group":
+    def next_wave(self) -> "SequenceGroup | None":
+        if self.whole is None:
+            return None
+        wave = SequenceGroup.of(self.whole, self.request.first_sample + len(self.sequences))
+        wave.num_cached_tokens = self.num_cached_tokens
+        return wave
+
+    def afresh(self) -> "SequenceGroup":
         """With only what has been committed, and holding nothing."""
-        sequences = [
-            Sequence(
-                s.index,
-                s.tokens,
-                s.salt,
-                num_computed_before=max(s.num_computed_before, s.num_computed),
-                finished=s.finished,
-            )
-            for s in self.sequences
-        ]
-        return Group(self.request, sequences, [], self.num_reported, self.num_reported)
+        sequences = [Sequence(s.request, s.index, s.tokens, s.salt) for s in self.sequences]
+        for new, old in zip(sequences, self.sequences):
+            new.finished = old.finished
+            new.num_computed_before = max(old.num_computed_before, old.num_computed)
+        return replace(self, sequences=sequences, spare_pages=[], num_scored=self.num_reported)
 
     @property
     def unfinished(self) -> list[Sequence]:
         return [sequence for sequence in self.sequences if not sequence.finished]
 
     @property
-    def max_length(self) -> int:
-        """Of a sequence. The last token is sampled, but never computed."""
-        return len(self.request.prompt) + self.request.max_tokens
-
-    @property
     def num_unscored(self) -> int:
         if self.request.params.prompt_logprobs is None:
             return 0
         return len(self.request.prompt) - 1 - self.num_scored
+
+
+Work = tuple[SequenceGroup, Sequence]
 
 
 def pages_needed(prompt_length: int, lengths: list[int], page_size: int) -> int:

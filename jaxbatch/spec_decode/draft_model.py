@@ -1,29 +1,29 @@
 """Drafts with a small model, which samples with the same noise as the model that it drafts for."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import count
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbatch.records import Chunk, Plan, Prefix
+from jaxbatch.kernels.sampling import CutSearch
+from jaxbatch.models.causal_lm import Ends
+from jaxbatch.records import NUM_SAMPLING_COLUMNS, Chunk, Draft, SamplingFlags, SchedulerOutput
 from jaxbatch.runner.ahead_of_time import compile_ahead
+from jaxbatch.runner.buckets import bucket_for
 from jaxbatch.runner.compilation import Programs
+from jaxbatch.runner.forward import vocabulary
 from jaxbatch.runner.forward.forward_pass import ForwardPass
-from jaxbatch.runner.input_batch import bucket_for, bucket_sizes
 from jaxbatch.runner.sample import ops
-from jaxbatch.runner.sample.metadata import Rows, pack_rows
-from jaxbatch.runner.sample.ops import Links
+from jaxbatch.runner.sample.metadata import SamplingMetadata
+from jaxbatch.runner.sample.sampler import CUT_FLAGS, sample_sizes
 from jaxbatch.runner.setup import Setup
+from jaxbatch.scheduler.sequence import Sequence
 from jaxbatch.spec_decode.draft_pages import DraftPages
-from jaxbatch.spec_decode.drafter import Drafter, Proposal
+from jaxbatch.spec_decode.drafter import Drafter
 from jaxbatch.trees import Tree, levels, ranks
-
-_LEAST_CANDIDATES = 4  # a draft's confidence is its share among them
 
 
 class DraftModel(Drafter):
@@ -32,17 +32,17 @@ class DraftModel(Drafter):
     def __init__(self, setups: list[Setup], vocab_size: int, width: int, cost: float) -> None:
         """`vocab_size` is the other model's, and `width` the most children that a node has."""
         self.cost = cost
-        self._copies = [Copy(setup, vocab_size, width) for setup in setups]
+        self._copies = [DraftRunner(setup, vocab_size, width) for setup in setups]
 
-    def propose(self, wanted: list[tuple[Prefix, Tree]]) -> list[Proposal]:
-        queued = [
-            copy.draft([pair for pair in wanted if pair[0].replica == replica])
-            for replica, copy in enumerate(self._copies)
-        ]
-        return [next(queued[prefix.replica]) for prefix, _ in wanted]
+    def propose(self, wanted: list[tuple[Sequence, Tree]]) -> list[Draft]:
+        queued = {
+            copy: copy.draft([pair for pair in wanted if self._copy_for(pair[0]) is copy])
+            for copy in self._copies
+        }
+        return [next(queued[self._copy_for(sequence)]) for sequence, _ in wanted]
 
-    def behind(self, prefix: Prefix) -> int:
-        return len(prefix.tokens) - self._copies[prefix.replica].pages.computed(prefix)
+    def behind(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) - self._copy_for(sequence).pages.computed(sequence)
 
     @property
     def compilations(self) -> int:
@@ -63,13 +63,18 @@ class DraftModel(Drafter):
                 continue
             copy.forward.wake_up()
             copy.pages.clear()
+            copy.rows.clear()
 
     def close(self) -> None:
         for copy in self._copies:
             copy.forward.close()
 
+    def _copy_for(self, sequence: Sequence) -> "DraftRunner":
+        assert sequence.table is not None
+        return self._copies[sequence.table.replica]
 
-class Copy:
+
+class DraftRunner:
     """All sequences go down their trees together, a step for each depth. The tokens stay on the
     device until the last: a step finds them among the candidates of the step before."""
 
@@ -79,120 +84,122 @@ class Copy:
         self._setup, self.programs = setup, programs or Programs(setup.mesh)
         self.forward = ForwardPass(setup, self.programs)
         self.pages = DraftPages(setup.capacity.page_size)
-        self._capacity = setup.capacity
+        self.rows: dict[int, tuple[int, list[int]]] = {}  # on the device: sequence id, and cells
         self._vocab_size = min(vocab_size, setup.source.config.vocab_size)
-        self._width = min(max(width, _LEAST_CANDIDATES), self._vocab_size)
-        self._row_buckets = bucket_sizes(setup.capacity.max_rows, setup.capacity.buckets[0])
-        self._no_candidates = setup.mesh.zeros(
-            np.zeros(self._row_buckets[-1] * self._width, np.int32)
-        )
+        self._width, self._sizes = min(width, self._vocab_size), sample_sizes(setup.capacity)
+        self._no_candidates = setup.mesh.zeros(np.zeros(self._sizes[-1] * self._width, np.int32))
 
-    def draft(self, wanted: list[tuple[Prefix, Tree]]) -> Iterator[Proposal]:
+    def draft(self, wanted: list[tuple[Sequence, Tree]]) -> Iterator[Draft]:
         """Queues the work. Iterating waits for it."""
-        chunks = dict(enumerate(self._catch_up([prefix for prefix, _ in wanted])))
-        candidates, steps = self._no_candidates, []
-        places: list[dict[int, tuple[int, int]]] = [{} for _ in wanted]  # by node: step and index
+        output, steps = self._catch_up([sequence for sequence, _ in wanted]), []
+        chunks, candidates = dict(enumerate(output.chunks)), self._no_candidates
+        needed = int(np.bitwise_or.reduce([0, *(s.request.sampling_flags for s, _ in wanted)]))
+        flags = next(own for own in CUT_FLAGS if needed & CUT_FLAGS[-1] & ~own == 0)
+        places: list[list[tuple[int, int]]] = [[] for _ in wanted]  # by draft: step and index
         for depth in count(1):
             if not chunks:
                 break
-            candidates, shares = self._step(tuple(chunks.values()), candidates)
-            steps.append((candidates, shares))
-            row, deeper = 0, {}
+            self.forward.run([(output,)], candidates)
+            candidates = self._choose(bucket_for(output.num_sampled, self._sizes), flags)
+            steps.append(candidates)
+            first, deeper = 0, {}
             for number, chunk in chunks.items():
-                (prefix, tree), own = wanted[number], places[number]
+                (sequence, tree), own = wanted[number], places[number]
                 above, level, *below = levels(tree)[depth - 1 :]
                 for node in level:
-                    index = (row + tree[node - 1] - above.start) * self._width
-                    own[node] = depth - 1, index + ranks(tree)[node - 1]
-                row += len(above)
+                    index = (first + tree[node - 1] - above.start) * self._width
+                    own.append((depth - 1, index + ranks(tree)[node - 1]))
+                first += len(above)
                 if below:
-                    self.pages.overwrite(prefix, level.stop - 1)
+                    self.pages.overwrite(sequence, level.stop - 1)
                     deeper[number] = chunk._replace(
-                        start=len(prefix.tokens) - 1 + level.start,
-                        tokens=tuple(~own[node][1] for node in level),
+                        start=len(sequence.tokens) - 1 + level.start,
+                        tokens=[~own[node - 1][1] for node in level],  # see `StepInputs.tokens`
                         tree=tree[: level.stop - 1],
                     )
-            chunks = deeper
+            chunks, output = deeper, SchedulerOutput(chunks=list(deeper.values()))
 
-        def read() -> Iterator[Proposal]:
+        def read() -> Iterator[Draft]:
             found = jax.device_get(steps)
             for (_, tree), own in zip(wanted, places):
-                drafts = {
-                    n: (found[s][0].item(i), found[s][1].item(i)) for n, (s, i) in own.items()
-                }
-                yield Proposal.within(tree, drafts)
+                yield Draft(tree, tuple(found[step].item(index) for step, index in own))
 
         return read()
 
     def warmup(self) -> Iterator[None]:
         sizes = self._vocab_size, self._width
         yield from compile_ahead(
-            self._setup, self.programs, lambda own: Copy(own.setup, *sizes, own)._run_all()
+            self._setup, self.programs, lambda own: DraftRunner(own.setup, *sizes, own)._run_all()
         )
         yield from self._run_all()
 
     def _run_all(self) -> Iterator[None]:
         yield from self.forward.warmup(self._no_candidates)
-        for size in self._row_buckets:
-            for random in (False, True):
-                links = Links(False, random, random, random, None)
-                jax.block_until_ready(self._choose((), size, links))
+        for size in self._sizes:
+            for flags in CUT_FLAGS:
+                jax.block_until_ready(self._choose(size, flags))
                 yield
 
-    def _catch_up(self, prefixes: list[Prefix]) -> list[Chunk]:
-        """Runs known tokens until the rest fit in one step, and returns the chunks of that."""
+    def _catch_up(self, sequences: list[Sequence]) -> SchedulerOutput:
+        """Runs known tokens until the rest fit in one step, and returns that step."""
         chunks = []
-        for prefix in prefixes:
-            start = self.pages.computed(prefix)
-            self.pages.fill(prefix, start)
-            tokens = tuple(prefix.tokens[start:])
-            # With seat 0, `ON_DEVICE` is the first candidate, as any other ~index is its own.
-            where = prefix.request, prefix.sample_index, 0, start
-            chunks.append(Chunk(*where, tokens, prefix.pages, True, None, range(0)))
-        largest = self._capacity.buckets[-1]
+        for sequence in sequences:
+            self.pages.fill(sequence, start := self.pages.computed(sequence))
+            chunks.append(Chunk(sequence.id, sequence.row, start, sequence.tokens[start:]))
+        cells = [cell for sequence in sequences for cell in self._changed_cells(sequence)]
+        updates = np.array(cells, np.int32).reshape(-1, 3)
+        largest = self._setup.capacity.buckets[-1]
         while sum(len(chunk.tokens) for chunk in chunks) > largest:
-            room, early = largest, []
+            room, early = largest, SchedulerOutput(updates=updates)
             for index, chunk in enumerate(chunks):
                 if size := min(len(chunk.tokens) - 1, room):
-                    early.append(chunk._replace(tokens=chunk.tokens[:size], samples=False))
-                    chunks[index] = chunk._replace(
-                        start=chunk.start + size, tokens=chunk.tokens[size:]
-                    )
+                    early.chunks.append(chunk._replace(tokens=chunk.tokens[:size], samples=False))
+                    rest = chunk.tokens[size:]
+                    chunks[index] = chunk._replace(start=chunk.start + size, tokens=rest)
                     room -= size
-            self.forward.run([(Plan(tuple(early)),)], self._no_candidates)
-        return chunks
+            self.forward.run([(early,)], self._no_candidates)
+            updates = updates[:0]
+        return SchedulerOutput(chunks=chunks, updates=updates)
 
-    def _step(self, chunks: tuple[Chunk, ...], earlier: jax.Array) -> tuple[jax.Array, jax.Array]:
-        self.forward.run([(Plan(chunks),)], earlier)
-        size = bucket_for(sum(chunk.num_rows for chunk in chunks), self._row_buckets)
-        return self._choose(chunks, size, Links.for_chunks(list(chunks)))
+    def _changed_cells(self, sequence: Sequence) -> list[tuple[int, int, int]]:
+        """It does not run at every step, so it compares its rows with the scheduler's itself."""
+        owner, old = self.rows.get(sequence.row, (None, []))
+        columns = old[:NUM_SAMPLING_COLUMNS]
+        if owner != sequence.id:
+            columns = list(sequence.request.sampling_columns(sequence.index))
+        self.rows[sequence.row] = sequence.id, (new := columns + sequence.pages)
+        first = len(old) if new[: len(old)] == old else 0
+        return [(sequence.row, column, new[column]) for column in range(first, len(new))]
 
-    def _choose(self, chunks: tuple[Chunk, ...], size: int, links: Links) -> Any:
-        rows: Any = pack_rows(chunks, size, self._capacity, self._vocab_size)
-        logits, rows = self.programs.run(
-            ops.head, self.forward.ends, self.forward.activations, rows
-        )
+    def _choose(self, size: int, flags: int) -> jax.Array:
+        forward = self.forward
         return self.programs.run(
             best_candidates,
-            ops.narrow(self.programs, logits, rows, links, self._setup.cut_search),
-            rows,
-            random=links.random,
+            forward.ends,
+            forward.activations,
+            forward.sampling_metadata,
+            size=size,
+            flags=flags,
+            search=self._setup.cut_search,
             vocab_size=self._vocab_size,
             width=self._width,
-            length=len(self._no_candidates),
         )
 
 
 def best_candidates(
-    logits: jax.Array,  # [rows, vocabulary]
-    packed: jax.Array,
+    ends: Ends,
+    activations: jax.Array,  # [largest bucket, *boundary]
+    packed: jax.Array,  # [most sampled, fields of SamplingMetadata]
     *,
-    random: bool,
+    size: int,
+    flags: int,
+    search: CutSearch | None,
     vocab_size: int,
     width: int,
-    length: int,
-) -> tuple[jax.Array, jax.Array]:  # [length] each: `width` tokens for each row, and their shares
-    logits = ops.with_noise(logits, Rows.view(packed)) if random else logits
-    scores, tokens = lax.top_k(logits[:, :vocab_size], width)
-    pad = partial(jnp.pad, pad_width=(0, length - tokens.size))
-    return pad(tokens.ravel()), pad(jnp.nan_to_num(jax.nn.softmax(scores)).ravel())
+) -> jax.Array:  # [most sampled * width] so many tokens for each, the likeliest first
+    metadata = SamplingMetadata.view(packed[:size])
+    logits = vocabulary.logits(ends, activations, metadata.token_index)
+    logits = ops.narrow(logits, metadata, flags, search)
+    logits = ops.with_noise(logits, metadata) if flags & SamplingFlags.RANDOM else logits
+    tokens = lax.top_k(logits[:, :vocab_size], width)[1]
+    return jnp.pad(tokens.ravel(), (0, (len(packed) - size) * width))

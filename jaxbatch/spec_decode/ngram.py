@@ -3,10 +3,12 @@
 import sys
 from collections.abc import Iterator
 from itertools import count, islice
+from weakref import WeakKeyDictionary
 
-from jaxbatch.records import Prefix
-from jaxbatch.spec_decode.drafter import Drafter, Proposal
-from jaxbatch.trees import Tree, children
+from jaxbatch.records import Draft
+from jaxbatch.scheduler.sequence import Sequence
+from jaxbatch.spec_decode.drafter import Drafter
+from jaxbatch.trees import Tree, children, subtree
 
 _MOST_MATCHES = 8  # that are tried for the branches of a tree
 
@@ -16,32 +18,31 @@ class NgramDrafter(Drafter):
 
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
-        self._texts: dict[tuple[int, int], tuple[list[int], str]] = {}  # by replica and seat
+        self._texts = WeakKeyDictionary[Sequence, str]()
 
-    def propose(self, wanted: list[tuple[Prefix, Tree]]) -> list[Proposal]:
+    def propose(self, wanted: list[tuple[Sequence, Tree]]) -> list[Draft]:
         return [self._propose(*pair) for pair in wanted]
 
-    def _propose(self, prefix: Prefix, tree: Tree) -> Proposal:
-        tokens, below = prefix.tokens, children(tree)
-        drafts: dict[int, tuple[int, float]] = {}
+    def _propose(self, sequence: Sequence, tree: Tree) -> Draft:
+        tokens, below = sequence.tokens, children(tree)
+        drafts: dict[int, int] = {}  # by node
         branches = max(map(len, below)) > 1
-        for end, length in islice(self._matches(prefix), _MOST_MATCHES if branches else 1):
+        for end in islice(self._matches(sequence), _MOST_MATCHES if branches else 1):
             node = 0
             for depth in count():
                 token = tokens[end + depth % (len(tokens) - end)]  # past the end, it repeats
-                free = [c for c in below[node] if c not in drafts or drafts[c][0] == token]
-                if not free:
+                if not (free := [c for c in below[node] if drafts.get(c, token) == token]):
                     break
-                confidence = (
-                    (length + depth) / (length + depth + 2) / (1 + free[0] - below[node][0])
-                )
-                drafts.setdefault(node := free[0], (token, confidence))
-        return Proposal.within(tree, drafts)
+                drafts[node := free[0]] = token
+        kept = sorted(drafts)
+        return Draft(subtree(tree, kept), tuple(drafts[node] for node in kept))
 
-    def _matches(self, prefix: Prefix) -> Iterator[tuple[int, int]]:
-        """Where earlier copies of the last tokens end, and their lengths. The longest come
-        first, and of those the latest."""
-        text = self._text(prefix)
+    def _matches(self, sequence: Sequence) -> Iterator[int]:
+        """Where earlier copies of the last tokens end. The longest come first, and of those the
+        latest."""
+        text = self._texts.get(sequence, "")
+        text += "".join(chr(token % sys.maxunicode) for token in sequence.tokens[len(text) :])
+        self._texts[sequence] = text
         longest, end = 0, len(text) - 1
         for length in range(self._shortest, min(self._longest + 1, len(text))):
             if (start := text.rfind(text[-length:], 0, end)) < 0:
@@ -53,11 +54,4 @@ class NgramDrafter(Drafter):
             while (start := text.rfind(text[-length:], 0, end - 1)) >= 0:
                 if (end := start + length) not in seen:
                     seen.add(end)
-                    yield end, length
-
-    def _text(self, prefix: Prefix) -> str:
-        tokens, text = self._texts.get(key := (prefix.replica, prefix.seat), (None, ""))
-        text = text if tokens is prefix.tokens else ""
-        text += "".join(chr(token % sys.maxunicode) for token in prefix.tokens[len(text) :])
-        self._texts[key] = prefix.tokens, text
-        return text
+                    yield end

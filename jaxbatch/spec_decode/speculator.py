@@ -1,12 +1,13 @@
-"""Asks a drafter for trees, and passes on the drafts that are worth verifying."""
+"""Asks a drafter for the trees that the policy chooses, and times the drafting and the steps."""
 
 import time
 from collections.abc import Iterator
 
-from jaxbatch.records import ChunkResult, Draft, Prefix
-from jaxbatch.spec_decode.drafter import Drafter, Proposal
+from jaxbatch.records import Draft
+from jaxbatch.scheduler.sequence import Sequence
+from jaxbatch.spec_decode.drafter import Drafter
 from jaxbatch.spec_decode.policy import Policy
-from jaxbatch.trees import subtree
+from jaxbatch.trees import MAX_DRAFTS, Tree, levels
 
 
 class Speculator:
@@ -14,7 +15,7 @@ class Speculator:
 
     def __init__(self, drafter: Drafter, policy: Policy, overlapping: bool) -> None:
         self.drafter, self._policy, self._overlapping = drafter, policy, overlapping
-        self._open: dict[tuple[int, int], Proposal] = {}  # by replica and seat
+        self.size, self.learn = policy.size, policy.record_outcome
         self._compilations = self._own_compilations = 0
         self._compiled_at = self._step_ended_at = self._busy_until = 0.0
 
@@ -22,37 +23,26 @@ class Speculator:
     def predicts(self) -> bool:
         return self.drafter.predicts
 
-    def size(self, num_sequences: int, micro_batches: int, crowded: bool) -> int:
-        return self._policy.size(num_sequences, micro_batches, crowded)
-
-    def draft(self, wanted: list[tuple[Prefix, int]], num_sequences: int) -> list[Draft]:
-        policy, drafts = self._policy, [Draft((), ())] * len(wanted)
-        behind = [self.drafter.behind(prefix) for prefix, _ in wanted]
-        chosen = [i for i, (prefix, _) in enumerate(wanted) if policy.repays(prefix, behind[i])]
-        trees = [(wanted[i][0], policy.tree(wanted[i][1])) for i in chosen]
-        proposals = self.drafter.propose(trees)
-        if self.predicts and not any(proposal.tree for proposal in proposals):
-            return drafts  # it has only just been asked for them, which is no failure
+    def draft(self, wanted: list[tuple[Sequence, int]]) -> list[Draft]:
+        trees = {size: self._policy.tree(size) for size in {size for _, size in wanted}}
+        chosen: dict[Sequence, Tree] = {}
+        most_behind = 0
+        for sequence, size in wanted:
+            behind = self.drafter.behind(sequence)
+            if self._policy.repays(behind, sequence.request.max_length - len(sequence.tokens)):
+                chosen[sequence], most_behind = trees[size], max(most_behind, behind)
+        drafts = dict(zip(chosen, self.drafter.propose(list(chosen.items()))))
+        for draft in () if self.predicts else drafts.values():
+            if not draft.tree:  # to look in vain is no better than to guess wrong
+                self.learn((0,), [0])
 
         # The host's time since the last step counts too: without drafts it would be hidden.
         seconds, self._busy_until = (now := time.perf_counter()) - self._busy_until, now
         before, self._own_compilations = self._own_compilations, self.drafter.compilations
-        if before == self._own_compilations:
-            caught_up = max((behind[i] for i in chosen), default=0)
-            policy.record_drafting([tree for _, tree in trees], caught_up, seconds)
-
-        replicas = [prefix.replica for prefix, _ in trees]
-        selected = policy.select(proposals, replicas, num_sequences)
-        for index, (prefix, _), proposal, kept in zip(chosen, trees, proposals, selected):
-            self._open[prefix.replica, prefix.seat] = proposal
-            tokens = tuple(proposal.tokens[node - 1] for node in kept)
-            drafts[index] = Draft(subtree(proposal.tree, kept), tokens)
-        return drafts
-
-    def learn(self, replica: int, seat: int, result: ChunkResult) -> None:
-        self.drafter.hear(replica, seat, result)
-        if proposal := self._open.pop((replica, seat), None):
-            self._policy.record_outcome(proposal, result.tokens)
+        if chosen and before == self._own_compilations and most_behind <= MAX_DRAFTS + 1:
+            depth = max(len(levels(tree)) for tree in trees.values()) - 1
+            self._policy.record_drafting(len(wanted), depth, seconds)
+        return [drafts.get(sequence, Draft()) for sequence, _ in wanted]
 
     def observe(self, launched_at: float, bucket: int, compilations: int) -> None:
         """A step has just been read. `compilations`: all so far."""

@@ -1,55 +1,69 @@
-"""Measures the host's CPU time for each step of the model, which is what a GPU can wait on. The
-model is tiny and random, so this needs no network.
+"""Measures the host's CPU time for a step, which is what a GPU can wait on. The model is tiny and
+random, so this needs no network.
 
-    python scripts/benchmarks/host.py [--text no yes] [--waiting 0 100000] [--traffic steady churn]
+    scripts/run python scripts/benchmarks/host.py [CASE ...]
 
-"steady": no sequence ends. "churn": outputs have 32 to 480 tokens, and each request that ends is
-replaced. A plan for so small a model stands for up to 32 steps, and one for a larger model for
-fewer: `--plan-steps` sets the limit.
+A case is some of the names below, joined by "+", such as `stages+8` or `churn+waiting`. Without
+any, 256 sequences decode greedily on one device, without text, and none of them ends.
 
-All CPU time of the process is reported, in three parts:
-
-- host: the loop's thread (scheduling, packing, dispatch, reading results, transcripts, text),
-  and the caller's time in `submit`. Waits for the device cost no CPU time.
-- XLA: all other threads. On a CPU they are the device, and what they spend on starting a program
-  cannot be told from the model's arithmetic.
-- polling: this script's own.
-
-Left out are windows in which a program compiles, and taking in the first requests. Nobody reads a
-stream. A garbage collection counts in the thread that sets it off.
+The time is that of all Python threads but this script's, plus this script's time in `submit`.
+Waiting costs no CPU time. XLA's own threads are left out: on a CPU they are the device. Also left
+out are windows in which a program compiles, and taking in the first requests.
 """
 
 import argparse
 import gc
 import json
 import random
+import re
+import statistics
+import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections import Counter, deque
-from itertools import islice, product
+from collections import deque
+from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import jax
 from tokenizers import ByteLevelBPETokenizer
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # runs without being installed
-
-from jaxbatch import LLM, SamplingParams, records
+from jaxbatch import LLM, RequestHandle, SamplingParams
 
 MODEL = {
     "model_type": "llama",
     "vocab_size": 512,
     "hidden_size": 16,
     "intermediate_size": 16,
-    "num_hidden_layers": 1,
+    "num_hidden_layers": 2,
     "num_attention_heads": 1,
     "num_key_value_heads": 1,
     "head_dim": 4,
     "max_position_embeddings": 1 << 20,
 }
-PROMPT_TOKENS = 32
-WINDOWS = 5
+ENGINE = {"load_format": "dummy", "max_num_batched_tokens": 1024, "max_model_len": 8192}
+NGRAMS = {"method": "ngram", "num_speculative_tokens": 2, "adaptive": False}
+# Each changes the engine's options, the sampling parameters or the traffic.
+CASES: dict[str, dict[str, dict[str, Any]]] = {
+    "steady": {},
+    "8": {"traffic": {"running": 8}},
+    "churn": {"traffic": {"churn": True}},  # outputs of 32 to 480 tokens, each replaced at its end
+    "waiting": {"traffic": {"waiting": 100_000}},
+    "context": {"traffic": {"prompt": 2048}},
+    "room": {"engine": {"max_model_len": 1 << 20}},
+    "stages": {"engine": {"pipeline_parallel_size": 2}},
+    "host-pages": {"engine": {"num_host_pages": 40_000}},
+    "worker": {"traffic": {"worker": True}, "engine": {"num_micro_batches": 2}},
+    "text": {"engine": {"skip_tokenizer_init": False}},
+    "stop": {"engine": {"skip_tokenizer_init": False}, "params": {"stop": "never seen"}},
+    "top-p": {"params": {"temperature": 1, "top_p": 0.9}},
+    "logprobs": {"params": {"logprobs": 5}},
+    "drafts": {"engine": {"speculative_config": NGRAMS}},
+}
+WINDOWS = 7
 
 
 def write_model(folder: Path) -> None:
@@ -62,102 +76,91 @@ def write_model(folder: Path) -> None:
 class Traffic:
     """Keeps a number of requests open."""
 
-    def __init__(self, llm: LLM, args: argparse.Namespace, churn: bool, count: int) -> None:
-        self._llm, self._args, self._churn, self._rng = llm, args, churn, random.Random(0)
-        self.submit_seconds = 0.0
+    def __init__(self, llm: LLM, traffic: dict[str, Any], params: dict[str, Any]) -> None:
+        self._llm, self._traffic, self._params, self._rng = llm, traffic, params, random.Random(0)
+        self._submit_seconds = 0.0
         llm._engine.loop.hold()
-        self._handles = deque(self._submit() for _ in range(count))
+        self._handles = deque(
+            self._submit() for _ in range(traffic["running"] + traffic["waiting"])
+        )
         llm._engine.loop.release()
 
-    def run(self, steps: int) -> None:
-        end = self._llm.stats()["steps"] + steps
-        while self._llm.stats()["steps"] < end:
-            time.sleep(0.01)
-            for handle in [h for h in islice(self._handles, 2 * self._args.running) if h.done()]:
+    def run(self, steps: int) -> dict[str, float]:
+        """What the counters and the clocks gain in about so many steps."""
+        before, oldest = self._read(), 2 * self._traffic["running"]
+        while self._llm.stats()["steps"] < before["steps"] + steps:
+            time.sleep(0.02)
+            for handle in [h for h in islice(self._handles, oldest) if h.done()]:
                 self._handles.remove(handle)
                 self._handles.append(self._submit())
+        return {name: value - before[name] for name, value in self._read().items()}
 
-    def _submit(self):
-        prompt = self._rng.choices(range(MODEL["vocab_size"]), k=PROMPT_TOKENS)
-        length = self._rng.randint(32, 480) if self._churn else None
-        params = SamplingParams(max_tokens=length, ignore_eos=True, **json.loads(self._args.params))
+    def _read(self) -> dict[str, float]:
+        others = (t.ident for t in threading.enumerate() if t is not threading.current_thread())
+        seconds = sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in others)
+        return self._llm.stats() | {"seconds": seconds + self._submit_seconds}
+
+    def _submit(self) -> RequestHandle:
+        prompt = self._rng.choices(range(MODEL["vocab_size"]), k=self._traffic["prompt"])
+        length = self._rng.randint(32, 480) if self._traffic["churn"] else 5000
+        params = SamplingParams(max_tokens=length, ignore_eos=True, **self._params)
         start = time.thread_time()
         handle = self._llm.submit({"prompt_token_ids": prompt}, params)
-        self.submit_seconds += time.thread_time() - start
+        self._submit_seconds += time.thread_time() - start
         return handle
 
 
-class Pauses(list[float]):
-    """The garbage collector's, in any thread: each stops the loop."""
-
-    def __call__(self, phase: str, _: object) -> None:
-        if phase == "start":
-            self._start = time.thread_time()
-        else:
-            self.append(time.thread_time() - self._start)
+def start_worker(stack: ExitStack, folder: str) -> str:
+    command = [sys.executable, "-m", "jaxbatch", "worker", "--model", folder]
+    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    worker = stack.enter_context(subprocess.Popen([*command, "--listen", "127.0.0.1:0"], **pipes))
+    stack.callback(worker.kill)
+    return next(m[1] for line in worker.stdout if (m := re.search(r"listening on (\S+)", line)))
 
 
-def measure(llm: LLM, args: argparse.Namespace, kind: str, waiting: int) -> str:
-    traffic = Traffic(llm, args, kind == "churn", args.running + waiting)
-    gc.collect()  # or the debt of starting up would fall due in a window
-    traffic.run(args.steps // 2)
-    (thread,) = (thread for thread in threading.enumerate() if thread.name == "jaxbatch")
-    clock = time.pthread_getcpuclockid(thread.ident)
-
-    def read() -> dict[str, float]:
-        loop, caller, submit = time.clock_gettime(clock), time.thread_time(), traffic.submit_seconds
-        xla = time.process_time() - loop - caller
-        return llm.stats() | {"host": loop + submit, "XLA": xla, "polling": caller - submit}
-
-    gc.callbacks.append(pauses := Pauses())
-    total, windows, longest = Counter(), [], 0.0
-    while len(windows) < WINDOWS:
-        pauses.clear()
-        before = read()
-        traffic.run(args.steps // WINDOWS)
-        gained = {name: value - before[name] for name, value in read().items()}
-        if not gained["compilations"]:
-            total.update(gained)
-            longest = max([longest, *pauses])
-            windows.append(1e3 * gained["host"] / gained["steps"])
-    gc.callbacks.remove(pauses)
-    host, xla, polling = (1e3 * total[name] / total["steps"] for name in ("host", "XLA", "polling"))
-    return (
-        f"host {host:.3f} ms a step ({min(windows):.3f} to {max(windows):.3f}), XLA {xla:.2f}, "
-        f"polling {polling:.2f}; {total['generated_tokens'] / total['steps']:.0f} tokens a step; "
-        f"longest collection {1e3 * longest:.1f} ms"
-    )
+def measure(folder: str, case: str, steps: int) -> str:
+    engine, params = ENGINE | {"skip_tokenizer_init": True}, {"temperature": 0}
+    traffic = {"running": 256, "waiting": 0, "prompt": 32, "churn": False, "worker": False}
+    for name in case.split("+"):
+        for part, own in (("engine", engine), ("params", params), ("traffic", traffic)):
+            own |= CASES[name].get(part, {})
+    with ExitStack() as stack:
+        workers = [start_worker(stack, folder)] if traffic["worker"] else []
+        # Each micro-batch, and so each step, has that many sequences.
+        traffic["running"] *= engine.get("pipeline_parallel_size", 1) + len(workers)
+        options = engine | {"max_num_seqs": traffic["running"], "workers": workers}
+        llm = stack.enter_context(LLM(folder, num_pages=128 * traffic["running"], **options))
+        run = Traffic(llm, traffic, params).run
+        gc.collect()  # or the debt of starting up would fall due in a window
+        while llm.stats()["scheduled_tokens"] < traffic["running"] * (traffic["prompt"] + 1):
+            run(20)
+        while (gained := run(20))["scheduled_tokens"] > 2 * gained["generated_tokens"] + 1000:
+            pass  # prompts are still being computed
+        run(steps * 4 if traffic["churn"] else 20)
+        windows = []
+        while len(windows) < WINDOWS:
+            if not (gained := run(steps))["compilations"]:
+                windows.append(gained)
+    times = sorted(1e3 * window["seconds"] / window["steps"] for window in windows)
+    tokens = statistics.mean(window["generated_tokens"] / window["steps"] for window in windows)
+    spread = f"{times[0]:.2f} to {times[-1]:.2f}"
+    return f"{statistics.median(times):.2f} ms a step ({spread}), of {tokens:.0f} tokens"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=f"{__doc__}\nNames: {', '.join(CASES)}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--running", type=int, default=256)
-    parser.add_argument("--waiting", type=int, nargs="+", default=[0, 100_000])
-    for flag, choices in (("--traffic", ["steady", "churn"]), ("--text", ["no", "yes"])):
-        parser.add_argument(flag, nargs="+", choices=choices, default=choices)
-    parser.add_argument("--plan-steps", type=int, nargs="+", default=[32], help="at most")
-    parser.add_argument("--max-model-len", type=int, default=2048, help="widens the page table")
-    parser.add_argument("--params", default='{"temperature": 0}', help="of sampling, as JSON")
-    parser.add_argument("--steps", type=int, default=600, help="that are timed")
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--steps", type=int, default=64, help="in each timed window")
     args = parser.parse_args()
-
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder))
-        cases = product(args.plan_steps, args.traffic, args.text, args.waiting)
-        for plan_steps, kind, text, waiting in cases:
-            records.MOST_REPEATS = plan_steps - 1
-            with LLM(
-                folder,
-                load_format="dummy",
-                skip_tokenizer_init=text == "no",
-                max_num_seqs=args.running,
-                max_num_batched_tokens=1024,
-                max_model_len=args.max_model_len,
-            ) as llm:
-                case = f"{plan_steps} steps a plan, {kind}, text {text}, {waiting} waiting"
-                print(f"{case}: {measure(llm, args, kind, waiting)}", flush=True)
+        for case in args.cases:
+            print(f"{case}: {measure(folder, case, args.steps)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ def one_request(folder: str, length: int) -> str:
         start = time.perf_counter()
         (result,) = llm.generate(prompt(length), params, use_tqdm=False)
         seconds = time.perf_counter() - start
-        runner = llm._engine.loop.runner
+        runner = llm._engine.loop.core.executor
         pages = runner.capacity.num_pages * runner.setup.footprint.page_bytes
         programs = runner.programs.compiled.values()
         temporaries = max(program.memory_analysis().temp_size_in_bytes for program in programs)

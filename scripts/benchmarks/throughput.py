@@ -43,9 +43,9 @@ from jaxbatch.entrypoints import bench
 llm = jaxbatch.LLM({MODEL!r}, dtype="float32", **bench.ENGINE_OPTIONS)
 llm.warmup()
 bench.time_workload(llm, bench.make_workload("mixed", {VOCAB_SIZE}))
-runner = llm._engine.loop.runner
+runner = llm._engine.loop.core.executor
 weights = runner.forward.ends.leaves + runner.forward.stages.leaves
-for held in (weights, jax.tree.leaves(runner._state.pools)):
+for held in (weights, jax.tree.leaves(runner.forward.kv_cache.pools)):
     print(sum(array.nbytes for array in held))
 print(next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if "VmHWM" in line))
 """

@@ -53,7 +53,7 @@ def reports(compiled, card):
 @pytest.mark.parametrize("case", [*(f"greedy {batch}" for batch in BATCHES), "prefill"])
 def test_the_forward_pass_is_one_graph_of_twelve_kernels_a_layer(reports, card, case):
     report = reports[case]
-    step = report["programs"]["step"]
+    step = report["programs"]["forward"]
     assert report["attention"] == CARDS[card]
     assert 5 <= report["layer"]["kernels"] <= 12
     assert step["kernels"] <= 12 * LAYERS + 30  # the rest make the work list, once
@@ -97,9 +97,9 @@ def test_a_prefill_does_little_more_arithmetic_than_it_must(reports):
 @each_batch
 def test_top_k_with_top_p_adds_at_most_30_kernels(reports, batch):
     greedy, cut = (reports[f"{way} {batch}"] for way in ("greedy", "cut"))
-    assert {"top_k", "top_p"} <= cut["programs"].keys() - greedy["programs"].keys()
+    assert cut["programs"].keys() == greedy["programs"].keys() == {"forward", "sample"}
     print(added := cut["total"]["kernels"] - greedy["total"]["kernels"])
-    assert added <= 30
+    assert 14 <= added <= 30  # each cut takes at least seven
     assert cut["total"]["loops"] == 0
 
 
@@ -108,7 +108,7 @@ def test_top_k_with_top_p_adds_at_most_30_kernels(reports, batch):
 def test_on_eight_cards_a_layer_has_two_all_reduces_and_no_other_collective(reports, batch):
     report = reports[f"sharded {batch}"]
     assert report["layer"]["collectives"] == {"all-reduce": 2}
-    assert report["programs"]["step"]["collectives"] == 2 * LAYERS + 1  # one for the embedding
+    assert report["programs"]["forward"]["collectives"] == 2 * LAYERS + 1  # one for the embedding
 
 
 @each_card
@@ -140,9 +140,9 @@ def test_the_command_prints_a_report_and_dumps_each_program(tmp_path):
     assert re.search(r"Time, estimated +[\d.]+ ms +[\d.]+ ms", out)
     assert re.search(r"Fits: .* room for [\d,]+ tokens of KV", out)
     dumped = {path.stem: path.read_text() for path in (tmp_path / "hlo").glob("*.hlo")}
-    assert dumped.keys() == {"step", "head", "adjust", "temper", "draw", "score"}
-    assert dumped["step"].count("paged_attention/mpmd_map") >= LAYERS // 2
-    assert "collective-permute" in dumped["step"]
+    assert dumped.keys() == {"forward", "sample", "logprobs"}
+    assert dumped["forward"].count("paged_attention/mpmd_map") >= LAYERS // 2
+    assert "collective-permute" in dumped["forward"]
 
 
 def test_the_command_says_that_a_model_does_not_fit_and_what_float32_costs():

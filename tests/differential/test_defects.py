@@ -32,10 +32,10 @@ def test_the_loss_of_any_kind_of_page_move_is_noticed(tmp_path):
             compare(rig.plain(COMBINATION), requests, play(llm, requests))
 
     def without(way):
-        return lambda self: tuple(move for move in take_moves(self) if move.way != way)
+        return lambda self: tuple(move for move in take_moves(self) if move.kind != way)
 
     with Rig(tmp_path) as rig, rig.engine(COMBINATION) as llm:
-        for way in ("within", "row", "in"):
+        for way in ("copy", "copy_token", "swap_in"):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(KVCacheManager, "take_moves", without(way))
                 with pytest.raises(AssertionError, match="in request"):

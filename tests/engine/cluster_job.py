@@ -15,10 +15,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxbatch import LLM, BeamSearchParams, EngineError, InputError, SamplingParams
 from jaxbatch.engine.cluster import follower, leader
 from jaxbatch.loader.safetensors_files import Checkpoint
-from jaxbatch.records import num_repeats
 from jaxbatch.runner import compilation
 from jaxbatch.runner.model_runner import ModelRunner
-from tests.support.helpers import chosen, eager_repeats, greedy, ids, run, tokens_of
+from tests.support.helpers import chosen, greedy, ids, run, tokens_of
 from tests.support.quick import quick_programs, tune_process
 from tests.support.tiny_models import random_prompt, read_checkpoint
 from tests.support.traffic import PARAMS, PROMPTS
@@ -53,13 +52,6 @@ def traffic(options):
         }
 
 
-def repeating(options):
-    repeats, launch = [], ModelRunner.launch
-    ModelRunner.launch = lambda *args: repeats.append(num_repeats(args[1])) or launch(*args)
-    with eager_repeats(), LLM(**options) as llm:
-        return {"tokens": tokens_of(run(llm, PROMPTS[:2], PARAMS[:2])), "repeats": max(repeats)}
-
-
 def drafts_and_beams(options):
     with LLM(**options) as llm:
         (search,) = llm.beam_search(ids(PROMPTS[1]), BeamSearchParams(beam_width=3, max_tokens=6))
@@ -79,8 +71,8 @@ def manners(options):
     report["different"] = error_of(lambda: run(llm, [[3, 4 + me]], greedy(2)))
     report["one refuses"] = error_of(lambda: run(llm, [[3, 4 + 1000 * me]], greedy(2)))
     if me:
-        launch = ModelRunner.launch
-        ModelRunner.launch = lambda *args: time.sleep(0.02) or launch(*args)
+        launch = ModelRunner.execute
+        ModelRunner.execute = lambda *args: time.sleep(0.02) or launch(*args)
     handles = [llm.submit(ids(random_prompt(3, seed)), greedy(12)) for seed in range(20)]
     next(iter(handles[1]))
     for handle in handles[1 + me :: 2]:
@@ -115,7 +107,7 @@ def raising(options):
 
 def raising_in_a_step(options):
     """As `raising`, once both have begun a step, which process 1 is slow to finish."""
-    begun, launch, launches = threading.Event(), ModelRunner.launch, []
+    begun, launch, launches = threading.Event(), ModelRunner.execute, []
 
     def slow_launch(*args):
         begun.set()
@@ -123,7 +115,7 @@ def raising_in_a_step(options):
         launches.append(launch(*args))
         return launches[-1]
 
-    ModelRunner.launch, error = slow_launch, None
+    ModelRunner.execute, error = slow_launch, None
     with suppress(ZeroDivisionError), LLM(**options) as llm:
         if jax.process_index() == int(os.environ["RAISER"]):
             begun.wait()
@@ -140,14 +132,14 @@ def failing_in_a_step(options):
         time.sleep(60 * jax.process_index())
         raise MemoryError
 
-    ModelRunner.launch = launch
+    ModelRunner.execute = launch
     with LLM(**options) as llm:
         return error_of(lambda: run(llm, [[3]], greedy(1)))
 
 
 def hanging(options):
     """Process 1 never comes back from a step. With RAISER, that script raises meanwhile."""
-    begun, launch = threading.Event(), ModelRunner.launch
+    begun, launch = threading.Event(), ModelRunner.execute
 
     def hanging_launch(*args):
         begun.set()
@@ -157,7 +149,7 @@ def hanging(options):
     def script():
         with LLM(**options) as llm:
             run(llm, [[3]], greedy(2))  # so that no compilation is timed
-            ModelRunner.launch = hanging_launch
+            ModelRunner.execute = hanging_launch
             if "RAISER" not in os.environ:
                 llm._engine.loop._step_timeout = 1
                 run(llm, [[3]], greedy(2))

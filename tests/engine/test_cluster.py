@@ -51,13 +51,6 @@ def test_two_processes_of_two_devices_both_get_the_tokens_of_one(job, deep_alone
         assert [own["lm_head.weight"] for own in reads] == [106 * 64, 105 * 64]
 
 
-def test_both_run_the_repeats_of_a_plan(job, deep_alone):
-    first, second = (p.report() for p in job("repeating", mesh(data=2), environments(2, 1)))
-    assert first == second
-    assert first["tokens"] == tokens_of(deep_alone[:2])
-    assert first["repeats"] > 1
-
-
 def test_process_0_drafts_and_searches_for_both(job, deep_alone, deep_folder, make_deep):
     options = mesh(2) | {
         "speculative_config": {"model": str(deep_folder), "tree": [2, 1], "adaptive": False},

@@ -14,7 +14,6 @@ import psutil
 import pytest
 
 from jaxbatch import LLM, EngineError, InputError, SamplingParams
-from jaxbatch.engine.output.collector import Transcript
 from jaxbatch.engine.output.detokenizer import Detokenizer
 from jaxbatch.engine.structured_output import grammars, sandbox
 from jaxbatch.engine.structured_output.grammars import Grammars
@@ -157,9 +156,7 @@ def test_grammars_outlive_their_parent_process_and_end_with_the_engine(make_spel
     eventually(lambda: all(map(has_ended, processes)))
 
 
-@pytest.mark.parametrize(
-    ("owner", "method"), [(Detokenizer, "add"), (Transcript, "_entry"), (Constraint, "query")]
-)
+@pytest.mark.parametrize(("owner", "method"), [(Detokenizer, "add"), (Constraint, "query")])
 def test_a_defect_in_the_hosts_work_ends_one_request(spelt, monkeypatch, owner, method):
     expected = tokens_of(run(spelt, [[3]], greedy(20)))
     monkeypatch.setattr(owner, method, lambda *_: 1 / 0)

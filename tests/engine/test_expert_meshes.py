@@ -1,7 +1,8 @@
 """The promise for models with experts, on meshes with and without expert parallelism."""
 
 import re
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import jax
@@ -10,22 +11,19 @@ import pytest
 
 from jaxbatch import LLM, InputError
 from jaxbatch.config import EngineConfig
-from jaxbatch.kernels.attention import BatchBounds
 from jaxbatch.kernels.reference.attention import GpuXlaAttention
 from jaxbatch.layers.moe import SharedAndRoutedExperts
 from jaxbatch.loader.source import ModelSource
 from jaxbatch.loader.weights import stored_tensors
 from jaxbatch.models.families import FAMILIES
 from jaxbatch.models.qwen3_moe import Qwen3Moe
-from jaxbatch.records import Plan
 from jaxbatch.runner import step as stepping
-from jaxbatch.runner.compilation import on_blocks
-from jaxbatch.runner.input_batch import pack
+from jaxbatch.runner.input_batch import BatchShape
 from jaxbatch.runner.setup import Setup
-from jaxbatch.runner.weights.placement import narrowest_blocks
 from tests.conftest import TINY_OPTIONS
 from tests.layers.test_moe import GLM
 from tests.support.helpers import chosen, greedy, mesh, prompt_logprobs, run
+from tests.support.lowering import trace
 from tests.support.tiny_models import random_prompt, read_checkpoint, write_checkpoint, write_model
 from tests.support.traffic import PARAMS, PROMPTS, assert_same
 
@@ -121,18 +119,9 @@ def traced_step(folder, tokens, config, **options):
     write_checkpoint(folder, values | config, {})
     (folder / "model.safetensors").unlink()
     setup = Setup.of(EngineConfig(model=folder, load_format="dummy", **TINY_OPTIONS | options))
-    ends, stages = narrowest_blocks(setup.described, setup.mesh.sizes)
-    bounds, attention = BatchBounds(tokens, 1, 4, 64), GpuXlaAttention()
-    pools = stages.pool_shapes(16, 4, setup.dtype, setup.mesh.sizes)
-    state = np.zeros((tokens, 256), setup.dtype), np.zeros(8, np.int32), None
-    devices = setup.mesh.sharding.num_devices
-    arrays = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((devices * x.shape[0], *x.shape[1:]), x.dtype),
-        (ends, stages, pools, *state, pack([(Plan(),)], bounds)[0, 0]),
-    )
-    shape = stepping.StepShape(bounds)
-    function = partial(stepping.step, attention=attention, num_pages=16, shape=shape)
-    return on_blocks(function, setup.mesh.sharding).trace(*arrays)
+    sizes = {"max_num_seqs": 1, "num_pages": 16, "max_model_len": 64, "buckets": (tokens,)}
+    shape = BatchShape(replace(setup.capacity, **sizes), tokens)
+    return trace(setup, shape, setup.mesh.sharding, attention=GpuXlaAttention())
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,13 @@ import pytest
 
 from jaxbatch import LLM, InputError, SamplingParams
 from jaxbatch.config import EngineConfig
+from jaxbatch.engine import startup
 from jaxbatch.entrypoints import bench
 from jaxbatch.loader.convert import convert_model
-from jaxbatch.runner.forward.forward_pass import ForwardPass
 from jaxbatch.runner.model_runner import ModelRunner
-from jaxbatch.runner.pending import Launch
+from jaxbatch.runner.pending import PendingOutput
 from tests.conftest import TINY_OPTIONS
+from tests.support.fake_runner import FakeRunner
 from tests.support.helpers import greedy, ids, mesh, run, tokens_of
 from tests.support.tiny_models import SMOL, VOCAB, random_prompt
 from tests.support.traffic import PARAMS, PROMPTS, assert_same
@@ -72,7 +73,7 @@ def test_two_prefill_halves_keep_each_requests_own_parameters(make_deep, deep_al
 def test_aborts_in_every_micro_batch_of_four_stages_return_every_page(make_deep, monkeypatch):
     llm, prompts = make_deep(4), [random_prompt(5, seed) for seed in range(8)]
     expected = tokens_of(run(llm, prompts, greedy(40)))
-    handles, aborted, read, submitted = {}, [], Launch.read, threading.Event()
+    handles, aborted, read, submitted = {}, [], PendingOutput.read, threading.Event()
 
     def abort_one_in_each_stage(launch):
         assert submitted.wait(60)
@@ -82,7 +83,7 @@ def test_aborts_in_every_micro_batch_of_four_stages_return_every_page(make_deep,
                 handles[prompt].abort()
         return read(launch)
 
-    monkeypatch.setattr(Launch, "read", abort_one_in_each_stage)
+    monkeypatch.setattr(PendingOutput, "read", abort_one_in_each_stage)
     handles |= {tuple(prompt): llm.submit(ids(prompt), greedy(40)) for prompt in prompts}
     submitted.set()
     outputs = [handle.result().outputs[0] for handle in handles.values()]
@@ -94,9 +95,9 @@ def test_aborts_in_every_micro_batch_of_four_stages_return_every_page(make_deep,
 
 def test_a_warmup_in_mid_generation_spares_what_is_between_stages(make_deep, monkeypatch):
     llm = make_deep(2, max_num_seqs=2, max_num_batched_tokens=1)
-    prompts, launch = [random_prompt(3), random_prompt(4)], ModelRunner.launch
+    prompts, launch = [random_prompt(3), random_prompt(4)], ModelRunner.execute
     expected = tokens_of(run(llm, prompts, greedy(4)))
-    monkeypatch.setattr(ModelRunner, "launch", lambda *a: [*a[0].warmup()] and launch(*a))
+    monkeypatch.setattr(ModelRunner, "execute", lambda *a: [*a[0].warmup()] and launch(*a))
     assert tokens_of(run(llm, prompts, greedy(4))) == expected
 
 
@@ -124,8 +125,7 @@ def test_each_device_holds_an_even_share_of_smollm2(stages):
 def test_four_stages_are_kept_full_and_the_trace_shows_it(
     deep_folder, tmp_path, monkeypatch, seats
 ):
-    # The lengths are fixed, so the plans are the same without compiling the layers for each bucket.
-    monkeypatch.setattr(ForwardPass, "_step", lambda *args: (args[3], None))
+    monkeypatch.setattr(startup, "ModelRunner", FakeRunner)
     options = bench.ENGINE_OPTIONS | {"max_num_seqs": seats, "trace_file": tmp_path / "trace.json"}
     llm = LLM(deep_folder, skip_tokenizer_init=True, pipeline_parallel_size=4, **options)
     workload = bench.make_workload("mixed", VOCAB, count=256)
@@ -145,8 +145,12 @@ def test_four_stages_are_kept_full_and_the_trace_shows_it(
 
 def test_replicas_are_sized_for_their_own_share(make_deep):
     def blocks(llm):
-        runner = llm._engine.loop.runner
-        held = (runner._state.pools, runner._sampler.tables, runner.forward.activations)
+        runner = llm._engine.loop.core.executor
+        held = (
+            runner.forward.kv_cache.pools,
+            runner._sampler._penalties,
+            runner.forward.activations,
+        )
         return [array.addressable_data(0).shape for array in jax.tree.leaves(held)]
 
     assert blocks(make_deep(data=4)) == blocks(make_deep())

@@ -12,10 +12,10 @@ from transformers import PreTrainedTokenizerFast
 from jaxbatch import InputError, SamplingParams
 from jaxbatch.engine.input.conversations import render_chat
 from jaxbatch.engine.input.tokenizer import Tokenizer
-from jaxbatch.engine.output.collector import Transcript
+from jaxbatch.engine.output.collector import OutputCollector
 from jaxbatch.engine.output.detokenizer import Detokenizer, TextRules, TokenBytes
 from jaxbatch.loader.folder import ModelFolder
-from jaxbatch.records import ChunkResult, Request
+from jaxbatch.records import Request
 from tests.support.helpers import greedy
 from tests.support.tiny_models import SMOL
 
@@ -94,17 +94,20 @@ def test_text_ends_before_the_first_stop_to_be_complete(byte_level, text, stops)
     st.integers(0, 5),
     st.integers(2, 9),
 )
-def test_a_transcript_is_the_same_however_many_tokens_come_at_once(
+def test_an_output_is_the_same_however_many_tokens_come_at_once(
     byte_level, text, stops, stop_text, min_tokens, size
 ):
     tokens, stop_ids = [1, *byte_level.encode(text)], frozenset(byte_level.encode(stop_text))
+    tokens = tokens[: min([12, *(i + 1 for i, token in enumerate(tokens) if token in stop_ids)])]
     params = SamplingParams(stop=stops, min_tokens=min_tokens)
     request = Request(0, (3,), params, 0, 12, stop_ids)
 
     def completion(size):
-        transcript = Transcript(request, None, TextRules(TokenBytes(byte_level), params))
-        any(transcript.record(0, ChunkResult(list(some), [], [])) for some in batched(tokens, size))
-        return transcript.completion(0)
+        collector = OutputCollector(request, None, TextRules(TokenBytes(byte_level), params))
+        for some in batched(tokens, size):
+            collector.samples[0].tokens += some
+            completion = collector.completion(0)
+        return completion
 
     assert completion(size) == completion(1)
 

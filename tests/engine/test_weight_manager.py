@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxbatch import LLM, EngineError, InputError, load_model
 from jaxbatch.distributed.workers import weight_transfer
 from jaxbatch.distributed.workers.remote import Remote
-from jaxbatch.engine.loop import EngineLoop
+from jaxbatch.engine.core import EngineCore
 from jaxbatch.runner.kv_cache.cache import KVCache
 from jaxbatch.runner.platforms import cpu
 from tests.conftest import TINY_OPTIONS
@@ -91,7 +91,7 @@ def test_matrices_held_by_output_give_the_same_answers_from_each_form(
 ):
     monkeypatch.setattr(cpu, "SMALLEST", 0)
     llm = make_deep(**layout)
-    assert any(t.by_output for t in jax.tree.leaves(llm._engine.loop.runner.setup.model))
+    assert any(t.by_output for t in jax.tree.leaves(llm._engine.loop.core.executor.setup.model))
     assert_same(answers(llm), old)
     for form in ("path", "module", "sharded"):
         for folder, expected in ((trained, new), (deep_folder, old)):
@@ -235,8 +235,8 @@ def test_an_update_while_two_stages_are_busy_divides_the_requests_in_order(
     make_deep, trained, old, new, monkeypatch
 ):
     llm, may_go_on = make_deep(2, max_num_seqs=2), threading.Event()
-    commit, loop = EngineLoop._commit, llm._engine.loop
-    monkeypatch.setattr(EngineLoop, "_commit", lambda *args: may_go_on.wait() and commit(*args))
+    commit, loop = EngineCore._commit, llm._engine.loop
+    monkeypatch.setattr(EngineCore, "_commit", lambda *args: may_go_on.wait() and commit(*args))
     before = [llm.submit(ids(prompt), PARAMS) for prompt in PROMPTS]
     with ThreadPoolExecutor(1) as other:
         update = other.submit(llm.update_weights, trained)

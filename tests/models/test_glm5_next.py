@@ -153,7 +153,7 @@ def test_fp8_with_spread_experts_equals_the_widened_checkpoint(tmp_path, make_gl
     for prompt, result in zip(prompts, run(llm, prompts, greedy(1, prompt_logprobs=0))):
         expected = logprobs_of(model, jnp.array(prompt))
         np.testing.assert_allclose(prompt_logprobs(result), expected, rtol=0, atol=1e-4)
-    attention = llm._engine.loop.runner.setup.model.layers[2].self_attn
+    attention = llm._engine.loop.core.executor.setup.model.layers[2].self_attn
     assert attention.kv_b_proj.weight_scale_inv is not None
 
 

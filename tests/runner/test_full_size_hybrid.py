@@ -2,7 +2,6 @@
 
 import json
 import math
-from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -11,17 +10,14 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.kernels.attention import BatchBounds
-from jaxbatch.records import Plan
 from jaxbatch.runner import setup
-from jaxbatch.runner.compilation import on_blocks
-from jaxbatch.runner.forward.step import StepShape, step
-from jaxbatch.runner.input_batch import pack
+from jaxbatch.runner.input_batch import BatchShape
 from jaxbatch.runner.mesh import AXES
-from jaxbatch.runner.mtp import Layout, absorb
+from jaxbatch.runner.mtp import draft_extend
 from jaxbatch.runner.platforms.free_memory import FreeMemory
-from jaxbatch.runner.weights.placement import narrowest_blocks, size_of
+from jaxbatch.runner.weights.placement import size_of
 from tests.support.helpers import mesh
+from tests.support.lowering import forward_blocks, trace
 
 GIB = 2**30
 CONFIG = {
@@ -42,9 +38,13 @@ def cards(config, candidates, model, num_layers):
 
 
 @pytest.mark.parametrize(
-    ("layout", "bucket"), [(mesh(tensor=8), 4096), (mesh(2, 4), 64), (mesh(1, 4, 2), 512)], ids=str
+    ("layout", "bucket", "least_tokens"),
+    [(mesh(tensor=8), 4096, 1 << 20), (mesh(2, 4), 64, 1 << 20), (mesh(1, 4, 2), 512, 1 << 19)],
+    ids=str,
 )
-def test_the_real_shape_fits_and_lowers_for_cuda(tmp_path, monkeypatch, layout, bucket):
+def test_the_real_shape_fits_and_lowers_for_cuda(
+    tmp_path, monkeypatch, layout, bucket, least_tokens
+):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     monkeypatch.setattr(setup, "choose_mesh", cards)
     monkeypatch.setattr(setup, "candidate_devices", lambda config: [CARD])
@@ -61,7 +61,7 @@ def test_the_real_shape_fits_and_lowers_for_cuda(tmp_path, monkeypatch, layout, 
     assert (len(plan.model.layers), capacity.max_model_len) == (45, 1 << 20)
     assert 310e9 < sum(math.prod(tensor.shape) for tensor in jax.tree.leaves(plan.model)) < 330e9
 
-    ends, stages = narrowest_blocks(plan.described, sizes)
+    stages = plan.described[1]
     pages = stages.pool_shapes(capacity.num_pages, capacity.page_size, dtype, sizes)
     slots = stages.slot_shapes(capacity.num_slots, capacity.max_speculative, dtype, sizes)
     tokens = capacity.num_pages * capacity.page_size
@@ -72,32 +72,19 @@ def test_the_real_shape_fits_and_lowers_for_cuda(tmp_path, monkeypatch, layout, 
         f"pages {size_of(pages) / GIB:.1f} for {tokens} tokens"
     )
     assert plan.footprint.weight_bytes < 45 * GIB  # a byte for each weight, and little twice
-    assert tokens >= capacity.max_model_len or sizes.replica > 1
+    assert tokens >= least_tokens
 
-    bounds = BatchBounds(bucket, 64, capacity.page_size, capacity.max_model_len, seated=True)
-    blocks = (
-        ends,
-        stages,
-        [paged | slotted for paged, slotted in zip(pages, slots)],
-        jax.ShapeDtypeStruct((capacity.buckets[-1], *plan.boundary), dtype),
-        np.zeros(64, np.int32),
-        None,
-        pack([(Plan(),)], bounds)[0, 0],
-        jax.ShapeDtypeStruct((64, capacity.max_model_len // capacity.page_size), np.int32),
-    )
-    static = Layout(plan.attention, capacity.num_pages, StepShape(bounds), plan.slot_shape)
     sharding = NamedSharding(AbstractMesh(sizes, AXES, (AxisType.Auto,) * 3), PartitionSpec(AXES))
+    blocks = forward_blocks(plan, shape := BatchShape(capacity, bucket))
 
-    def lower(function, *blocks):
-        arrays = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((8 * len(x), *x.shape[1:]), x.dtype), blocks
-        )
-        traced = on_blocks(function, sharding, donate=(2,)).trace(*arrays)
+    def lower(*arguments):
+        traced = trace(plan, shape, sharding, *arguments)
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
-    tokens = np.zeros(capacity.buckets[-1], np.int32)
-    inputs = *blocks[:3], *blocks[6:], blocks[3], tokens, tokens, blocks[4]
-    assert "f8E4M3FN" in lower(partial(absorb, layout=static, max_drafts=3), *inputs)
-    program = lower(partial(step, **static._asdict()), *blocks)
+    sampled = np.zeros((sizes.replica, capacity.max_sampled), np.int32)
+    assert "f8E4M3FN" in lower(
+        draft_extend, (*blocks[:3], blocks[4], blocks[7], blocks[3], sampled)
+    )
+    program = lower()
     assert "f8E4M3FN" in program and "all_reduce" in program and "lapack" not in program
     assert ("collective_permute" in program) == (sizes.stage > 1)

@@ -26,7 +26,7 @@ from tests.support.traffic import PARAMS, PROMPTS, assert_same
 
 def matrices_of(llm):
     """The shapes of the first layer's matrices, on a device."""
-    first = llm._engine.loop.runner.forward.stages.leaves
+    first = llm._engine.loop.core.executor.forward.stages.leaves
     blocks = (array.addressable_data(0).shape for array in first)
     return {shape[1:] for shape in blocks if len(shape) == 3}
 
@@ -109,7 +109,7 @@ def test_warmup_has_at_most_25_step_programs(tiny_folder, monkeypatch, largest, 
     with cpus_as_gpus():
         setup = Setup.of(config)
     shapes, buckets = set(), setup.capacity.buckets
-    monkeypatch.setattr(ForwardPass, "_step", lambda self, batch, shape, *rest: shapes.add(shape))
+    monkeypatch.setattr(ForwardPass, "_launch", lambda self, batch, shape, *rest: shapes.add(shape))
     with ahead_of_time.AheadOfTime(setup) as own:
         list(ForwardPass(own.setup, own, overlap_from(config)).warmup(None))
     assert len(buckets) <= len(shapes) <= 25

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import pytest
 
 from jaxbatch import LLM, InputError, SamplingParams
+from jaxbatch.engine import startup
 from jaxbatch.entrypoints import bench
 from jaxbatch.kernels.reference.attention import GpuXlaAttention
 from jaxbatch.runner import compilation, setup
-from jaxbatch.runner.forward.forward_pass import ForwardPass
 from jaxbatch.runner.platforms import interface
+from tests.support.fake_runner import FakeRunner
 from tests.support.helpers import mesh, run, tokens_of
 from tests.support.tiny_models import VOCAB, random_prompt
 
@@ -94,8 +95,8 @@ def test_temporary_memory_does_not_grow_with_the_pool(make_llm, name, unroll, dt
     def temporaries(num_pages):
         llm = make_llm(name, num_pages=num_pages, dtype=dtype, unroll_layers=unroll, **layout)
         run(llm, [[3, 4, 5, 6]], SamplingParams(n=2, max_tokens=2, ignore_eos=True))
-        compiled = llm._engine.loop.runner.programs.compiled
-        assert {"step", "copy_page"} <= {key[0].__name__ for key in compiled}
+        compiled = llm._engine.loop.core.executor.programs.compiled
+        assert {"forward", "copy_page"} <= {key[0].__name__ for key in compiled}
         return [program.memory_analysis().temp_size_in_bytes for program in compiled.values()]
 
     assert temporaries(128) == temporaries(8192)
@@ -110,8 +111,7 @@ def test_xla_knows_the_options_for_gpu_meshes():
 
 @pytest.mark.usual_programs
 def test_padding_is_under_a_tenth_on_the_mixed_workload(tiny_folder, monkeypatch):
-    # The lengths are fixed, so the plans are the same without compiling the layers for each bucket.
-    monkeypatch.setattr(ForwardPass, "_step", lambda *args: (args[3], None))
+    monkeypatch.setattr(startup, "ModelRunner", FakeRunner)
     llm = LLM(tiny_folder("llama"), skip_tokenizer_init=True, **bench.ENGINE_OPTIONS)
     bench.time_workload(llm, bench.make_workload("mixed", VOCAB))
     assert 0 < llm.stats()["padded_tokens"] < 0.1 * llm.stats()["scheduled_tokens"]

@@ -38,8 +38,8 @@ def products_beside_each_sum(program):
 def test_only_in_two_halves_is_each_sum_independent_of_some_products(make_llm, options, halves):
     llm = make_llm(tensor_parallel_size=2, **options)
     run(llm, [random_prompt(8)], greedy(1))
-    compiled = llm._engine.loop.runner.programs.compiled
-    (step,) = [program for key, program in compiled.items() if key[0].__name__ == "step"]
+    compiled = llm._engine.loop.core.executor.programs.compiled
+    (step,) = [program for key, program in compiled.items() if key[0].__name__ == "forward"]
     beside = products_beside_each_sum(step.as_text())
     assert llm.stats()["overlapped_steps"] == halves
     if halves:

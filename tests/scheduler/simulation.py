@@ -4,27 +4,39 @@ import random
 from collections import Counter, deque
 from types import SimpleNamespace
 
+import numpy as np
+
 from jaxbatch import SamplingParams
 from jaxbatch.records import (
-    ON_DEVICE,
+    NUM_SAMPLING_COLUMNS,
+    REJECTED,
     Capacity,
-    ChunkResult,
+    Chunk,
     Draft,
     Fork,
-    Plan,
+    ModelRunnerOutput,
     Request,
-    num_repeats,
+    split_sequence_id,
 )
 from jaxbatch.scheduler.kv_transfer import KVTransfers
 from jaxbatch.scheduler.scheduler import Scheduler
 from jaxbatch.scheduler.sequence import Sequence
-from jaxbatch.trees import follow, full_tree
+from jaxbatch.trees import full_tree
 
 STOP = 0
 
 
-def next_token(context, sample_index):
-    return hash((*context, sample_index)) % 7
+def key_of(request, index):
+    return request.sampling_columns(index)[0]
+
+
+def next_token(context, key):
+    return hash((*context, key)) % 7
+
+
+def fingerprint(context):
+    """Stands for a logprob."""
+    return hash(tuple(context)) % 2**31
 
 
 def next_forks(outputs):
@@ -50,120 +62,138 @@ class Guesser:
     def size(self, num_sequences, micro_batches, crowded):
         return len(self.tree) * (self.rng.random() < 0.8)
 
-    def draft(self, wanted, num_sequences):
+    def draft(self, wanted):
         drafts = []
-        for prefix, size in wanted:
-            tree, contexts = self.tree[: size - (self.rng.random() < 0.2)], [tuple(prefix.tokens)]
+        for sequence, size in wanted:
+            tree = self.tree[: size - (self.rng.random() < 0.2)]
+            contexts, key = [tuple(sequence.tokens)], key_of(sequence.request, sequence.index)
             shifts = [self.rng.choice([0, 0, 1, 2]) for _ in range(size + 1)]
             for index, parent in enumerate(tree):
                 wrong = tree[:index].count(parent) - shifts[parent]
-                token = (next_token(contexts[parent], prefix.sample_index) + wrong) % 7
-                contexts.append((*contexts[parent], token))
+                contexts.append(
+                    (*contexts[parent], (next_token(contexts[parent], key) + wrong) % 7)
+                )
             drafts.append(Draft(tree, tuple(context[-1] for context in contexts[1:])))
         return drafts
 
-    def learn(self, replica, seat, result):
+    def learn(self, tree, path):
         pass
 
 
-class Replica:
-    """Every stage sees the plans in one order, so one stage's pages stand for them all."""
+class Device:
+    """Knows only what scheduler outputs tell it. Every stage sees them in one order, so one
+    stage's pages stand for them all."""
 
     def __init__(self, capacity):
         self.capacity = capacity
-        self.memory = {}  # (page, row): the context whose last token's KV is there
-        self.host = {}  # by host page: its rows
-        self.last_token = {}  # by seat: the token, and the step that samples it
-        self.slots = {}  # the tokens that each has seen, and how many of them are firm
-        self.counted = {}  # by seat: the tokens that its tables hold
+        self.table = {}  # by row and column
+        self.memory = {}  # (page, offset): the context whose last token's KV is there
+        self.host = {}  # by host page: its entries
+        self.last_token = {}  # by row: the token, and the step that samples it
+        self.states = {}  # the tokens that each has seen, and how many of them are committed
+        self.counted = {}  # by row: the tokens that its penalty tables hold
         self.copied_out = Counter()  # by the context of a full page
 
-    def rows(self, page):
-        return [self.memory.get((page, row)) for row in range(self.capacity.page_size)]
+    def entries(self, page):
+        return [self.memory.get((page, offset)) for offset in range(self.capacity.page_size)]
 
-    def run(self, plan, step):
-        """The plan's first step, and then each repeat as a plan of its own."""
-        sampled = self.execute(plan, step)
-        assert not plan.repeats or all(chunk.num_rows == 1 for chunk in plan.chunks)
-        for number in range(1, num_repeats((plan,)) + 1):
-            going = [pair for pair, n in zip(sampled, plan.repeats, strict=True) if n >= number]
-            decode = {"tokens": (ON_DEVICE,), "history": None, "scored": (), "num_speculative": 0}
-            chunks = [
-                c._replace(start=c.start + len(c.tokens) + number - 1, **decode) for c, _ in going
-            ]
-            for (_, tokens), (_, more) in zip(going, self.execute(Plan(chunks), step + number)):
-                tokens += more
-        return sampled
+    def pages(self, chunk):
+        count = -(-(chunk.start + len(chunk.tokens)) // self.capacity.page_size)
+        return [self.table[chunk.row, NUM_SAMPLING_COLUMNS + index] for index in range(count)]
 
-    def execute(self, plan, step):
+    def move(self, kind, source, target, data):
         size = self.capacity.page_size
-        assert plan.num_tokens <= self.capacity.buckets[-1]
-        assert len({chunk.seat for chunk in plan.chunks}) == len(plan.chunks)
-        for way, source, target, data in plan.moves:
-            if way in ("slot", "import_slot"):
-                assert max(source, target) < self.capacity.num_slots
-                self.slots[target] = data[0].state if data else self.slots[source]
-                continue
-            if way == "row":
-                self.memory[divmod(target, size)] = self.memory[divmod(source, size)]
-                continue
-            rows = self.host[source] if way == "in" else data[0].rows if data else self.rows(source)
-            if way == "out":
-                assert target < self.capacity.num_host_pages
-                self.host[target] = rows
-                if None not in rows and len(rows[-1]) == len(rows[0]) + size - 1:
-                    self.copied_out[rows[-1]] += rows[-1][: len(rows[0])] == rows[0]
-            else:
-                self.memory |= {(target, row): rows[row] for row in range(size)}
-        sampled, written = [], set()
-        for chunk in plan.chunks:
-            places = [
-                (chunk.pages[i // size], i % size) for i in range(chunk.start + len(chunk.tokens))
-            ]
-            known = len(places) - len(chunk.tree)
-            context = self.memory[places[chunk.start - 1]] if chunk.start else ()
-            assert all(self.memory[places[i]] == context[: i + 1] for i in range(chunk.start))
-            if self.capacity.has_slots and chunk.start:
-                seen, firm = self.slots[chunk.seat]
-                assert seen[: chunk.start] == context and firm <= chunk.start
-            assert len(places) + chunk.ahead - 1 <= len(chunk.pages) * size
-            assert max(chunk.ahead, chunk.num_speculative) <= self.capacity.max_speculative
-            assert written.isdisjoint(places[chunk.start :])
-            written.update(places[chunk.start :])
-            for place, token in zip(places[chunk.start : known], chunk.tokens):
-                if token == ON_DEVICE:
-                    token, sampled_at = self.last_token[chunk.seat]
-                    assert sampled_at < step
-                    assert not chunk.request.needs_tokens_on_host
-                    assert not self.capacity.samples_elsewhere
-                self.memory[place] = context = (*context, token)
-            assert all(chunk.start <= position < len(context) for position in chunk.scored)
-            if chunk.history is not None:
-                assert chunk.request.prompt + chunk.history == context
-            elif chunk.samples and not chunk.request.searches_beams:  # the seat's penalties
-                unseen = chunk.accepted or self.last_token[chunk.seat][:1]
-                assert self.counted[chunk.seat] + unseen == context
-            contexts = [context]
-            for place, parent, token in zip(places[known:], chunk.tree, chunk.drafts):
-                contexts.append((*contexts[parent], token))
-                self.memory[place] = contexts[-1]
-            self.slots[chunk.seat] = contexts[-1], len(places) - chunk.num_speculative
-            rows = [next_token(own, chunk.sample_index) for own in contexts]
-            path = follow(chunk.tree, chunk.drafts, rows.__getitem__) if chunk.samples else []
-            tokens = [rows[node] for node in path]
-            if chunk.samples:
-                last = None if chunk.tree else tokens[0]
-                self.last_token[chunk.seat] = last, step + self.capacity.num_stages - 1
-                self.counted[chunk.seat] = context
-                tokens = [context] if chunk.request.searches_beams else tokens
-            sampled.append((chunk, tokens))
-        return sampled
+        if kind in ("copy_state", "import_state"):
+            assert max(source, target) < self.capacity.num_slots
+            self.states[target] = data[0].state if data else self.states[source]
+        elif kind == "copy_token":
+            self.memory[divmod(target, size)] = self.memory[divmod(source, size)]
+        elif kind == "swap_out":
+            assert target < self.capacity.num_host_pages
+            self.host[target] = own = self.entries(source)
+            if None not in own and len(own[-1]) == len(own[0]) + size - 1:
+                self.copied_out[own[-1]] += own[-1][: len(own[0])] == own[0]
+        else:
+            own = self.host[source] if kind == "swap_in" else self.entries(source)
+            own = data[0].entries if data else own
+            self.memory |= {(target, offset): own[offset] for offset in range(size)}
+
+    def chunks(self, output):
+        """With its decodes as chunks, whose token is None if the device is to take its own."""
+        columns = zip(*(column.tolist() for column in output.decodes))
+        return [
+            Chunk(None, row, position, [None if is_pending else token])
+            for row, position, token, is_pending in columns
+        ] + output.chunks
+
+    def run(self, output):
+        chunks = self.chunks(output)
+        assert output.num_tokens <= self.capacity.buckets[-1]
+        assert output.num_sampled <= self.capacity.max_sampled
+        assert len({chunk.row for chunk in chunks}) == len(chunks)
+        assert chunks or not len(output.updates)
+        for move in output.moves:
+            self.move(*move)
+        self.table |= {(row, column): value for row, column, value in output.updates.tolist()}
+        written, sampled, scored = set(), [], []
+        for chunk in chunks:
+            contexts = self.compute(chunk, output.step, written)
+            sampled += self.sample(chunk, contexts, output.step) if chunk.samples else ()
+            scored += [[position, 0] for position in chunk.scored]
+        sampled = np.array(sampled, np.int32).reshape(-1, 2)
+        return ModelRunnerOutput(sampled[:, 0], sampled[:, ::-1], np.array(scored, np.int32))
+
+    def compute(self, chunk, step, written):
+        """The context after its last known token, and after each draft."""
+        size, pages, end = (
+            self.capacity.page_size,
+            self.pages(chunk),
+            chunk.start + len(chunk.tokens),
+        )
+        places = [(pages[i // size], i % size) for i in range(end)]
+        known = end - len(chunk.tree)
+        context = self.memory[places[chunk.start - 1]] if chunk.start else ()
+        assert all(self.memory[places[i]] == context[: i + 1] for i in range(chunk.start))
+        if self.capacity.has_slots and chunk.start:
+            seen, committed = self.states[chunk.row]
+            assert seen[: chunk.start] == context and committed <= chunk.start
+        assert max(chunk.num_predicted, chunk.num_speculative) <= self.capacity.max_speculative
+        assert written.isdisjoint(places[chunk.start :])
+        written.update(places[chunk.start :])
+        for place, token in zip(places[chunk.start : known], chunk.tokens):
+            if token is None:
+                token, sampled_at = self.last_token[chunk.row]
+                assert sampled_at < step and not self.capacity.samples_elsewhere
+            self.memory[place] = context = (*context, token)
+        assert all(chunk.start <= position < len(context) for position in chunk.scored)
+        contexts = [context]
+        for place, parent, token in zip(places[known:], chunk.tree, chunk.drafts):
+            contexts.append((*contexts[parent], token))
+            self.memory[place] = contexts[-1]
+        for position in range(end, end + chunk.num_predicted - 1):  # the MTP layer has pages
+            assert (chunk.row, NUM_SAMPLING_COLUMNS + position // size) in self.table
+        self.states[chunk.row] = contexts[-1], end - chunk.num_speculative
+        return contexts
+
+    def sample(self, chunk, contexts, step):
+        key, has_penalties = self.table[chunk.row, 0], self.table[chunk.row, 3]
+        tokens = [next_token(context, key) for context in contexts]
+        for node, (parent, draft) in enumerate(zip(chunk.tree, chunk.drafts), 1):
+            tokens[node] = tokens[node] if draft == tokens[parent] else REJECTED
+        accepted = [token for token in tokens if token != REJECTED]
+        if chunk.penalties:
+            self.counted[chunk.row] = (*chunk.penalties.prompt, *chunk.penalties.output)
+        if has_penalties:
+            assert self.counted[chunk.row] == contexts[0]
+            self.counted[chunk.row] += tuple(accepted)
+        self.last_token[chunk.row] = accepted[-1], step + self.capacity.num_stages - 1
+        return zip(tokens, map(fingerprint, contexts))
 
 
 class Simulation:
     def __init__(
         self,
-        seats=4,
+        rows=4,
         pages=16,
         page_size=4,
         buckets=(1, 2, 4, 8),
@@ -173,168 +203,173 @@ class Simulation:
         replicas=1,
         host_pages=0,
         linked=False,
-        hands_off=False,
+        remote_prefill=False,
         widths=(),
         snapshots=None,
-        step_seconds=1.0,
     ):
-        slots = False, snapshots is not None, snapshots or 0, step_seconds
+        hybrid = False, snapshots is not None, snapshots or 0
         widths = widths if snapshots is None else (1,) * len(widths)
         sizes = 1 if linked else stages, replicas, host_pages, linked, len(full_tree(widths))
-        self.capacity = Capacity(seats, pages, page_size, 1000, buckets, *sizes, *slots)
-        handoffs = KVTransfers(page_size, 8) if hands_off else None
-        self.scheduler = Scheduler(
-            self.capacity, cache, handoffs, Guesser(widths) if widths else None
-        )
+        self.capacity = Capacity(rows, pages, page_size, 1000, buckets, *sizes, *hybrid)
+        transfers = KVTransfers(page_size, 8) if remote_prefill else None
+        guesser = Guesser(widths) if widths else None
+        self.scheduler = Scheduler(self.capacity, cache, transfers, guesser)
         self.depth, self.micro_batches, stages = depth, stages, self.capacity.num_stages
-        self.replicas = [Replica(self.capacity) for _ in range(replicas)]
-        self.cached = {}  # by digest: the rows of the page first cached under it
-        self.pipeline = deque([[]] * stages, stages)
-        self.in_flight, self.time = deque(), 0
-        self.steps, self.requests, self.ended = [], [], []
-        self.outputs, self.finished, self.aborted, self.scored = {}, set(), set(), {}
+        self.devices = [Device(self.capacity) for _ in range(replicas)]
+        self.cached = {}  # by digest: the entries of the page first cached under it
+        self.pipeline = deque([None] * stages, stages)
+        self.in_flight = deque()
+        self.steps = []  # by step and replica: the output, and its chunks with ids and pages
+        self.requests, self.ended = [], []
+        self.outputs, self.aborted, self.scored = {}, set(), {}
 
     @property
-    def plans(self):
+    def batches(self):
         """The first replica's."""
-        return [plans[0] for plans in self.steps]
+        return [step[0] for step in self.steps]
 
-    def add(self, prompt, max_tokens, n=1, stops=False, on_host=False, score=False, beams=False):
-        params = SamplingParams(n=n, prompt_logprobs=0 if score and not beams else None)
-        stop_ids = frozenset([STOP] if stops else [])
-        request = Request(
-            len(self.requests),
-            tuple(prompt),
-            params,
-            0,
-            max_tokens,
-            stop_ids,
-            on_host or beams,
-            1.0 if beams else None,
+    def add(
+        self, prompt, max_tokens, n=1, stops=0, on_host=False, score=False, beams=False, wave=None
+    ):
+        params = SamplingParams(
+            n=n,
+            prompt_logprobs=0 if score and not beams else None,
+            logprobs=0 if score or beams else None,
+            presence_penalty=len(prompt) % 2 * (not beams),
+            allowed_token_ids=[0] if on_host else None,
         )
-        self.requests.append(request)
+        stop_ids = frozenset(range(STOP, 10 * stops * (not beams), 10))  # only STOP ever comes
+        waves = wave if wave and wave < n and not beams else None
+        fields = tuple(prompt), params, 0, max_tokens, stop_ids, 1.0 if beams else None, "", waves
+        self.requests.append(request := Request(len(self.requests), *fields))
         self.outputs |= {(request.id, index): [] for index in range(n)}
         self.scored[request.id] = []
         self.scheduler.add(request)
 
     def abort(self, request):
         self.aborted.add(request.id)
-        for index in range(request.params.n):
-            self.finish((request.id, index))
-        self.ended += self.scheduler.take_ended()
+        self.scheduler.abort(request.id)
         self.audit()
 
-    def finish(self, key):
-        if key not in self.finished:
-            self.finished.add(key)
-            self.scheduler.finish(*key)
-
     def lose_everything(self):
-        self.replicas = [Replica(self.capacity) for _ in self.replicas]
-        self.pipeline.extend([[]] * self.capacity.num_stages)
+        self.devices = [Device(self.capacity) for _ in self.devices]
+        self.pipeline.extend([None] * self.capacity.num_stages)
         self.in_flight.clear()
         self.scheduler.restart()
-        self.ended += self.scheduler.take_ended()
 
     def prefill_elsewhere(self):
-        """A page of the oldest hand-off arrives, or its result."""
-        handoffs, size = self.scheduler.handoffs, self.capacity.page_size
-        for handoff in list(handoffs.open.values())[:1] if handoffs else ():
-            request = handoff.group.request
-            prompt, start = request.prompt, (handoff.next_page + len(handoff.pages)) * size
+        """A page of the oldest transfer arrives, or its result."""
+        transfers, size = self.scheduler.transfers, self.capacity.page_size
+        for transfer in list(transfers.open.values())[:1] if transfers else ():
+            request = transfer.group.request
+            prompt, start = request.prompt, (transfer.next_page + len(transfer.pages)) * size
             if start < len(prompt):
-                rows = range(start + 1, start + size + 1)
-                page = [prompt[:n] if n <= len(prompt) else None for n in rows]
-                handoff.pages.append((SimpleNamespace(rows=page, nbytes=1),))
-            else:
-                scores = [] if request.params.prompt_logprobs is None else range(len(prompt) - 1)
-                if self.capacity.has_slots:
-                    handoff.slot = (SimpleNamespace(state=(prompt, len(prompt) - 1), nbytes=1),)
-                handoff.result = ChunkResult([next_token(prompt, 0)], [], scores)
-        for handoff in self.scheduler.receive():
-            self.record(
-                handoff.group.request, 0, handoff.result.tokens, handoff.result.prompt_scores
+                ends = range(start + 1, start + size + 1)
+                entries = [prompt[:n] if n <= len(prompt) else None for n in ends]
+                transfer.pages.append((SimpleNamespace(entries=entries, nbytes=1),))
+                continue
+            if self.capacity.has_slots:
+                transfer.state = (SimpleNamespace(state=(prompt, len(prompt) - 1), nbytes=1),)
+            scores = np.array([[position, 0] for position in range(len(prompt) - 1)]).reshape(-1, 2)
+            transfer.result = ModelRunnerOutput(
+                np.array([next_token(prompt, key_of(request, 0))]),
+                np.array([[fingerprint(prompt), 0]]),
+                None if request.params.prompt_logprobs is None else scores,
             )
+        self.record(self.scheduler.receive())
 
-    def record(self, request, index, tokens, scored):
-        self.scored[request.id] += scored
-        for token in tokens:
-            if (key := (request.id, index)) in self.finished:
-                break
-            self.outputs[key].append(token)
-            if token in request.stop_token_ids or len(self.outputs[key]) == request.max_tokens:
-                self.finish(key)
+    def record(self, gains):
+        logprobs = {}
+        for ids, rows in gains.logprobs:
+            for number, row in zip(ids, rows, strict=True):
+                logprobs.setdefault(number, []).append(row[0])
+        for number, token in zip(gains.sequence_ids, gains.tokens, strict=True):
+            output = self.outputs[key := split_sequence_id(number)]
+            if (request := self.requests[key[0]]).params.logprobs is not None:
+                assert logprobs[number].pop(0) == fingerprint([*request.prompt, *output])
+            output.append(token)
+        assert not any(logprobs.values())
+        for request_id, rows in gains.prompt_logprobs:
+            self.scored[request_id] += rows[:, 0].tolist()
 
-    def branch(self, request, candidates):
+    def branch(self, group):
+        request = group.request
         keys = [(request.id, index) for index in range(request.params.n)]
         outputs = [self.outputs[key] for key in keys]
-        assert [c.tokens for c in candidates] == [[(*request.prompt, *own)] for own in outputs]
+        expected = [fingerprint([*request.prompt, *own]) for own in outputs]
+        assert [s.candidates[0, 0] for s in group.sequences] == expected
         self.outputs |= zip(keys, grown(outputs, forks := next_forks(outputs)))
         if len(outputs[0]) + 1 < request.max_tokens:
-            return self.scheduler.branch(request.id, forks)
-        for key in keys:
-            self.finish(key)
+            return self.scheduler.branch(group, forks)
+        self.scheduler.abort(request.id)
 
     def step(self):
         self.prefill_elsewhere()
-        if plans := self.scheduler.schedule(self.micro_batches):
-            done = (r.run(plan, self.time) for r, plan in zip(self.replicas, plans))
-            self.pipeline.appendleft([result for results in done for result in results])
+        if step := self.scheduler.schedule(self.micro_batches):
+            results = [device.run(output) for device, output in zip(self.devices, step)]
+            self.steps.append(list(map(self.describe, step, self.devices, self.scheduler.replicas)))
+            self.pipeline.appendleft((step, results, self.steps[-1]))
             self.in_flight.append(self.pipeline[-1])
-            self.steps.append(plans)
-            self.time += 1 + num_repeats(plans)
         self.audit()
-        away = self.scheduler.handoffs and self.scheduler.handoffs.open
+        away = self.scheduler.transfers and self.scheduler.transfers.open
         assert self.in_flight or away or not self.scheduler.groups, "stuck"
-        if len(self.in_flight) >= (self.depth if plans else 1):
-            for chunk, tokens in self.in_flight.popleft():
-                self.scheduler.commit(chunk, ChunkResult(tokens, [], []))
-                if not chunk.request.searches_beams:
-                    self.record(chunk.request, chunk.sample_index, tokens, chunk.scored)
-                elif candidates := self.scheduler.candidates(chunk.request.id):
-                    self.branch(chunk.request, candidates)
-        self.ended += self.scheduler.take_ended()
+        if len(self.in_flight) >= (self.depth if step else 1) and (
+            done := self.in_flight.popleft()
+        ):
+            self.record(self.scheduler.commit(*done[:2]))
+            for group in list(self.scheduler.groups.values()):
+                if all(s.candidates is not None and not s.finished for s in group.sequences):
+                    self.branch(group)
         self.audit()
 
+    def describe(self, output, device, replica):
+        def with_owner(chunk):
+            sequence = replica.table.owners[chunk.row][1]
+            assert chunk.sequence_id in (None, sequence.id)
+            assert None not in chunk.tokens or not sequence.request.needs_tokens_on_host
+            own = {"request": sequence.request, "sequence": sequence, "pages": device.pages(chunk)}
+            return SimpleNamespace(**chunk._asdict() | own)
+
+        chunks = list(map(with_owner, device.chunks(output)))
+        return SimpleNamespace(chunks=chunks, moves=output.moves, num_tokens=output.num_tokens)
+
     def audit(self):
-        for index, (replica, device) in enumerate(zip(self.scheduler.replicas, self.replicas)):
-            pool, turns = replica.kv_cache.pool, replica.turns
+        self.ended += [group.request.id for group in self.scheduler.take_ended()]
+        for index, (replica, device) in enumerate(zip(self.scheduler.replicas, self.devices)):
+            pool, swapper = replica.kv_cache.pool, replica.swapper
             groups = [group for group in self.scheduler.groups.values() if group.replica == index]
             sequences = [sequence for group in groups for sequence in group.sequences]
             held = Counter(page for sequence in sequences for page in sequence.pages)
             held.update(page for group in groups for page in group.spare_pages)
             copies = Counter(page for sequence in sequences for page in sequence.host_pages)
-            if turns and turns.fetch:
-                held.update([*turns.fetch.pages.values(), *turns.fetch.spare_pages])
-                copies.update(turns.fetch.pages.keys())
+            if swapper and swapper.incoming:
+                held.update([*swapper.incoming.pages.values(), *swapper.incoming.spare_pages])
+                copies.update(swapper.incoming.pages.keys())
             assert pool.holders == [held[page] for page in range(self.capacity.num_pages)]
             assert pool.num_held == len(held)
-            if turns:
-                assert turns.host.pool.holders == [
-                    copies[p] for p in range(len(turns.host.pool.holders))
-                ]
-            seats = [s.seat for s in sequences if s.seat is not None]
-            assert sorted(seats + replica.kv_cache.free_seats) == [
-                *range(self.capacity.max_num_seqs)
-            ]
+            if swapper:
+                holders = swapper.host.pool.holders
+                assert holders == [copies[page] for page in range(len(holders))]
+            rows = [s.row for s in sequences if s.table] + replica.table.free_rows
+            assert sorted(rows) == [*range(self.capacity.max_num_seqs)]
             size, moves = self.capacity.page_size, replica.kv_cache.moves
             moving = {
-                m.target // size if m.way == "row" else m.target
+                m.target // size if m.kind == "copy_token" else m.target
                 for m in moves
-                if "slot" not in m.way
+                if "state" not in m.kind
             }
             for page, digest in pool.digests.items():  # a cached page holds what its name says
                 if len(digest) == 32 and page not in moving:
-                    rows = device.rows(page)
+                    own = device.entries(page)
                     if digest not in self.cached:
-                        assert all(row == rows[-1][: len(row)] for row in rows)
-                        whole = Sequence(0, list(rows[-1]))
+                        assert all(entry == own[-1][: len(entry)] for entry in own)
+                        whole = Sequence(None, 0, list(own[-1]))
                         assert whole.digest(whole.length // size - 1, size) == digest
-                    assert self.cached.setdefault(digest, rows) == rows
-        for results in [*self.in_flight, *list(self.pipeline)[:-1]]:
-            for chunk, _ in results:  # whoever has work in flight still has its seat and pages
-                sequence = self.scheduler.groups[chunk.request.id].sequences[chunk.sample_index]
-                assert sequence.seat == chunk.seat
+                    assert self.cached.setdefault(digest, own) == own
+        for _, _, batches in filter(None, [*self.in_flight, *list(self.pipeline)[:-1]]):
+            for chunk in (chunk for batch in batches for chunk in batch.chunks):
+                sequence = chunk.sequence  # whoever has work in flight still has its row and pages
+                assert sequence.table and sequence.row == chunk.row
                 assert len(sequence.pages or sequence.host_pages) >= len(chunk.pages)
 
     def drain(self):
@@ -342,6 +377,7 @@ class Simulation:
             if not self.scheduler.groups:
                 break
             self.step()
+        self.audit()
         assert sorted(self.ended) == list(range(len(self.requests)))
         stats = self.scheduler.stats()
         assert stats["pages_in_use"] == stats["host_pages_in_use"] == 0
@@ -351,7 +387,7 @@ class Simulation:
                 assert len(output) == request.max_tokens or request_id in self.aborted
                 continue
             while len(expected) < request.max_tokens and not request.stop_token_ids & {*expected}:
-                expected.append(next_token([*request.prompt, *expected], index))
+                expected.append(next_token([*request.prompt, *expected], key_of(request, index)))
             if request_id in self.aborted:
                 assert output == expected[: len(output)]
                 continue

@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from jaxbatch.spec_decode.drafter import Drafter, Proposal
+from jaxbatch.records import Draft
+from jaxbatch.spec_decode.drafter import Drafter
 from jaxbatch.trees import paths, ranks
 from tests.support.tiny_models import VOCAB
 
@@ -22,10 +23,10 @@ class Oracle(Drafter):
     def propose(self, wanted):
         return [self._propose(*pair) for pair in wanted]
 
-    def _propose(self, prefix, tree):
-        truth = self._truth[prefix.request.params.seed, prefix.sample_index]
-        assert prefix.tokens == truth[: len(prefix.tokens)]
-        ahead = truth[len(prefix.tokens) :] + [0] * len(tree)
+    def _propose(self, sequence, tree):
+        truth = self._truth[sequence.request.params.seed, sequence.index]
+        assert sequence.tokens == truth[: len(sequence.tokens)]
+        ahead = truth[len(sequence.tokens) :] + [0] * len(tree)
         names = [tuple(ranks(tree)[node - 1] for node in path) for path in paths(tree)]
         rarest = names.index(min(reversed(names), key=self.planted.__getitem__))
         right = paths(tree)[last := self._choose(tree) if self._choose else rarest]
@@ -36,10 +37,10 @@ class Oracle(Drafter):
             beside = path[:-1] == right[: len(path) - 1]
             error = (node not in right) * beside + ranks(tree)[node - 1] * (node not in right)
             tokens.append((ahead[len(path) - 1] + error) % VOCAB)
-        return Proposal(tree, tuple(tokens), (0.9,) * len(tree))
+        return Draft(tree, tuple(tokens))
 
     def install(self, llm):
-        llm._engine.loop._speculator.drafter = self
+        llm._engine.loop.core.speculator.drafter = self
         return self
 
 

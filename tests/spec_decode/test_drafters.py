@@ -8,8 +8,8 @@ from jaxbatch import LLM, InputError
 from jaxbatch.config import SpeculativeConfig
 from jaxbatch.kernels.reference.attention import GpuXlaAttention
 from jaxbatch.loader.folder import ModelFolder
-from jaxbatch.records import Prefix
 from jaxbatch.runner import setup
+from jaxbatch.scheduler.sequence import Sequence
 from jaxbatch.spec_decode.ngram import NgramDrafter
 from jaxbatch.trees import full_tree
 from tests.conftest import TINY_OPTIONS
@@ -34,10 +34,11 @@ SMALL = {"max_num_seqs": 3, "max_num_batched_tokens": 16}
     ],
 )
 def test_ngram_drafts_what_followed_before(tokens, widths, limits, tree, drafts):
-    drafter = NgramDrafter(*limits)
-    for own in ([5, 5, 5], tokens):  # the seat has had another sequence
-        (proposal,) = drafter.propose([(Prefix(None, 0, 0, 0, own, (), None), full_tree(widths))])
-    assert proposal[:2] == (tree, drafts)
+    drafter, sequence = NgramDrafter(*limits), Sequence(None, 0, [])
+    for token in tokens:
+        sequence.tokens.append(token)
+        (proposal,) = drafter.propose([(sequence, full_tree(widths))])
+    assert proposal == (tree, drafts)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_a_draft_models_tree_holds_its_likeliest_tokens(make_llm, llm, tiny_fold
     drafted = make_llm(
         **fixed(method="draft_model", model=tiny_folder("llama"), tree=[2, 2, 1]) | SMALL
     )
-    drafter, seen = drafted._engine.loop._speculator.drafter, []
+    drafter, seen = drafted._engine.loop.core.speculator.drafter, []
     propose = drafter.propose
 
     def watch(wanted):
@@ -84,7 +85,7 @@ def test_a_draft_models_tree_holds_its_likeliest_tokens(make_llm, llm, tiny_fold
     drafter.propose = watch
     run(drafted, [random_prompt(40), random_prompt(3)], [greedy(24), greedy(12)])
     assert max(len(proposal.tree) for _, proposal in seen) == 10
-    for tokens, (tree, drafts, _) in seen:
+    for tokens, (tree, drafts) in seen:
         contexts = [tokens]
         for index, (parent, draft) in enumerate(zip(tree, drafts)):
             (result,) = run(llm, [contexts[parent]], greedy(1, logprobs=2))
@@ -100,7 +101,7 @@ def test_nothing_is_traced_or_compiled_after_warmup(
     model = tiny_folder("mistral") if method == "draft_model" else None
     if model:
         monkeypatch.setattr(setup, "choose_attention", lambda *args: GpuXlaAttention())
-    options = {"method": method, "model": model, "tree": [2, 1], "adaptive": model is None}
+    options = {"method": method, "model": model, "tree": [2, 1], "adaptive": False}
     fresh = make_llm(speculative_config=options, max_num_seqs=3)
 
     def listen(event, duration, **details):
@@ -116,7 +117,7 @@ def test_nothing_is_traced_or_compiled_after_warmup(
         jax.monitoring.unregister_event_duration_listener(listen)
     assert len(events) == before > 0
     assert fresh.stats()["compilations"] == compilations
-    assert fresh.stats()["draft_tokens"] > 0 or model is None
+    assert fresh.stats()["draft_tokens"] > 0
 
 
 def test_a_stop_string_among_accepted_drafts_ends_text_ids_and_logprobs_together(smol):

@@ -10,7 +10,8 @@ from scipy import special, stats
 
 from jaxbatch import LLM, SamplingParams
 from jaxbatch.loader.source import ModelSource
-from jaxbatch.spec_decode.drafter import Drafter, Proposal
+from jaxbatch.records import Draft
+from jaxbatch.spec_decode.drafter import Drafter
 from tests.conftest import TINY_OPTIONS
 from tests.spec_decode.oracle import Oracle, fixed
 from tests.support.helpers import greedy, mesh, run, tokens_of
@@ -109,7 +110,7 @@ class Fixed(Drafter):
         self._tokens = tokens
 
     def propose(self, wanted):
-        return [Proposal((0,), (self._tokens(prefix),), (0.5,)) for prefix, _ in wanted]
+        return [Draft((0,), (self._tokens(prefix),)) for prefix, _ in wanted]
 
 
 def test_a_token_that_both_give_half_is_emitted_half_of_the_time(tmp_path):
@@ -118,7 +119,7 @@ def test_a_token_that_both_give_half_is_emitted_half_of_the_time(tmp_path):
     folder = write_model(tmp_path, "llama", rms_norm_eps=1e30)
     options = TINY_OPTIONS | fixed(num_speculative_tokens=1) | {"max_num_batched_tokens": 16}
     llm, rng = LLM(folder, **options), np.random.default_rng(0)
-    llm._engine.loop._speculator.drafter = Fixed(lambda _: int(rng.choice([5, 6])))
+    llm._engine.loop.core.speculator.drafter = Fixed(lambda _: int(rng.choice([5, 6])))
     params = SamplingParams(n=8, max_tokens=100, seed=0, logit_bias={5: 100, 6: 100})
     counts = Counter(t for tokens in tokens_of(run(llm, [[3]], params))[0] for t in tokens)
     assert stats.binomtest(counts[5], counts[5] + counts[6]).pvalue > 0.01
@@ -136,7 +137,7 @@ def test_sampled_tokens_follow_the_models_own_probabilities(make_llm, tiny_folde
     params = [
         SamplingParams(n=16, max_tokens=4, seed=s, logit_bias=bias) for s in range(size // 16)
     ]
-    llm._engine.loop._speculator.drafter = Fixed(lambda prefix: 7 + len(prefix.tokens) % 2)
+    llm._engine.loop.core.speculator.drafter = Fixed(lambda prefix: 7 + len(prefix.tokens) % 2)
     drawn = Counter(
         tuple(t[:3]) for own in tokens_of(run(llm, [prompt] * len(params), params)) for t in own
     )

@@ -1,21 +1,19 @@
 """The adaptive policy, on machines and texts that are made up: no clock is read."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 
 from jaxbatch.records import Capacity
-from jaxbatch.runner.input_batch import bucket_for, bucket_sizes
-from jaxbatch.spec_decode.drafter import Proposal
+from jaxbatch.runner.buckets import bucket_for, bucket_sizes
 from jaxbatch.spec_decode.policy import AdaptivePolicy
-from jaxbatch.trees import full_tree, levels, path_of, ranks, subtree
+from jaxbatch.trees import children, full_tree, levels
 
 BUCKETS = bucket_sizes(512)
 
 
 class World:
-    """A step takes as long as `free` tokens, or as its own. The right draft is that of rank 0."""
+    """A step takes as long as `free` tokens, or as its own."""
 
     def __init__(self, widths=(1,) * 7, free=8, cost=0.08):
         tree = full_tree(widths)
@@ -37,19 +35,24 @@ class World:
             if tree:
                 depths = levels(tree)[:-1]
                 spent = sum(self._cost * self.step_time(len(d) * num_sequences) for d in depths)
-                policy.record_drafting([tree] * num_sequences, 2, spent := spent + self._free / 20)
-                proposals = [Proposal(tree, ranks(tree), (0.5,) * len(tree))] * num_sequences
-                for proposal, kept in zip(proposals, policy.select(proposals, [0] * count, count)):
-                    truth = self._rng.choices(range(len(rates) + 1), [*rates, 1 - sum(rates)], k=32)
-                    truth = [rank if rank < len(rates) else -1 for rank in truth]
-                    drafts = [proposal.tokens[node - 1] for node in kept]
-                    gained = len(path_of(subtree(tree, kept), drafts, truth))
-                    policy.record_outcome(proposal, truth[:gained])
-                    count, yielded = count + len(kept), yielded + gained - 1
+                policy.record_drafting(num_sequences, len(depths), spent := spent + self._free / 20)
+                for _ in range(num_sequences):
+                    path = self.accepted(tree, rates)
+                    policy.record_outcome(tree, path)
+                    count, yielded = count + len(tree), yielded + len(path) - 1
                 seconds += spent
             policy.record_step(bucket_for(count, BUCKETS), self.step_time(count))
             seconds, tokens = seconds + self.step_time(count), tokens + yielded
         return tokens / seconds * self.step_time(num_sequences) / num_sequences
+
+    def accepted(self, tree, rates):
+        """After each node, the right draft is that of rank i with the chance `rates[i]`."""
+        path = [0]
+        while True:
+            (rank,) = self._rng.choices([*range(len(rates)), len(tree)], [*rates, 1 - sum(rates)])
+            if rank >= len(below := children(tree)[path[-1]]):
+                return path
+            path.append(below[rank])
 
 
 @pytest.mark.parametrize("cost", [0, 0.08])
@@ -100,10 +103,5 @@ def test_a_tree_is_wide_only_if_second_choices_are_accepted():
 
 def test_the_drafter_catches_up_with_a_long_prompt_only_for_a_long_output():
     (world := World()).run(1, [0.8], steps=20)
-
-    def repays(max_tokens):
-        request = SimpleNamespace(prompt=range(4000), max_tokens=max_tokens)
-        return world.policy.repays(SimpleNamespace(request=request, tokens=range(4001)), 4001)
-
-    assert repays(200)
-    assert not repays(10)
+    assert world.policy.repays(behind=4001, left=200)
+    assert not world.policy.repays(behind=4001, left=10)

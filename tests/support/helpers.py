@@ -5,9 +5,8 @@ from unittest.mock import patch
 import jax
 import numpy as np
 
-from jaxbatch import SamplingParams, records
+from jaxbatch import SamplingParams
 from jaxbatch.errors import RequestFailed
-from jaxbatch.scheduler import repeats
 
 
 def ids(prompt):
@@ -24,14 +23,6 @@ def mesh(stages=1, tensor=1, data=1):
         "tensor_parallel_size": tensor,
         "data_parallel_size": data,
     }
-
-
-@contextmanager
-def eager_repeats():
-    """So that plans repeat with few sequences and short outputs."""
-    limits = {"LEAST_DECODES": 1, "DECODES_PER_REPEAT": 1, "SECONDS_PER_DECODE": 0.1}
-    with patch.multiple(records, **limits), patch.object(repeats, "TOKENS_PER_REPEAT", 1):
-        yield
 
 
 @contextmanager

@@ -91,12 +91,12 @@ class Server:
 
 
 if __name__ == "__main__":
+    from jaxbatch.engine.core import EngineCore
     from jaxbatch.engine.input.tokenizer import Tokenizer
-    from jaxbatch.engine.loop import EngineLoop
     from jaxbatch.entrypoints.cli import main
     from tests.support.quick import quick_programs, tune_process
 
-    folder, step, encode = Path(os.environ["HINDRANCES"]), EngineLoop._step, Tokenizer.encode
+    folder, step, encode = Path(os.environ["HINDRANCES"]), EngineCore.step, Tokenizer.encode
 
     def hindered_step(loop):
         while (folder / "hold").exists():
@@ -111,7 +111,7 @@ if __name__ == "__main__":
             time.sleep(0.1)
         return encode(*arguments, **options)
 
-    EngineLoop._step, Tokenizer.encode = hindered_step, hindered_encode
+    EngineCore.step, Tokenizer.encode = hindered_step, hindered_encode
     tune_process()
     with quick_programs(*["USUAL_PROGRAMS" not in os.environ] * 2):
         main()

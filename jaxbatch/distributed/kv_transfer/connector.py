@@ -1,4 +1,4 @@
-"""The decoding side of a hand-off: sends prompts to the prefill workers, and takes their pages."""
+"""The decoding side of a KV transfer: sends prompts to prefill workers, and takes their pages."""
 
 import threading
 import time
@@ -29,7 +29,7 @@ class KVConnector:
         self._config, self._dialer, self._remotes = config, dialer, remotes
         self._terms = prefill_terms(config, setup, remotes)
         self._num_pages = min(configure(remote, self._terms) for remote in remotes)
-        self.handoffs = KVTransfers(config.page_size, self._num_pages)
+        self.transfers = KVTransfers(config.page_size, self._num_pages)
         self._hosts: list[Rejoining[PrefillSession]] = []
 
     def start(self) -> None:
@@ -42,7 +42,7 @@ class KVConnector:
             self._hosts.append(Rejoining(roster, start, [remote]))
 
     def replacers(self) -> list[Callable[[NewWeights], AbstractContextManager[Callable[[], None]]]]:
-        """For each worker, a `weight_manager.Replace`."""
+        """For each worker, what replaces its weights."""
         return [partial(weight_transfer.replacing, host) for host in self._hosts]
 
     def exchange(self) -> dict[int, Unreachable]:
@@ -51,12 +51,12 @@ class KVConnector:
             host.take_loss()
             if (session := host.session) is None:
                 continue
-            for ticket, handoff in list(session.open.items()):
-                if self.handoffs.open.get(handoff.group.request.id) is not handoff:
+            for ticket, transfer in list(session.open.items()):
+                if self.transfers.open.get(transfer.group.request.id) is not transfer:
                     session.forget(ticket)
-                    if handoff.result:
+                    if transfer.result:
                         host.made_progress()
-        if not (unsent := [h for h in self.handoffs.open.values() if h.host is None]):
+        if not (unsent := [h for h in self.transfers.open.values() if h.host is None]):
             return {}
         sessions: list[PrefillSession] = []
         missing = []
@@ -67,14 +67,14 @@ class KVConnector:
                 missing.append(error)
         if len(missing) == len(self._hosts):
             failure = Unreachable("; ".join(map(str, missing)))
-            return {handoff.group.request.id: failure for handoff in unsent}
+            return {transfer.group.request.id: failure for transfer in unsent}
         failures = {}
-        for handoff in unsent:
-            if len(handoff.losses) >= MOST_LOSSES:
-                reason = f"{handoff.losses[-1]}, {MOST_LOSSES} times during this prompt"
-                failures[handoff.group.request.id] = Unreachable(reason)
+        for transfer in unsent:
+            if len(transfer.losses) >= MOST_LOSSES:
+                reason = f"{transfer.losses[-1]}, {MOST_LOSSES} times during this prompt"
+                failures[transfer.group.request.id] = Unreachable(reason)
             elif sessions:
-                min(sessions, key=lambda session: session.backlog).send(handoff)
+                min(sessions, key=lambda session: session.backlog).send(transfer)
         return failures
 
     def warmup(self) -> Iterator[None]:

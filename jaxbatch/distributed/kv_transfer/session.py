@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from jaxbatch.distributed.protocol import read_result, write_request
+from jaxbatch.distributed.protocol import decode_results, encode_request
 from jaxbatch.distributed.transport.link import LinkError
 from jaxbatch.distributed.workers.remote import Remote
 from jaxbatch.scheduler.kv_transfer import KVTransfer
@@ -27,13 +27,13 @@ class PrefillSession:
 
     @property
     def backlog(self) -> int:
-        return sum(len(handoff.group.request.prompt) for handoff in self.open.values())
+        return sum(len(transfer.group.request.prompt) for transfer in self.open.values())
 
-    def send(self, handoff: KVTransfer) -> None:
+    def send(self, transfer: KVTransfer) -> None:
         """Pages that have come already, from this worker or another, are not sent again."""
-        self.open[ticket := next(self._tickets)] = handoff
-        handoff.host, first_page = self, handoff.next_page + len(handoff.pages)
-        request = write_request(handoff.group.request) | {"id": ticket}
+        self.open[ticket := next(self._tickets)] = transfer
+        transfer.host, first_page = self, transfer.next_page + len(transfer.pages)
+        request = encode_request(transfer.group.request) | {"id": ticket}
         self._send("prefill", request=request, first_page=first_page)
 
     def forget(self, ticket: int) -> None:
@@ -48,10 +48,10 @@ class PrefillSession:
     def close(self) -> None:
         self._remote.link.close(0 if self.failure else 1)
         self._thread.join()
-        for handoff in self.open.values():
-            if handoff.result is None:
-                handoff.host = None
-                handoff.losses.append(str(self.failure))
+        for transfer in self.open.values():
+            if transfer.result is None:
+                transfer.host = None
+                transfer.losses.append(str(self.failure))
 
     def _send(self, kind: str, **fields: Any) -> None:
         with suppress(LinkError):  # the thread will meet it too
@@ -64,12 +64,12 @@ class PrefillSession:
                 self.compilations = fields.get("compilations", self.compilations)
                 if kind == "warmed":
                     self._warmups.popleft().set_result(None)
-                elif (handoff := self.open.get(fields["ticket"])) and kind == "page":
-                    handoff.pages.append(tuple(arrays))
-                elif handoff and kind == "slot":
-                    handoff.slot = tuple(arrays)
-                elif handoff:
-                    handoff.result = read_result(fields["result"])
+                elif (transfer := self.open.get(fields["ticket"])) and kind == "page":
+                    transfer.pages.append(tuple(arrays))
+                elif transfer and kind == "state":
+                    transfer.state = tuple(arrays)
+                elif transfer:
+                    (transfer.result,) = decode_results(fields["results"], arrays)
                 self._news()
         except Exception as failure:
             self.failure = failure

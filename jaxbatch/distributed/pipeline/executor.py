@@ -16,15 +16,15 @@ from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.pipeline.balance import Depth, split_layers
 from jaxbatch.distributed.pipeline.session import PipelineSession
 from jaxbatch.distributed.pipeline.worker import Report
-from jaxbatch.distributed.protocol import read_result
+from jaxbatch.distributed.protocol import decode_results
 from jaxbatch.distributed.transport.link import LinkError
 from jaxbatch.distributed.workers import weight_transfer
 from jaxbatch.distributed.workers.config import Roster, configure, layer_terms
 from jaxbatch.distributed.workers.rejoining import Rejoining
 from jaxbatch.distributed.workers.remote import Dialer, Remote
 from jaxbatch.errors import EngineError
-from jaxbatch.records import Capacity, Chunk, ChunkResult, Plans
-from jaxbatch.runner.input_batch import bucket_for
+from jaxbatch.records import Capacity, ModelRunnerOutput, Step
+from jaxbatch.runner.buckets import bucket_for
 from jaxbatch.runner.memory import Footprint
 from jaxbatch.runner.model_runner import ModelRunner
 from jaxbatch.runner.setup import Setup
@@ -64,13 +64,13 @@ class PipelineSetup:
 
 
 @dataclass(frozen=True)
-class Round:
+class RoundTrip:
     """A micro-batch on its way round the hosts."""
 
     time: float
-    stages: tuple[Plans, ...]
+    stages: tuple[Step, ...]
     bucket: int
-    read: Callable[[], list[tuple[Chunk, ChunkResult]]]
+    read: Callable[[], list[ModelRunnerOutput]]
 
 
 class PipelineExecutor:
@@ -101,21 +101,21 @@ class PipelineExecutor:
             raise failure
         return self._hosts.wait() is not None
 
-    def launch(self, plans: Plans) -> Round:
+    def execute(self, step: Step) -> RoundTrip:
         assert self._hosts.session is not None
-        future = self._hosts.session.launch(plans)
-        chunks = [chunk for plan in plans for chunk in plan.chunks]
+        future, tokens = self._hosts.session.execute(step), max(o.num_tokens for o in step)
 
-        def read() -> list[tuple[Chunk, ChunkResult]]:
-            fields = future.result()
-            if chunks:
+        def read() -> list[ModelRunnerOutput]:
+            _, fields, arrays = future.result()
+            if tokens:
                 self._observe([Report(*report) for report in fields["reports"]])
-            if any(chunk.samples for chunk in chunks):
+            results = decode_results(fields["results"], arrays)
+            if results[0].tokens is not None:
                 self._hosts.made_progress()
-            return list(zip(chunks, map(read_result, fields["results"]), strict=True))
+            return results
 
-        bucket = bucket_for(max(plan.num_tokens for plan in plans), self._runner.capacity.buckets)
-        return Round(time.perf_counter(), (plans,), bucket, read)
+        bucket = bucket_for(tokens, self._runner.capacity.buckets)
+        return RoundTrip(time.perf_counter(), (step,), bucket, read)
 
     def warmup(self) -> Iterator[None]:
         self._notice_loss()

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from jaxbatch.distributed.pipeline.worker import Parcel, PipelineWorker
-from jaxbatch.distributed.protocol import PlanStream
+from jaxbatch.distributed.pipeline.worker import MicroBatch, PipelineWorker
 from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.distributed.transport.link import Link, connect
 from jaxbatch.runner.model_runner import ModelRunner
@@ -27,7 +26,6 @@ class PipelineServer:
         self._step_timeout = step_timeout
         self.session: str = start["session"]
         self._runner, self._engine, self._start, self._fail = runner, engine, start, fail
-        self._plans = PlanStream()
         self._links = ExitStack()
 
     def serve(self, secret: bytes | None) -> None:
@@ -61,7 +59,7 @@ class PipelineServer:
             if (message := link.receive()).kind == "warm":
                 self._worker.warm_up(self._report_warmed)
             else:
-                self._worker.put(Parcel.read(message, self._plans))
+                self._worker.put(MicroBatch.of(message))
 
     def _report_warmed(self) -> None:
         self._engine.send(Message("warmed", {"compilations": len(self._runner.programs.compiled)}))

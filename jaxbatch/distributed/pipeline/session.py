@@ -7,18 +7,19 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from jaxbatch.distributed.pipeline.worker import Parcel, PipelineWorker
-from jaxbatch.distributed.protocol import PlanStream
+from jaxbatch.distributed.pipeline.worker import MicroBatch, PipelineWorker
+from jaxbatch.distributed.protocol import encode_step
+from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.distributed.transport.link import LinkError
 from jaxbatch.distributed.workers.remote import Remote
-from jaxbatch.records import Plans
+from jaxbatch.records import Step
 from jaxbatch.runner.model_runner import ModelRunner
 
 
 class PipelineSession:
     def __init__(self, runner: ModelRunner, step_timeout: float, remotes: list[Remote]) -> None:
         self.failure: BaseException | None = None
-        self._remotes, self._plans = remotes, PlanStream()
+        self._remotes = remotes
         self._lock = threading.Lock()  # guards the failure and the futures
         self._results: deque[Future[Any]] = deque()
         self._warmups: list[deque[Future[Any]]] = [deque() for _ in range(len(remotes) + 1)]
@@ -33,9 +34,9 @@ class PipelineSession:
         for index, remote in enumerate(remotes):
             threading.Thread(target=self._listen, args=(index, remote), daemon=True).start()
 
-    def launch(self, plans: Plans) -> Future[dict[str, Any]]:
-        future, pages = self._expect(self._results), list[Any]()
-        self._worker.put(Parcel(plans, self._plans.write(plans, pages), pages))
+    def execute(self, step: Step) -> Future[Message]:
+        future = self._expect(self._results)
+        self._worker.put(MicroBatch(step, encode_step(step)))
         return future
 
     def warm_up(self) -> list[Future[int]]:
@@ -54,11 +55,10 @@ class PipelineSession:
     def _listen(self, index: int, remote: Remote) -> None:
         try:
             while True:
-                kind, fields, _ = remote.receive()
-                if kind == "results":
-                    self._resolve(self._results, fields)
+                if (message := remote.receive()).kind == "results":
+                    self._resolve(self._results, message)
                 else:
-                    self._resolve(self._warmups[index], fields["compilations"])
+                    self._resolve(self._warmups[index], message.fields["compilations"])
         except Exception as failure:  # a worker's own error too: it may do better next time
             self._fail(failure if isinstance(failure, LinkError) else LinkError(failure))
 

@@ -8,13 +8,13 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from jaxbatch.distributed.protocol import PlanStream
+from jaxbatch.distributed.protocol import Encoded, decode_step, encode_results
 from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.distributed.transport.link import Link
 from jaxbatch.distributed.watchdog import Hang, watched, watching
-from jaxbatch.records import Plan, Plans
+from jaxbatch.records import SchedulerOutput, Step
 from jaxbatch.runner.model_runner import ModelRunner
-from jaxbatch.runner.pending import Launch
+from jaxbatch.runner.pending import PendingOutput
 
 
 class Report(NamedTuple):
@@ -29,22 +29,19 @@ class Report(NamedTuple):
     wire_bytes: int
 
 
-class Parcel(NamedTuple):
-    """A micro-batch between hosts."""
+class MicroBatch(NamedTuple):
+    """A step between hosts."""
 
-    plans: Plans
-    written: Any  # the plans, as `PlanStream` wrote them
-    pages: Sequence[Any]  # the arrays that belong to that
+    step: Step
+    encoded: Encoded  # the same, which is passed on as it came
     activations: Sequence[Any] = ()  # for each replica
     reports: Sequence[Any] = ()
 
     @classmethod
-    def read(cls, message: Message, stream: PlanStream) -> "Parcel":
-        written, count = message.fields["plans"], message.fields["pages"]
-        pages, activations = message.arrays[:count], message.arrays[count:]
-        return cls(
-            stream.read(written, pages), written, pages, activations, message.fields["reports"]
-        )
+    def of(cls, message: Message) -> "MicroBatch":
+        count, arrays = message.fields["arrays"], list(message.arrays)
+        encoded = message.fields["step"], arrays[:count]
+        return cls(decode_step(*encoded), encoded, arrays[count:], message.fields["reports"])
 
 
 class PipelineWorker:
@@ -58,14 +55,14 @@ class PipelineWorker:
         step_timeout: float,
     ) -> None:
         self._runner, self._onward, self._fail = runner, onward, fail
-        self._inbox = SimpleQueue[Parcel | Callable[[], None] | None]()
+        self._inbox = SimpleQueue[MicroBatch | Callable[[], None] | None]()
         self._last_done = 0.0
         self._step_timeout = step_timeout
         self._stopping = self._hung = False
-        self._thread = threading.Thread(target=self._run, name="jaxbatch-station", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="jaxbatch-pipeline", daemon=True)
         self._thread.start()
 
-    def put(self, work: Parcel | Callable[[], None]) -> None:
+    def put(self, work: MicroBatch | Callable[[], None]) -> None:
         """A callable gets the runner to itself, in its turn."""
         self._inbox.put(work)
 
@@ -94,52 +91,55 @@ class PipelineWorker:
         self._fail(hang)
 
     def _run(self) -> None:
-        launch: Launch | None = None
+        pending: PendingOutput | None = None
         try:
             while not self._stopping:
-                if launch and any(launch.tags[:-1]) and self._inbox.empty():
+                between_stages = pending and any(batch.tag for batch in pending.batches[:-1])
+                if pending and between_stages and self._inbox.empty():
                     with self._watching():
-                        launch.wait()  # the next micro-batch has until now to share the next step
+                        pending.wait()  # the next micro-batch has until now to share the next step
                     if self._inbox.empty():
-                        launch = self._step(None)
-                elif isinstance(work := self._inbox.get(), Parcel):
-                    launch = self._step(work)
+                        pending = self._step(None)
+                elif isinstance(work := self._inbox.get(), MicroBatch):
+                    pending = self._step(work)
                 elif work:
                     work()
-            if launch:
+            if pending:
                 with self._watching():
-                    launch.wait()
+                    pending.wait()
         except BaseException as failure:
             self._fail(failure)
 
-    def _step(self, parcel: Parcel | None) -> Launch:
+    def _step(self, batch: MicroBatch | None) -> PendingOutput:
+        runner = self._runner
         with self._watching():
-            if parcel:
-                launch = self._runner.launch(parcel.plans, parcel.activations, tag=parcel)
+            if batch:
+                pending = runner.execute(batch.step, batch.activations, tag=batch)
             else:
-                launch = self._runner.launch((Plan(),) * self._runner.capacity.num_replicas)
-        if leaving := launch.tags[-1]:
-            self._onward.send(partial(self._finish, leaving, launch))
-        return launch
+                pending = runner.execute((SchedulerOutput(),) * runner.capacity.num_replicas)
+        if leaving := pending.batches[-1].tag:
+            self._onward.send(partial(self._finish, leaving, pending))
+        return pending
 
-    def _finish(self, parcel: Parcel, launch: Launch) -> Message:
+    def _finish(self, batch: MicroBatch, pending: PendingOutput) -> Message:
         fields: dict[str, Any]
         try:
             with self._watching():
-                launch.wait()
-            if launch.sampled:
-                kind, fields, arrays = "results", {"results": [r for _, r in launch.read()]}, []
-            else:
-                kind, fields = "micro-batch", {"plans": parcel.written, "pages": len(parcel.pages)}
-                arrays = [*parcel.pages, *launch.activations()]
+                if pending.output:
+                    values, arrays = encode_results(pending.read())
+                    kind, fields = "results", {"results": values}
+                else:
+                    values, own = batch.encoded
+                    kind, fields = "step", {"step": values, "arrays": len(own)}
+                    arrays = [*own, *pending.activations()]
         except Exception as failure:
             self._fail(failure)
             raise
-        report = self._report(launch, sum(array.nbytes for array in arrays))
-        return Message(kind, fields | {"reports": [*parcel.reports, report]}, arrays)
+        report = self._report(pending, sum(array.nbytes for array in arrays))
+        return Message(kind, fields | {"reports": [*batch.reports, report]}, arrays)
 
-    def _report(self, launch: Launch, num_bytes: int) -> Report:
-        link, start = self._onward, max(launch.time, self._last_done)
+    def _report(self, pending: PendingOutput, num_bytes: int) -> Report:
+        link, start = self._onward, max(pending.time, self._last_done)
         self._last_done = time.perf_counter()
         shrunk = num_bytes * link.wire_bytes / max(link.raw_bytes, 1)
         return Report(

@@ -24,7 +24,7 @@ def prefill_terms(config: EngineConfig, setup: Setup, remotes: list[Remote]) -> 
 
 
 def layer_terms(config: EngineConfig, setup: Setup, remote: Remote, layers: range) -> WorkerConfig:
-    """It runs the engine's plans, so it needs room for whatever they name."""
+    """It runs the engine's steps, so it needs room for whatever they name."""
     planned = config.model_dump(include={"data_parallel_size", "num_host_pages"})
     return {
         "required": _required(config, setup) | planned | _step_sizes(setup),

@@ -23,7 +23,7 @@ from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.distributed.transport.link import Link, RefusedError, connect
 from jaxbatch.errors import EngineError, InputError, reported
 
-VERSION = 3  # of the messages between an engine and its workers
+VERSION = 4  # of the messages between an engine and its workers
 
 
 class Remote:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 import jax
@@ -14,7 +15,6 @@ from jaxbatch.distributed.watchdog import Hang
 from jaxbatch.distributed.workers.loaded_runner import LoadedRunner
 from jaxbatch.distributed.workers.remote import VERSION
 from jaxbatch.distributed.workers.weight_transfer import receive_weights
-from jaxbatch.engine.prefill_server import serve_prefills
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.runner.model_runner import ModelRunner
 from jaxbatch.runner.setup import open_model
@@ -26,7 +26,15 @@ logger = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, config: EngineConfig, address: str, secret: bytes | None) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        address: str,
+        secret: bytes | None,
+        serve_prefills: Callable[..., None],
+    ) -> None:
+        """A prefill worker needs an engine loop, so the engine supplies `serve_prefills`."""
+        self._serve_prefills = serve_prefills
         self.source = open_model(config)  # refuses a wrong name now
         self._commit = self.source.folder.commit  # every session gets this one
         config = config.model_copy(update={"revision": self._commit or config.revision})
@@ -110,7 +118,7 @@ class Worker:
                 self._listener.close()
 
         if terms["layers"] is None:
-            serve_prefills(runner, config, link, fail)
+            self._serve_prefills(runner, config, link, fail)
         else:
             self._role = PipelineServer(runner, link, start, fail, config.step_timeout)
             self._role.serve(self._secret)

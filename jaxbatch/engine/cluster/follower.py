@@ -1,4 +1,4 @@
-"""A process other than 0: it runs the plans that it is sent, and replays their results."""
+"""A process other than 0: it runs the steps that it is sent, and collects its requests' tokens."""
 
 import threading
 from collections import deque
@@ -7,33 +7,35 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from jaxbatch.distributed.cluster import WIND_DOWN_SECONDS, Cluster
-from jaxbatch.distributed.protocol import read_result, write_request
+from jaxbatch.distributed.protocol import decode_gains, encode_request
 from jaxbatch.distributed.spmd_executor import SpmdWorker
 from jaxbatch.distributed.watchdog import watching
-from jaxbatch.engine.output.handle import OpenCollectors, OutputCollector
+from jaxbatch.engine.output.collector import OpenCollectors, OutputCollector
+from jaxbatch.engine.output.processor import OutputProcessor
 from jaxbatch.engine.shutdown import close_at_exit
 from jaxbatch.errors import EngineError, reported
 
 
 class Follower:
-    """Stands where process 0 has its step loop. Its thread lives until process 0 has closed."""
+    """Stands where process 0 has its `EngineLoop`. Its thread lives until process 0 has closed."""
 
     def __init__(
         self,
         cluster: Cluster,
-        mirror: SpmdWorker | None,
+        worker: SpmdWorker | None,
         free: Callable[[], None],
         step_timeout: float,
     ) -> None:
-        """Without a `mirror`, this process is a worker. Waits until the others have loaded."""
+        """Without a `worker`, it serves layers over links. Waits until the others have loaded."""
         cluster.gather(None)
-        self._cluster, self._mirror, self._free = cluster, mirror, free
+        self._cluster, self._worker, self._free = cluster, worker, free
         self._step_timeout = step_timeout
         (self._leader,) = cluster.peers
         self._notes = self._leader.notes()
         (_, self._stats), _ = next(self._notes)
         self._changed = threading.Condition()  # guards the rest; reentrant, as the loop's lock is
-        self._collectors: dict[int, OutputCollector] = {}
+        self._outputs = OutputProcessor()
+        self._collectors = self._outputs.collectors
         self._calls: deque[tuple[OpenCollectors, Future[list[OutputCollector]]]] = deque()
         self._warmups = 0  # that process 0 has finished, and no call here has waited for
         self._refusal: str | None = None
@@ -79,9 +81,9 @@ class Follower:
         with self._changed:
             self.check_open()
             for collector in collectors:
-                if (request := collector.transcript.request).id < 0:  # else process 0 has it too
-                    self._collectors[request.id] = collector
-                    self._leader.post("submit", write_request(request))
+                if (request := collector.request).id < 0:  # else process 0 has it too
+                    self._outputs.add(collector)
+                    self._leader.post("submit", encode_request(request))
 
     def abort(self, *request_ids: int) -> list[OutputCollector]:
         with self._changed:
@@ -152,38 +154,35 @@ class Follower:
             self.fail(self._cluster.blame(error))
 
     def _obey(self, note: list[Any], arrays: list[Any]) -> None:
-        mirror = self._mirror
+        worker = self._worker
         match note:
-            case ["step", plans] if mirror:
-                mirror.step(plans, arrays)
-            case ["warm", first] if mirror:
-                mirror.warm(first)
+            case ["step", fields] if worker:
+                worker.step(fields, arrays)
+            case ["warm", first] if worker:
+                worker.warm(first)
             case ["failed", reason]:
                 raise EngineError(reason)
-            case ["closed"] if mirror:
-                mirror.wait()
+            case ["closed"] if worker:
+                worker.wait()
             case _:
-                if mirror and note[0] == "end" and len(self._collectors) == 1:
-                    mirror.wait()  # no work outlives the last request
+                if worker and note[0] == "end" and len(self._collectors) == 1:
+                    worker.wait()  # no work outlives the last request
                 with self._changed:
-                    self._replay(note)
+                    self._replay(note, arrays)
 
-    def _replay(self, note: list[Any]) -> None:
+    def _replay(self, note: list[Any], arrays: list[Any]) -> None:
         match note:
-            case ["record", request_id, index, result]:
-                self._collectors[request_id].record(index, read_result(result))
-            case ["abort", request_id]:
-                self._collectors[request_id].abort()
+            case ["gains", fields]:
+                self._outputs.process(decode_gains(fields, arrays).only_for(self._collectors))
             case ["end", request_id, stats, num_cached_tokens, reason]:
                 self._stats = stats
-                self._collectors[request_id].transcript.num_cached_tokens = num_cached_tokens
-                self._collectors.pop(request_id).close(reason and reported(*reason))
+                self._collectors[request_id].failure = reason and reported(*reason)
+                self._outputs.end(request_id, num_cached_tokens)
             case ["agreed", first]:
                 open_collectors, call = self._calls.popleft()
                 collectors = open_collectors(first)
-                self._collectors |= {
-                    collector.transcript.request.id: collector for collector in collectors
-                }
+                for collector in collectors:
+                    self._outputs.add(collector)
                 call.set_result(collectors)
             case ["refused", by_input, reason] if self._calls:
                 self._calls.popleft()[1].set_exception(reported(by_input, reason))
@@ -225,6 +224,7 @@ class Follower:
             if self.failure:
                 for collector in self._collectors.values():
                     collector.close(self.failure)
+            self._outputs.stop_watching()
             self._ended = True
             self._refuse_calls()
             self._changed.notify_all()

@@ -1,56 +1,69 @@
-"""Process 0 of a cluster: it alone schedules, and it tells the others its plans and results."""
+"""Process 0 of a cluster: it alone schedules, and tells the others its steps and their tokens."""
 
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
 
 from jaxbatch.distributed.cluster import WIND_DOWN_SECONDS, Cluster, Peer
-from jaxbatch.distributed.protocol import read_request
+from jaxbatch.distributed.protocol import decode_request, encode_gains
 from jaxbatch.distributed.watchdog import Hang, watching
+from jaxbatch.engine.core import EngineCore
 from jaxbatch.engine.loop import EngineLoop
-from jaxbatch.engine.output.collector import Transcript
-from jaxbatch.engine.output.handle import OpenCollectors, OutputCollector
+from jaxbatch.engine.output.collector import OpenCollectors, OutputCollector
+from jaxbatch.engine.output.processor import OutputProcessor, Verdicts
 from jaxbatch.errors import EngineError, InputError
-from jaxbatch.records import ChunkResult, Request
+from jaxbatch.records import EngineOutput, Request
 
-TranscriptOf = Callable[[Request], Transcript]
+CollectorOf = Callable[[Request], OutputCollector]
 
 
-class Relay(OutputCollector):
-    """A request that other processes wait for. They replay what happens to it."""
+class Relay(OutputProcessor):
+    """Also sends each step's tokens to the processes that wait for any request."""
 
-    def __init__(self, transcript: Transcript, peers: list[Peer], loop: EngineLoop) -> None:
-        super().__init__(transcript)
-        self._peers, self._loop = peers, loop
+    def __init__(self, stats: Callable[[], dict[str, int]]) -> None:
+        super().__init__()
+        self._stats = stats
+        self._peers: dict[int, list[Peer]] = {}  # by request id
+        self._waiting = Counter[Peer]()  # for so many requests
+        self._lock = threading.RLock()  # guards those two
 
-    def record(self, index: int, result: ChunkResult) -> bool:
-        ended = super().record(index, result)  # if this fails, the others hear only of the end
-        self._post("record", index, result)
-        return ended
+    def share(self, collector: OutputCollector, peers: list[Peer]) -> OutputCollector:
+        with self._lock:
+            self._peers[collector.request.id] = peers
+            self._waiting.update(peers)
+        return collector
 
-    def abort(self) -> None:
-        self._post("abort")
-        super().abort()
+    def process(self, gains: EngineOutput) -> Verdicts:
+        with self._lock:
+            peers = list(+self._waiting)
+        if peers and (gains.tokens or gains.prompt_logprobs):
+            fields, arrays = encode_gains(gains)
+            for peer in peers:
+                peer.post("gains", fields, arrays=arrays)
+        return super().process(gains)
 
-    def close(self, failure: BaseException | None = None) -> None:
-        if failure is None:
-            reason = self.failure and (isinstance(self.failure, InputError), str(self.failure))
-            self._post("end", self._loop.stats(), self.transcript.num_cached_tokens, reason)
-        super().close(failure)
-
-    def _post(self, kind: str, *values: Any) -> None:
-        for peer in self._peers:
-            peer.post(kind, self.transcript.request.id, *values)
+    def close(self, collector: OutputCollector) -> None:
+        with self._lock:
+            self._waiting.subtract(peers := self._peers.pop(collector.request.id, []))
+        failure = collector.failure
+        reason = failure and (isinstance(failure, InputError), str(failure))
+        for peer in peers:
+            fields = collector.request.id, self._stats(), collector.num_cached_tokens, reason
+            peer.post("end", *fields)
+        super().close(collector)
 
 
 class Leader(EngineLoop):
-    def __init__(self, cluster: Cluster, transcript_of: TranscriptOf, *parts: Any) -> None:
-        """`parts` are those of a `EngineLoop`. Waits until the others have loaded."""
+    def __init__(
+        self, core: EngineCore, step_timeout: float, cluster: Cluster, collector_of: CollectorOf
+    ) -> None:
+        """Waits until the others have loaded."""
         cluster.gather(None)
-        super().__init__(*parts)
-        self._cluster, self._transcript_of, self._tell = cluster, transcript_of, cluster.tell
+        super().__init__(core, step_timeout)
+        core.outputs = self._relay = Relay(core.stats)
+        self._cluster, self._collector_of, self._tell = cluster, collector_of, cluster.tell
         self._tell("stats", self.stats())
         self._closing = False
         # What each of the others has called: a fingerprint, or None once it will call no more.
@@ -70,8 +83,8 @@ class Leader(EngineLoop):
             ),
         )
         collectors = open_collectors(None)
-        self._tell("agreed", collectors[0].transcript.request.id if collectors else 0)
-        return [Relay(collector.transcript, self._cluster.peers, self) for collector in collectors]
+        self._tell("agreed", collectors[0].request.id if collectors else 0)
+        return [self._relay.share(collector, self._cluster.peers) for collector in collectors]
 
     def agree(self, state: str) -> None:
         self._meet(
@@ -172,8 +185,8 @@ class Leader(EngineLoop):
             for note, _ in peer.notes():
                 match note:
                     case ["submit", request]:
-                        transcript = self._transcript_of(read_request(request))
-                        self.submit([Relay(transcript, [peer], self)])
+                        collector = self._collector_of(decode_request(request))
+                        self.submit([self._relay.share(collector, [peer])])
                     case ["abort", request_ids]:
                         self.abort(*request_ids)
                     case ["call", fingerprint]:

@@ -60,7 +60,6 @@ class CheckedRequest:
             seed,
             self.max_tokens,
             self.stop_token_ids,
-            needs_tokens_on_host=self.length_penalty is not None or self.params.is_constrained,
             length_penalty=self.length_penalty,
             cache_salt=self.cache_salt,
             wave_size=self.wave_size,
@@ -137,9 +136,9 @@ class InputProcessor:
     def check_search(self, prompt: Any, params: Any) -> CheckedRequest:
         if not isinstance(params, BeamSearchParams):
             raise InputError(f"expected BeamSearchParams, not {params!r:.80}")
-        width, seats = params.beam_width, self.capacity.max_num_seqs
-        if width > seats:
-            raise InputError(f"beam_width={width} exceeds max_num_seqs={seats}: raise the latter")
+        width, most = params.beam_width, self.capacity.max_num_seqs
+        if width > most:
+            raise InputError(f"beam_width={width} exceeds max_num_seqs={most}: raise the latter")
         # All the next beams may be one beam's children, and its EOS tokens may come before them.
         needed = width + (0 if params.ignore_eos else len(self.eos_token_ids))
         if needed > (limit := min(self.max_logprobs, self.vocab_size)):
@@ -155,7 +154,7 @@ class InputProcessor:
             logprobs=needed,
         )
         request = self.check(prompt, sampling)
-        if request.wave_size:  # beams cannot take turns
+        if request.wave_size:  # beams cannot run as waves
             raise self._too_large(len(request.prompt), request.max_tokens, width)
         return replace(request, length_penalty=params.length_penalty)
 
@@ -218,7 +217,7 @@ class InputProcessor:
         return min(max(fitting, params.min_tokens, 1), room)
 
     def _wave_size(self, length: int, max_tokens: int, n: int) -> int:
-        """The most samples that have seats and pages at once."""
+        """The most samples that have rows and pages at once."""
         sizes = range(1, min(n, self.capacity.max_num_seqs) + 1)
         fitting = bisect_right(
             sizes, self.capacity.num_pages, key=lambda size: self._pages(length, max_tokens, size)

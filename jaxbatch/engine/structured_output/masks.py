@@ -38,7 +38,7 @@ class TokenRules:
         self._lengths = sorted({len(before) for before in self._banned_after})
 
     def masks(self, output: list[int], chunk: Chunk) -> np.ndarray:
-        masks = np.tile(self._mask, (chunk.num_rows, 1))
+        masks = np.tile(self._mask, (chunk.num_sampled, 1))
         if not self._lengths:
             return masks
         for mask, path in zip(masks, paths(chunk.tree)):
@@ -82,7 +82,7 @@ class Constraint:
                 grammar = self._grammars.get(self._spec, urgent=True)
             matcher = self._matchers[index] = _Matcher(grammar, next(_SAMPLE_NUMBERS))
         new, matcher.num_consumed = output[matcher.num_consumed :], len(output)
-        return matcher.grammar, Query(matcher.number, new, chunk.tree, chunk.drafts)
+        return matcher.grammar, Query(matcher.number, new, chunk.tree, tuple(chunk.drafts))
 
     def release(self, index: int | None = None) -> None:
         """A sample has ended. Default: all have."""

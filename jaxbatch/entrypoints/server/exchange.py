@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import aclosing
+from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -10,6 +12,7 @@ from jaxbatch.entrypoints.openai.call import Answer
 from jaxbatch.entrypoints.server.messages import refusal_of, to_json, wait_for_disconnect
 from jaxbatch.entrypoints.server.submission import Submission
 from jaxbatch.errors import EngineError, InputError
+from jaxbatch.outputs import CompletionOutput
 
 DISCONNECTED = 499  # no client sees it, but the metrics do
 _EVENT_HEADERS = [
@@ -59,6 +62,7 @@ class Exchange:
     def _body(self) -> bytes:
         """A choice at a time, since no other thread runs during a call of `to_json`."""
         results, choices = [handle.result() for handle in self._handles], []
+        _refuse_aborted(*(output for result in results for output in result.outputs))
         for choice in self._answer.choices(results):
             if self._ended:
                 return b""
@@ -92,16 +96,24 @@ class Exchange:
     async def _follow(self, prompt: int) -> None:
         first = True
         async with self._submission.running(prompt) as handle:
-            async for delta in handle:
-                if delta.finish_reason == "abort":
-                    raise EngineError("the server is shutting down")
-                if first:
-                    self._on_first_token()
-                    first = False
-                if self._call.body.stream:
+            deltas: Any = aiter(handle)
+            async with aclosing(deltas):
+                async for delta in deltas:
+                    _refuse_aborted(delta)
+                    if first:
+                        self._on_first_token()
+                        first = False
+                    if not self._call.body.stream:
+                        break  # following each token would cost the engine time
                     chunk = self._answer.envelope([self._answer.choice(prompt, delta)])
                     await self._event(chunk | {"usage": None} if self._with_usage else chunk)
+            await handle._end()
 
     async def _event(self, value: object) -> None:
         body = b"data: %s\n\n" % to_json(value)
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+
+def _refuse_aborted(*outputs: CompletionOutput) -> None:
+    if any(output.finish_reason == "abort" for output in outputs):
+        raise EngineError("the server is shutting down")

@@ -14,11 +14,9 @@ class Submission:
     def __init__(self, call: Call) -> None:
         self.call, self._loop = call, call.engine.loop
         self._collectors = call.engine.open(call.requests)
-        self._unstarted = {
-            collector.transcript.request.id: collector for collector in self._collectors
-        }
+        self._unstarted = {collector.request.id: collector for collector in self._collectors}
         self.handles = [RequestHandle(collector, self._abort) for collector in self._collectors]
-        # Enough to fill every seat, and as many again that wait for one.
+        # Enough to fill every row, and as many again that wait for one.
         capacity = call.engine.checker.capacity
         num_sequences = 2 * capacity.max_num_seqs * capacity.num_replicas
         self._window = asyncio.Semaphore(max(num_sequences // call.requests[0].params.n, 2))
@@ -28,14 +26,13 @@ class Submission:
         """Starts the prompt in its turn, unless it has been aborted."""
         async with self._window:
             collector = self._collectors[prompt]
-            if (number := collector.transcript.request.id) in self._unstarted:
+            if (number := collector.request.id) in self._unstarted:
                 self._loop.submit([collector])
                 del self._unstarted[number]
             yield self.handles[prompt]
 
     def _abort(self, request_id: int) -> None:
         if collector := self._unstarted.pop(request_id, None):
-            collector.abort()
             collector.close()
         else:
             self._loop.abort(request_id)

@@ -31,7 +31,7 @@ class Item(NamedTuple):
     num_blocks: Any  # 0 in an item of padding tokens, which writes zeros
     first_block: Any
     first_token: Any
-    sequence: Any
+    sequence: Any  # its row of the block table
     tile: Any
     split: Any  # its index among its tile's items
     first_slot: Any  # or NOT_SPLIT
@@ -60,7 +60,7 @@ class Geometry(NamedTuple):
 
 class WorkList(NamedTuple):
     items: jax.Array  # [items, fields of Item]
-    page_table: jax.Array  # [sequences, pages]
+    page_table: jax.Array  # [rows, pages]
     limits: jax.Array  # [tiles, fields of Visibility, tile_rows]
     merges: jax.Array | None  # [merges, fields of Merge]; None if no context is long enough
     num_slots: int
@@ -84,7 +84,7 @@ def make_work_list(
     tiles = cut_tiles(padded, seen, padded.query_lens > 0, tile_tokens, geometry.block_keys)
     is_padding = tiles.sequence == len(batch.query_lens)
     tiles = tiles._replace(
-        sequence=jnp.where(is_padding, 0, tiles.sequence),
+        sequence=batch.row_of(jnp.where(is_padding, 0, tiles.sequence)),
         num_blocks=jnp.where(is_padding, 0, tiles.num_blocks),
     )
     row_tokens = tiles.first_token[:, None] + jnp.arange(geometry.tile_rows) // spec.group
@@ -105,9 +105,7 @@ def make_work_list(
     num_items = len(splits) + geometry.target_items * may_split
     items = _items(tiles, splits, first_slots, num_items)
     merges = _merges(tiles, splits, first_slots, min(num_tokens, num_slots // 2))
-    # The page table is a slice of a larger array, and a slice need not be aligned either.
-    page_table = jnp.maximum(batch.page_table, 0)
-    return WorkList(items, page_table, limits, merges if may_split else None, num_slots)
+    return WorkList(items, batch.page_table, limits, merges if may_split else None, num_slots)
 
 
 def _items(tiles: Tiles, splits: jax.Array, first_slots: jax.Array, size: int) -> jax.Array:

@@ -50,7 +50,7 @@ class Loop(NamedTuple):
 
 
 class WorkList(NamedTuple):
-    page_table: jax.Array  # [sequences, pages]
+    batch: RaggedBatch
     seen: Visibility
     loops: list[Loop]
 
@@ -73,7 +73,7 @@ class XlaAttention(PagedAttention):
             block_keys = tiling.block_pages * page_size
             tiles = cut_tiles(batch, seen, included, tiling.tile_tokens, block_keys)
             loops.append(Loop(tiles, tiling, products))
-        return WorkList(batch.page_table, seen, loops)
+        return WorkList(batch, seen, loops)
 
     def __call__(
         self,
@@ -152,7 +152,8 @@ def _attend(
         block = jnp.where(used, tiles.first_block[tile] + rank, 0)
         tokens = jnp.minimum(tiles.first_token[tile][:, None] + in_tile, num_tokens - 1)
         columns = block[:, None] * block_pages + jnp.arange(block_pages, dtype=jnp.int32)
-        pages = work.page_table.at[tiles.sequence[tile][:, None], columns].get(mode="clip")
+        table_rows = work.batch.row_of(tiles.sequence[tile])
+        pages = work.batch.page_table.at[table_rows[:, None], columns].get(mode="clip")
         pages += first_page
 
         q = queries[tokens].reshape(pass_items, tile_tokens, kv_heads, group, dim)

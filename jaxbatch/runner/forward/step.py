@@ -1,7 +1,7 @@
 """The jitted step: each stage takes over a micro-batch, and runs its layers on it."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,6 @@ from jax import lax
 
 from jaxbatch.kernels.attention import (
     AttentionSpec,
-    BatchBounds,
     LayerCache,
     PagedAttention,
     RaggedBatch,
@@ -23,46 +22,37 @@ from jaxbatch.runner.forward import vocabulary
 from jaxbatch.runner.forward.expert_dispatch import dispatch
 from jaxbatch.runner.forward.hybrid import PagedHybridState, RecurrentShape
 from jaxbatch.runner.forward.stages import Pool, Pools, Stages
-from jaxbatch.runner.input_batch import MicroBatch
+from jaxbatch.runner.input_batch import BatchShape, StepInputs, Tables
 from jaxbatch.runner.mesh import divided
+from jaxbatch.runner.sample.metadata import SamplingMetadata
 
 
-class StepShape(NamedTuple):
-    """What tells one program of the step from another."""
-
-    bounds: BatchBounds
-    num_parts: int = 1  # 2: one half's sums over shards can overlap the other half's products
-
-
-def step(
+def forward(
     ends: Ends,
     stages: Stages,
     pools: Pools,
     activations: jax.Array,  # [largest bucket, *boundary] the stage's output, from step to step
-    last_tokens: jax.Array | None,  # [seats] None if another host samples
+    tables: Tables,
+    last_tokens: jax.Array | None,  # [rows] None if another host samples
     entering: jax.Array | None,  # [bucket, *boundary] from the host before; None to embed tokens
-    packed: jax.Array,
-    page_tables: jax.Array | None = None,  # [seats, pages] for a model with slots
+    packed: jax.Array,  # see `StepInputs`
     *,
-    attention: PagedAttention,
-    num_pages: int,
-    shape: StepShape,
-    slots: RecurrentShape | None = None,
-) -> tuple[Pools, jax.Array, jax.Array]:
-    """The new pools and activations, which the next step consumes, and an array to wait on: the
-    stage's output if another host needs it, else one number."""
-    bounds = shape.bounds
-    batch = MicroBatch.view(packed, bounds)
-    tokens = batch.tokens
+    shape: BatchShape,
+    **backends: Any,
+) -> tuple[Pools, jax.Array, Tables, jax.Array]:
+    """The new pools, activations and tables, which the next step consumes. The last result is the
+    packed `SamplingMetadata` or, if another host samples, the stage's output for that host."""
+    inputs = StepInputs.view(packed, shape)
+    tables, tokens = tables.updated(inputs.updates), inputs.tokens
     if last_tokens is not None:
         tokens = jnp.where(tokens < 0, last_tokens[~tokens], tokens)
     x = ends.enter(vocabulary.embed(ends, tokens)) if entering is None else entering
     if divided("stage"):
         onward = [(stage, stage + 1) for stage in range(lax.axis_size("stage") - 1)]
-        passed = lax.ppermute(activations[: bounds.tokens], "stage", onward)
+        passed = lax.ppermute(activations[: shape.tokens], "stage", onward)
         x = jnp.where(lax.axis_index("stage") == 0, x, passed)
 
-    parts = paged_runs(ends, stages, batch, page_tables, attention, num_pages, shape, slots)
+    parts = paged_runs(ends, stages, inputs, tables.block_table, shape, **backends)
 
     def run_layer(layer: DecoderLayer, index: Any, real: Any, xs: Any, pool: Pool) -> Any:
         pool = dict(pool)
@@ -71,29 +61,27 @@ def step(
     xs, pools = stages.run(run_layer, jnp.split(x, shape.num_parts), pools)
     x = jnp.concatenate(xs)
     activations = lax.dynamic_update_slice_in_dim(activations, x, 0, axis=0)
-    return pools, activations, x if last_tokens is None else x[0].ravel()[:1]
+    if last_tokens is not None:
+        x = SamplingMetadata.pack(inputs.sampled, tables.sampling, shape.capacity.max_sampled)
+    return pools, activations, tables, x
 
 
 @jax.named_scope("metadata")
 def paged_runs(
     ends: Ends,
     stages: Stages,
-    batch: MicroBatch,
-    page_tables: jax.Array | None,
+    inputs: StepInputs,
+    block_table: jax.Array,  # [rows, pages]
+    shape: BatchShape,
     attention: PagedAttention,
-    num_pages: int,
-    shape: StepShape,
     slots: RecurrentShape | None,
 ) -> list["PagedRun"]:
     """One for each part of the micro-batch."""
-    size, runs = shape.bounds.tokens // shape.num_parts, []
+    size, runs = shape.tokens // shape.num_parts, []
     specs = [spec.of_shard(lax.axis_size("tensor")) for spec in stages.attention_specs]
-    for ragged in batch.split(shape.num_parts):
-        seated = None
-        if page_tables is not None:
-            by_seat = ragged._replace(page_table=page_tables)
-            seated = RecurrentMetadata.of(by_seat, batch.seats, batch.committed_lens, size)
-            ragged = ragged._replace(page_table=page_tables[batch.seats])  # dropped if unused
+    for ragged in inputs.split(block_table, shape.num_parts):
+        seated = slots and RecurrentMetadata.of(ragged, inputs.rows, inputs.committed_lens, size)
+        num_pages = shape.capacity.num_pages
         runs.append(PagedRun(ends, attention, specs, ragged, num_pages, shape, seated, slots))
     return runs
 
@@ -108,17 +96,21 @@ class PagedRun:
         specs: list[AttentionSpec],
         batch: RaggedBatch,
         num_pages: int,
-        shape: StepShape,
+        shape: BatchShape,
         seated: RecurrentMetadata | None,
         slots: RecurrentShape | None,
     ) -> None:
         self._attention = attention
         self._num_pages, self._seated, self._slots = num_pages, seated, slots
-        num_tokens, page_size = shape.bounds.tokens // shape.num_parts, shape.bounds.page_size
+        num_tokens, page_size = shape.tokens // shape.num_parts, shape.capacity.page_size
         self._plan = partial(attention.plan, batch, num_tokens, page_size)
         self._work_lists = {spec: self._plan(spec) for spec in specs}
         sequence, offsets, real = token_offsets(batch, num_tokens)
-        places = real, batch.page_table[sequence, offsets // page_size], offsets % page_size
+        places = (
+            real,
+            batch.page_table[batch.row_of(sequence), offsets // page_size],
+            offsets % page_size,
+        )
         hidden = 0 if batch.tree_mask is None else lax.population_count(batch.tree_mask)
         # Or XLA derives them again in every layer's kernels.
         once = lax.optimization_barrier((*places, ends.rope(offsets - hidden)))

@@ -1,5 +1,6 @@
-"""All that a range of layers keeps on the devices: its pages and, in a hybrid model, its slots."""
+"""All that a range of layers keeps on the devices: pages and, if hybrid, recurrent states."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jaxbatch.records import PageMove
@@ -7,11 +8,10 @@ from jaxbatch.runner.compilation import Programs
 from jaxbatch.runner.forward.stages import Pools
 from jaxbatch.runner.kv_cache.pools import Lane, PagedState
 from jaxbatch.runner.setup import Setup
-from jaxbatch.runner.tables import PageTables
 
-# A slot moves as a page does, in pools of its own.
-_SLOT_WAYS: dict[str, Any] = {"slot": "within", "import_slot": "import"}
-_SLOTS_IN_TRANSIT = 2  # each is as large as hundreds of pages
+# A recurrent state moves as a page does, in pools of its own.
+_STATE_MOVES: dict[str, Any] = {"copy_state": "copy", "import_state": "import"}
+_STATES_IN_TRANSIT = 2  # each is as large as hundreds of pages
 
 
 class KVCache:
@@ -19,49 +19,38 @@ class KVCache:
         capacity, stages, sizes = setup.capacity, setup.described[1], setup.mesh.sizes
         shapes = stages.pool_shapes(capacity.num_pages, capacity.page_size, setup.dtype, sizes)
         self.pages = PagedState(programs, shapes, capacity.num_pages, setup.page_layout)
-        shapes = stages.slot_shapes(
-            capacity.num_slots, capacity.max_speculative, setup.dtype, sizes
-        )
-        self.slots = PagedState(
-            programs, shapes, capacity.num_slots, setup.slot_layout, _SLOTS_IN_TRANSIT
-        )
-        self.tables = None
-        self._parts: list[PagedState | PageTables] = [self.pages, self.slots]
-        if capacity.has_slots:
-            columns = min(-(-capacity.max_model_len // capacity.page_size), capacity.num_pages)
-            self.tables = PageTables(programs, capacity.max_num_seqs, columns)
-            self._parts.append(self.tables)
+        count = capacity.num_slots
+        shapes = stages.slot_shapes(count, capacity.max_speculative, setup.dtype, sizes)
+        self.states = PagedState(programs, shapes, count, setup.slot_layout, _STATES_IN_TRANSIT)
 
     @property
     def pools(self) -> Pools:
-        """For a step, which tells the two kinds apart by name."""
-        return [pages | slots for pages, slots in zip(self.pages.pools, self.slots.pools)]
+        """For the forward pass, which tells the two kinds apart by name."""
+        return [pages | states for pages, states in zip(self.pages.pools, self.states.pools)]
 
     @pools.setter
     def pools(self, pools: Pools) -> None:
-        for part in (self.pages, self.slots):
+        for part in (self.pages, self.states):
             part.pools = [{name: new[name] for name in old} for old, new in zip(part.pools, pools)]
 
-    def move(self, moves: dict[Lane, tuple[PageMove, ...]]) -> None:
-        pages, slots = {}, {}
+    def move(self, moves: dict[Lane, Sequence[PageMove]]) -> None:
+        pages, states = {}, {}
         for lane, own in moves.items():
-            pages[lane] = tuple(m for m in own if m.way not in _SLOT_WAYS)
-            slots[lane] = tuple(
-                m._replace(way=_SLOT_WAYS[m.way]) for m in own if m.way in _SLOT_WAYS
-            )
+            pages[lane] = [m for m in own if m.kind not in _STATE_MOVES]
+            states[lane] = [
+                m._replace(kind=_STATE_MOVES[m.kind]) for m in own if m.kind in _STATE_MOVES
+            ]
         self.pages.move(pages)
-        self.slots.move(slots)
+        self.states.move(states)
 
-    def warmup(self, with_host: bool, with_rows: bool) -> None:
-        self.pages.warmup(with_host, with_rows)
-        self.slots.warmup(with_host, with_rows=False)
-        if self.tables:
-            self.tables.write({})
+    def warmup(self, with_host: bool, with_tokens: bool) -> None:
+        self.pages.warmup(with_host, with_tokens)
+        self.states.warmup(with_host, with_tokens=False)
 
     def allocate(self) -> None:
-        for part in self._parts:
-            part.allocate()
+        self.pages.allocate()
+        self.states.allocate()
 
     def free(self) -> None:
-        for part in self._parts:
-            part.free()
+        self.pages.free()
+        self.states.free()

@@ -1,4 +1,4 @@
-"""The pools of paged state on the devices, and the ways of a page into and out of them."""
+"""The pools of paged state on the devices, and the kinds of a page into and out of them."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -22,16 +22,16 @@ Page = dict[Place, list[jax.Array]]  # in host memory: for each device, a block 
 NO_PAGE = -1
 # A page in transit takes device memory outside the pool, so the host waits once there are more.
 _MOST_IN_TRANSIT = 16
-_ROWS_AT_ONCE = 32
+_TOKENS_AT_ONCE = 32
 
 
-class RowMoves(NamedTuple):
-    way: str
+class TokenMoves(NamedTuple):
+    kind: str
     pairs: list[tuple[int, int]]  # source and target
 
 
 class PagedState:
-    """It holds slots too, as pages of another shape. A range of layers may have no pools."""
+    """It holds recurrent states too, as pages of another shape. It may have no pools at all."""
 
     def __init__(
         self,
@@ -60,20 +60,24 @@ class PagedState:
         self._in_transit: deque[Any] = deque()
         self._filler: Page = {}  # on the devices, for those that take no page in
 
-    def move(self, moves: dict[Lane, tuple[PageMove, ...]]) -> None:
-        """Queue each lane's moves in their order. Lanes that move the same way share a program."""
+    def move(self, moves: dict[Lane, list[PageMove]]) -> None:
+        """Queue each lane's moves in order. Lanes with the same kind of move share a launch."""
         if not self._page_shapes:
             return
-        ways: dict[str, Any] = {"out": self._out, "in": self._in, "import": self._import}
-        ways |= {"within": self._within, "row": self._rows}
+        kinds: dict[str, Any] = {
+            "swap_out": self._swap_out,
+            "swap_in": self._swap_in,
+            "import": self._import,
+        }
+        kinds |= {"copy": self._copy, "copy_token": self._copy_tokens}
         for together in zip_longest(*map(_bundled, moves.values())):
-            for way, run in ways.items():
-                if same := {lane: m for lane, m in zip(moves, together) if m and m.way == way}:
+            for kind, run in kinds.items():
+                if same := {lane: m for lane, m in zip(moves, together) if m and m.kind == kind}:
                     run(same)
 
     def read(self, pages: dict[Lane, int]) -> Page:
         """Queue the copy of a page of each lane to host memory."""
-        moves = {lane: PageMove("out", page, NO_PAGE) for lane, page in pages.items()}
+        moves = {lane: PageMove("swap_out", page, NO_PAGE) for lane, page in pages.items()}
         page = self._call(read_page, self._pairs(moves)) if self._page_shapes else []
         blocks = [self._mesh.blocks(leaf) for leaf in page]
         return {
@@ -82,12 +86,12 @@ class PagedState:
             if place[:2] in pages
         }
 
-    def warmup(self, with_host: bool, with_rows: bool) -> None:
+    def warmup(self, with_host: bool, with_tokens: bool) -> None:
         if not self._page_shapes:
             return
-        if with_rows:
-            self._rows({})
-        for run in (self._within, self._out, self._in) if with_host else (self._within,):
+        if with_tokens:
+            self._copy_tokens({})
+        for run in (self._copy, self._swap_out, self._swap_in) if with_host else (self._copy,):
             run({})
 
     def free(self) -> None:
@@ -96,7 +100,7 @@ class PagedState:
         self._host, self._in_transit, self._filler = {}, deque(), {}
 
     def _call(self, program: Any, *args: Any, donate: tuple[int, ...] = ()) -> Any:
-        """Pages and slots can be equally many, so the owner is what tells their programs apart."""
+        """Pages and states can be equally many, so the owner tells their programs apart."""
         owner = type(self._layout).__name__
         return self._run(
             program, self.pools, *args, donate=donate, owner=owner, num_pages=self._num_pages
@@ -108,21 +112,21 @@ class PagedState:
             pairs[lane] = move.source, move.target
         return self._mesh.spread(pairs)
 
-    def _within(self, moves: dict[Lane, PageMove]) -> None:
+    def _copy(self, moves: dict[Lane, PageMove]) -> None:
         self.pools = self._call(copy_page, self._pairs(moves), donate=(0,))
 
-    def _rows(self, moves: dict[Lane, RowMoves]) -> None:
-        pairs = np.full((*self._mesh.sizes[:2], _ROWS_AT_ONCE, 2), NO_PAGE, np.int32)
+    def _copy_tokens(self, moves: dict[Lane, TokenMoves]) -> None:
+        pairs = np.full((*self._mesh.sizes[:2], _TOKENS_AT_ONCE, 2), NO_PAGE, np.int32)
         for lane, own in moves.items():
             pairs[lane][: len(own.pairs)] = own.pairs
-        self.pools = self._call(copy_rows, self._mesh.spread(pairs), donate=(0,))
+        self.pools = self._call(copy_tokens, self._mesh.spread(pairs), donate=(0,))
 
-    def _out(self, moves: dict[Lane, PageMove]) -> None:
+    def _swap_out(self, moves: dict[Lane, PageMove]) -> None:
         for place, blocks in self.read({lane: m.source for lane, m in moves.items()}).items():
             self._host[place][moves[place[:2]].target] = blocks
         self.offloaded_bytes += len(moves) * self._lane_bytes
 
-    def _in(self, moves: dict[Lane, PageMove]) -> None:
+    def _swap_in(self, moves: dict[Lane, PageMove]) -> None:
         self._write(moves, lambda move, place: self._host[place][move.source])
         self.fetched_bytes += len(moves) * self._lane_bytes
 
@@ -152,18 +156,18 @@ class PagedState:
         return copies
 
 
-def _bundled(moves: tuple[PageMove, ...]) -> Iterator[PageMove | RowMoves]:
-    """Rows in succession can move at once, since none is read after it has been written."""
-    for way, same in groupby(moves, lambda move: move.way):
-        if way != "row":
+def _bundled(moves: list[PageMove]) -> Iterator[PageMove | TokenMoves]:
+    """Successive tokens can move at once, since none is read after it has been written."""
+    for kind, same in groupby(moves, lambda move: move.kind):
+        if kind != "copy_token":
             yield from same
             continue
-        for some in batched(same, _ROWS_AT_ONCE):
-            yield RowMoves(way, [(move.source, move.target) for move in some])
+        for some in batched(same, _TOKENS_AT_ONCE):
+            yield TokenMoves(kind, [(move.source, move.target) for move in some])
 
 
-def copy_rows(pools: Pools, pairs: jax.Array, *, num_pages: int) -> Pools:
-    """`pairs` is [rows, 2]."""
+def copy_tokens(pools: Pools, pairs: jax.Array, *, num_pages: int) -> Pools:
+    """`pairs` is [tokens, 2]."""
 
     def copy(pool: jax.Array) -> jax.Array:
         _, heads, page_size, _ = pool.shape

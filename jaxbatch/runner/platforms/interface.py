@@ -12,7 +12,6 @@ class Platform(NamedTuple):
     unroll_layers: bool
     smallest_bucket: int
     most_step_programs: int | None
-    weight_rate: float  # bytes a second that a step of many decodes typically gets through
     grain: Grain
 
 
@@ -23,7 +22,6 @@ CPU = Platform(
     unroll_layers=False,
     smallest_bucket=1,
     most_step_programs=None,
-    weight_rate=1e9,
     grain=CPU_GRAIN,
 )
 GPU = Platform(
@@ -35,7 +33,6 @@ GPU = Platform(
     # Eight rows take a GPU no longer than one, and for one XLA widens the matrices to float32.
     smallest_bucket=8,
     most_step_programs=25,
-    weight_rate=1.5e12,
     grain=GPU_GRAIN,
 )
 

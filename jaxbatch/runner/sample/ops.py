@@ -1,8 +1,4 @@
-"""The small programs that lead from the last layer's output to tokens and their scores.
-
-The host leaves out the links of this chain that no row needs, so options add programs rather than
-multiply them, and the device never branches on data.
-"""
+"""The sampler's programs, which lead from the last layer's output to tokens and logprobs."""
 
 from typing import NamedTuple
 
@@ -13,58 +9,111 @@ from jax import lax
 from jaxbatch.kernels import sampling
 from jaxbatch.kernels.sampling import CutSearch
 from jaxbatch.models.causal_lm import Ends
-from jaxbatch.records import NOT_FINITE, Chunk
-from jaxbatch.runner.compilation import Programs
+from jaxbatch.records import NOT_FINITE, REJECTED, SamplingFlags
 from jaxbatch.runner.forward import vocabulary
 from jaxbatch.runner.mesh import from_all_replicas
-from jaxbatch.runner.sample.metadata import Rows
+from jaxbatch.runner.sample.metadata import SamplingMetadata
+from jaxbatch.runner.sample.penalties import PenaltyTables
 
-DeviceScores = tuple[jax.Array, jax.Array, jax.Array, jax.Array]  # see `sampling.score`
 _LAST_RESORT = -1e30
 
 
-class Links(NamedTuple):
-    """Which parts of the chain a micro-batch needs."""
+class SamplerOptions(NamedTuple):
+    """What all of an engine's sampling programs have in common."""
 
-    adjust: bool
-    random: bool
-    top_k: bool
-    top_p: bool
-    num_top: int | None  # logprobs to report beside the token's; None: not even that
+    vocab_size: int
+    max_drafts: int
+    processed_logprobs: bool
+    cut_search: CutSearch | None  # for top-k and top-p; None: in XLA
 
-    @classmethod
-    def for_chunks(cls, chunks: list[Chunk]) -> "Links":
-        params = [chunk.request.params for chunk in chunks]
-        random = [p for p in params if p.temperature > 0]
-        return cls(
-            adjust=any(chunk.request.adjusts_logits for chunk in chunks),
-            random=bool(random),
-            top_k=any(p.top_k > 0 for p in random),
-            top_p=any(p.top_p < 1 for p in random),
-            num_top=max((p.logprobs for p in params if p.logprobs is not None), default=None),
-        )
+
+def sample(
+    ends: Ends,
+    activations: jax.Array,  # [largest bucket, *boundary]
+    packed: jax.Array,  # [most sampled, fields of SamplingMetadata]
+    last_tokens: jax.Array,  # [rows]
+    penalties: PenaltyTables | None,  # None unless the flags have ADJUST
+    masks: jax.Array | None,  # [size, vocabulary / 8] likewise; see `Chunk.allowed`
+    *,
+    size: int,
+    flags: int,
+    options: SamplerOptions,
+) -> tuple[jax.Array, jax.Array, PenaltyTables | None, jax.Array]:
+    """The tokens [replicas, most sampled], the new `last_tokens` and `penalties`, and the logits
+    for `logprobs`. Ops that no row needs are compiled out, so the device never branches."""
+    metadata = SamplingMetadata.view(packed[:size])
+    logits = raw = vocabulary.logits(ends, activations, metadata.token_index)
+    if penalties is not None and masks is not None:
+        logits = penalties.apply(logits, metadata, options.max_drafts)
+        logits = _constrain(logits, masks, options.vocab_size)
+    logits = narrow(logits, metadata, flags, options.cut_search)
+    noisy = with_noise(logits, metadata) if flags & SamplingFlags.RANDOM else logits
+    tokens, peaks = sampling.argmax_and_peak(noisy, vocabulary.shards())
+
+    reported, rows = jnp.where(jnp.isfinite(peaks), tokens, NOT_FINITE), metadata.row
+    if options.max_drafts:
+        reported = jnp.where(metadata.accepts(reported, options.max_drafts), reported, REJECTED)
+        order = jnp.where(reported == REJECTED, -1, jnp.arange(size))
+        is_last = jnp.zeros_like(last_tokens).at[rows].max(order, mode="drop")[rows] == order
+        rows = jnp.where(is_last, rows, len(last_tokens))
+    return (
+        from_all_replicas(jnp.pad(reported, (0, len(packed) - size))),
+        last_tokens.at[rows].set(tokens, mode="drop"),
+        penalties and penalties.counted(metadata.row, reported),
+        logits if options.processed_logprobs else raw,
+    )
 
 
 def narrow(
-    programs: Programs, logits: jax.Array, rows: jax.Array, links: Links, search: CutSearch | None
+    logits: jax.Array, metadata: SamplingMetadata, flags: int, search: CutSearch | None
 ) -> jax.Array:
-    """Queue the temperature and the cuts."""
-    if links.random:
-        logits = programs.run(_temper, logits, rows)
-    if links.top_k:
-        logits = programs.run(_top_k, logits, rows, donate=(0,), search=search)
-    if links.top_p:
-        logits = programs.run(_top_p, logits, rows, donate=(0,), search=search)
+    """The temperature, min-p, top-k and top-p."""
+    shards = vocabulary.shards()
+    if flags & SamplingFlags.RANDOM:
+        temperature = jnp.where(metadata.temperature > 0, metadata.temperature, 1)
+        logits = sampling.temper(logits, temperature, metadata.min_p, shards)
+    # A cut compares the logits with values that it has found among them. Without a barrier, XLA
+    # may compute them twice, and round them differently.
+    if flags & SamplingFlags.TOP_K:
+        top_k = jnp.minimum(metadata.top_k, logits.shape[1] * shards.number)
+        logits = sampling.keep_top_k(lax.optimization_barrier(logits), top_k, shards, search)
+    if flags & SamplingFlags.TOP_P:
+        logits = lax.optimization_barrier(logits)
+        logits = sampling.keep_top_p(logits, metadata.top_p, shards, search)
     return logits
 
 
-def head(ends: Ends, activations: jax.Array, packed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The logits, and `packed` again: it is now on the device, for the rest of the chain."""
-    return vocabulary.logits(ends, activations, Rows.view(packed).token_index), packed
+def with_noise(logits: jax.Array, metadata: SamplingMetadata) -> jax.Array:
+    """The largest of a row is its sample."""
+    keys = jnp.stack([metadata.key_low, metadata.key_high], axis=1).astype(jnp.uint32)
+    ids = vocabulary.shards().ids(logits.shape[1])
+    noise = sampling.gumbel_noise(keys, metadata.position, ids)
+    return logits + jnp.where(metadata.temperature[:, None] > 0, noise, 0)
 
 
-def constrain(logits: jax.Array, masks: jax.Array, *, vocab_size: int) -> jax.Array:
-    """`masks` is from `pack_masks`."""
+def logprobs(logits: jax.Array, tokens: jax.Array, *, num_top: int) -> jax.Array:
+    """Of what `sample` has returned: [replicas, *LogprobRows]."""
+    return _logprob_rows(logits, tokens[lax.axis_index("data"), : len(logits)], num_top)
+
+
+def prompt_logprobs(
+    ends: Ends,
+    activations: jax.Array,  # [largest bucket, *boundary]
+    pairs: jax.Array,  # [tokens, 2] an index in the micro-batch, and the token that follows there
+    *,
+    num_top: int,
+) -> jax.Array:  # [replicas, *LogprobRows]
+    return _logprob_rows(vocabulary.logits(ends, activations, pairs[:, 0]), pairs[:, 1], num_top)
+
+
+def _logprob_rows(logits: jax.Array, tokens: jax.Array, num_top: int) -> jax.Array:
+    own, rank, top_ids, top = sampling.score(logits, tokens, num_top, vocabulary.shards())
+    own, top = (lax.bitcast_convert_type(x, jnp.int32) for x in (own, top))
+    pairs = jnp.stack([top_ids, top], axis=2).reshape(len(top), -1)
+    return from_all_replicas(jnp.column_stack([own, rank, pairs]).astype(jnp.int32))
+
+
+def _constrain(logits: jax.Array, masks: jax.Array, vocab_size: int) -> jax.Array:
     shards, size = vocabulary.shards(), logits.shape[1]
     bits = jnp.unpackbits(masks, axis=1, count=vocab_size, bitorder="little")
     bits = jnp.pad(bits, ((0, 0), (0, size * shards.number - vocab_size)))
@@ -72,46 +121,3 @@ def constrain(logits: jax.Array, masks: jax.Array, *, vocab_size: int) -> jax.Ar
     # If the grammar allows only an EOS that `min_tokens` bans, the grammar wins.
     constrained = jnp.where(allowed, jnp.maximum(logits, _LAST_RESORT), -jnp.inf)
     return jnp.where(masks.any(1, keepdims=True), constrained, logits)
-
-
-def _temper(logits: jax.Array, packed: jax.Array) -> jax.Array:
-    rows = Rows.view(packed)
-    temperature = jnp.where(rows.temperature > 0, rows.temperature, 1)
-    return sampling.temper(logits, temperature, rows.min_p, vocabulary.shards())
-
-
-def _top_k(logits: jax.Array, packed: jax.Array, *, search: CutSearch | None) -> jax.Array:
-    return sampling.keep_top_k(logits, Rows.view(packed).top_k, vocabulary.shards(), search)
-
-
-def _top_p(logits: jax.Array, packed: jax.Array, *, search: CutSearch | None) -> jax.Array:
-    return sampling.keep_top_p(logits, Rows.view(packed).top_p, vocabulary.shards(), search)
-
-
-def with_noise(logits: jax.Array, rows: Rows) -> jax.Array:
-    """The largest of a row is its sample."""
-    keys = jnp.stack([rows.key_low, rows.key_high], axis=1).astype(jnp.uint32)
-    noise = sampling.gumbel_noise(keys, rows.position, vocabulary.shards().ids(logits.shape[1]))
-    return logits + jnp.where(rows.temperature[:, None] > 0, noise, 0)
-
-
-def draw(
-    logits: jax.Array, packed: jax.Array, last_tokens: jax.Array, *, random: bool
-) -> tuple[jax.Array, jax.Array]:
-    rows = Rows.view(packed)
-    logits = with_noise(logits, rows) if random else logits
-    tokens, peaks = sampling.argmax_and_peak(logits, vocabulary.shards())
-    reported = jnp.where(jnp.isfinite(peaks), tokens, NOT_FINITE)
-    return from_all_replicas(reported), last_tokens.at[rows.seat].set(tokens, mode="drop")
-
-
-def score(logits: jax.Array, tokens: jax.Array, *, num_top: int) -> DeviceScores:
-    own = tokens[lax.axis_index("data")]
-    return from_all_replicas(sampling.score(logits, own, num_top, vocabulary.shards()))
-
-
-def score_prompt(
-    ends: Ends, activations: jax.Array, pairs: jax.Array, *, num_top: int
-) -> DeviceScores:
-    logits = vocabulary.logits(ends, activations, pairs[:, 0])
-    return from_all_replicas(sampling.score(logits, pairs[:, 1], num_top, vocabulary.shards()))

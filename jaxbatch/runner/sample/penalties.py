@@ -1,4 +1,4 @@
-"""Penalties, biases and banned stop tokens, from tables that the device keeps for each seat."""
+"""Penalties, biases and banned stop tokens, from tables that the device keeps for each row."""
 
 from typing import Any, NamedTuple
 
@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch.kernels.sampling import penalize
-from jaxbatch.records import Chunk
+from jaxbatch.records import PenaltyState
 from jaxbatch.runner.forward import vocabulary
-from jaxbatch.runner.sample.metadata import Rows
+from jaxbatch.runner.sample.metadata import SamplingMetadata
 
 
 class PenaltyTables(NamedTuple):
-    """Each is [seats, a device's part of the vocabulary]. A row is stale unless it is used."""
+    """Each is [rows, a device's part of the vocabulary]. A row without penalties is stale."""
 
     counts: Any  # occurrences in the output
     bias: Any
@@ -21,50 +21,44 @@ class PenaltyTables(NamedTuple):
     is_stop: Any
 
     @classmethod
-    def empty(cls, seats: int, vocab_size: int) -> "PenaltyTables":
+    def empty(cls, num_rows: int, vocab_size: int) -> "PenaltyTables":
         types = (np.int32, np.float32, np.bool_, np.bool_)
-        return cls(*(np.zeros((seats, vocab_size), dtype) for dtype in types))
+        return cls(*(np.zeros((num_rows, vocab_size), dtype) for dtype in types))
 
+    @classmethod
+    def one_row(cls, state: PenaltyState, vocab_size: int) -> "PenaltyTables":
+        own = cls.empty(1, vocab_size)
+        np.add.at(own.counts[0], list(state.output), 1)
+        own.bias[0, [token for token, _ in state.bias]] = [bias for _, bias in state.bias]
+        own.in_prompt[0, list(state.prompt)] = own.is_stop[0, list(state.stop_token_ids)] = True
+        return own
 
-def seat_rows(chunk: Chunk, vocab_size: int) -> PenaltyTables:
-    """The tables of one seat, for the first chunk that samples in it."""
-    rows, request = PenaltyTables.empty(1, vocab_size), chunk.request
-    np.add.at(rows.counts[0], list(chunk.history or ()), 1)
-    bias = request.params.logit_bias or {}
-    rows.bias[0, list(bias)] = list(bias.values())
-    rows.in_prompt[0, list(request.prompt)] = True
-    rows.is_stop[0, list(request.stop_token_ids)] = True
-    return rows
+    def with_row(self, row: jax.Array, new: "PenaltyTables") -> "PenaltyTables":
+        """Within a program. `row` is [1], and `new` spans the whole vocabulary."""
+        ids = vocabulary.shards().ids(self.counts.shape[1])
+        return jax.tree.map(lambda old, own: old.at[row].set(own[:, ids], mode="drop"), self, new)
 
+    def apply(self, logits: jax.Array, metadata: SamplingMetadata, max_drafts: int) -> jax.Array:
+        """To [sampled, vocabulary]. After a draft, the drafts on its path count as output."""
+        counts, bias, in_prompt, is_stop = (table[metadata.row] for table in self)
+        if max_drafts:
+            path = self._columns(metadata.on_path(metadata.draft, max_drafts, fill=-1))
+            counts = counts.at[jnp.arange(len(logits))[:, None], path].add(1, mode="drop")
+        adjusted = penalize(
+            logits + bias,
+            counts,
+            in_prompt,
+            metadata.repetition_penalty,
+            metadata.frequency_penalty,
+            metadata.presence_penalty,
+        )
+        too_early = metadata.position < metadata.stops_from
+        adjusted = jnp.where(is_stop & too_early[:, None], -jnp.inf, adjusted)
+        return jnp.where(metadata.has_penalties[:, None] > 0, adjusted, logits)
 
-def set_seat(tables: PenaltyTables, seat: jax.Array, rows: PenaltyTables) -> PenaltyTables:
-    """`seat` is [1], and `rows` span the whole vocabulary."""
-    ids = vocabulary.shards().ids(tables.counts.shape[1])
-    return jax.tree.map(lambda t, row: t.at[seat].set(row[:, ids], mode="drop"), tables, rows)
+    def counted(self, rows: jax.Array, tokens: jax.Array) -> "PenaltyTables":
+        """With these tokens as output. Negative ones are left out."""
+        return self._replace(counts=self.counts.at[rows, self._columns(tokens)].add(1, mode="drop"))
 
-
-def adjust(
-    logits: jax.Array,  # [rows, vocabulary]
-    packed: jax.Array,
-    tables: PenaltyTables,
-    last_tokens: jax.Array,  # [seats]
-) -> tuple[jax.Array, PenaltyTables]:
-    rows = Rows.view(packed)
-    last = vocabulary.shards().local(last_tokens[rows.seat], logits.shape[1])
-    counts = tables.counts.at[rows.seat, last].add(rows.has_sampled, mode="drop")
-    more = vocabulary.shards().local(rows.uncounted, logits.shape[1])
-    is_draft = rows.is_draft[:, None]  # its path counts in its own row alone
-    counts = counts.at[rows.seat[:, None], more].add(1 - is_draft, mode="drop")
-    tables = tables._replace(counts=counts)
-    own = jax.tree.map(lambda table: table[rows.seat], tables)
-    counts = own.counts.at[jnp.arange(len(logits))[:, None], more].add(is_draft, mode="drop")
-    adjusted = penalize(
-        logits + own.bias,
-        counts,
-        own.in_prompt,
-        rows.repetition_penalty,
-        rows.frequency_penalty,
-        rows.presence_penalty,
-    )
-    adjusted = jnp.where(own.is_stop & (rows.bans_stops[:, None] > 0), -jnp.inf, adjusted)
-    return jnp.where(rows.uses_tables[:, None] > 0, adjusted, logits), tables
+    def _columns(self, tokens: jax.Array) -> jax.Array:
+        return vocabulary.shards().local(tokens, self.counts.shape[1])

@@ -6,14 +6,14 @@ from itertools import count
 from jaxbatch.records import PageMove
 from jaxbatch.scheduler.kv_cache.manager import KVCacheManager
 from jaxbatch.scheduler.kv_cache.page_pool import PagePool
-from jaxbatch.scheduler.sequence import Group, Sequence
+from jaxbatch.scheduler.sequence import Sequence, SequenceGroup
 
 
 @dataclass(slots=True)
 class SwapIn:
-    """A group on its way back. The fetch holds the pages on both sides until all have arrived."""
+    """A group on its way back. This holds its pages on both sides until all have arrived."""
 
-    group: Group
+    group: SequenceGroup
     pages: dict[int, int]  # by host page
     spare_pages: list[int]
     missing: list[int]  # host pages
@@ -28,12 +28,13 @@ class CpuOffload:
         self._kv_cache, self._device = kv_cache, kv_cache.pool
         self._serials = count()
 
-    def park(self, group: Group) -> bool:
+    def swap_out(self, group: SequenceGroup) -> bool:
         """Trade a group's pages for host pages, if there is room. Its work may be in flight."""
         sequences = group.unfinished
         for sequence in sequences:
             self._kv_cache.cache_full_pages(sequence)
             self.forget(sequence)
+            self._kv_cache.table.page_end[sequence.row] = 0  # its last page gets a digest below
         digests = {page: self._digest(page) for s in sequences for page in s.pages}
         copies = {
             p: c for p, digest in digests.items() if (c := self.pool.find(digest)) is not None
@@ -46,7 +47,7 @@ class CpuOffload:
             if page not in copies:
                 copies[page] = self.pool.allocate()
                 self.pool.cache(copies[page], digest)
-                self._kv_cache.moves.append(PageMove("out", page, copies[page]))
+                self._kv_cache.moves.append(PageMove("swap_out", page, copies[page]))
         for sequence in sequences:
             sequence.host_pages = tuple(copies[page] for page in sequence.pages)
             self.pool.share(sequence.host_pages)
@@ -58,8 +59,8 @@ class CpuOffload:
         self.pool.release(reversed(sequence.host_pages))
         sequence.host_pages = ()
 
-    def reserve(self, group: Group, length: int) -> SwapIn | None:
-        """Room for a parked group to come back, and grow to `length` tokens a sequence."""
+    def reserve(self, group: SequenceGroup, length: int) -> SwapIn | None:
+        """Room for a swapped-out group to come back, and grow to `length` tokens a sequence."""
         copies = dict.fromkeys(page for s in group.unfinished for page in s.host_pages)
         found = {copy: self._device.find(self.pool.digests[copy]) for copy in copies}
         pages = {copy: page for copy, page in found.items() if page is not None}
@@ -72,22 +73,22 @@ class CpuOffload:
         pages |= {copy: self._device.allocate() for copy in missing}
         return SwapIn(group, pages, [self._device.allocate() for _ in range(spare)], missing)
 
-    def fetch_page(self, fetch: SwapIn) -> None:
-        copy = fetch.missing.pop()
-        self._kv_cache.moves.append(PageMove("in", copy, fetch.pages[copy]))
-        self._device.cache(fetch.pages[copy], self.pool.digests[copy])
+    def swap_in_page(self, swap: SwapIn) -> None:
+        copy = swap.missing.pop()
+        self._kv_cache.moves.append(PageMove("swap_in", copy, swap.pages[copy]))
+        self._device.cache(swap.pages[copy], self.pool.digests[copy])
 
-    def end(self, fetch: SwapIn) -> None:
+    def end(self, swap: SwapIn) -> None:
         """Hand the pages to the group's unfinished sequences. If it has any, all have arrived."""
-        for sequence in fetch.group.unfinished:
-            sequence.pages = tuple(fetch.pages[copy] for copy in sequence.host_pages)
+        for sequence in swap.group.unfinished:
+            self._kv_cache.assign(sequence, [swap.pages[copy] for copy in sequence.host_pages])
             self._device.share(sequence.pages)
-        if fetch.group.unfinished:
-            fetch.group.spare_pages += fetch.spare_pages
+        if swap.group.unfinished:
+            swap.group.spare_pages += swap.spare_pages
         else:
-            self._device.release(fetch.spare_pages)
-        self._device.release(fetch.pages.values())
-        self.pool.release(fetch.pages)
+            self._device.release(swap.spare_pages)
+        self._device.release(swap.pages.values())
+        self.pool.release(swap.pages)
 
     def _digest(self, page: int) -> bytes:
         """A page that is not in the prefix cache gets a serial number for a digest."""

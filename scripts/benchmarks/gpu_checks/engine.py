@@ -36,7 +36,7 @@ def generate_with(llm: LLM, prompts: list[list[int]], length: int) -> None:
 def engine(run: Run) -> None:
     start = time.perf_counter()
     with dummy_engine(run, run.model) as llm:
-        setup = llm._engine.loop.runner.setup
+        setup = llm._engine.loop.core.executor.setup
         run.record(
             f"loaded in {time.perf_counter() - start:.0f} s, with {setup.attention.name} attention "
             f"and a pool of {setup.capacity.num_pages * setup.capacity.page_size:,} tokens"

@@ -8,7 +8,7 @@ from jaxbatch.entrypoints.cli import main
 from jaxbatch.runner.model_runner import ModelRunner
 from tests.support.quick import quick_programs
 
-launch = ModelRunner.launch
+launch = ModelRunner.execute
 
 
 def hanging_launch(*arguments, **options):
@@ -18,6 +18,6 @@ def hanging_launch(*arguments, **options):
     return launch(*arguments, **options)
 
 
-ModelRunner.launch = hanging_launch
+ModelRunner.execute = hanging_launch
 with quick_programs():
     main()

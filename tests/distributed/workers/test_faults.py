@@ -8,7 +8,7 @@ import pytest
 
 from jaxbatch import EngineError, SamplingParams
 from jaxbatch.distributed.kv_transfer.session import PrefillSession
-from jaxbatch.engine.loop import EngineLoop
+from jaxbatch.engine.core import EngineCore
 from scripts.tools.relay import Relay
 from tests.support.helpers import greedy, ids, run, tokens_of
 from tests.support.processes import PATIENCE
@@ -48,15 +48,15 @@ def midway(monkeypatch):
     """Has the engine's own thread do something once it has generated 40 tokens."""
 
     def arrange(fault):
-        record, done = EngineLoop._record, threading.Event()
+        record, done = EngineCore._publish, threading.Event()
 
         def faulty(loop, *args):
-            if loop.generated_tokens >= 40 and not done.is_set():
+            if loop.outputs.generated_tokens >= 40 and not done.is_set():
                 fault()
                 done.set()
             record(loop, *args)
 
-        monkeypatch.setattr(EngineLoop, "_record", faulty)
+        monkeypatch.setattr(EngineCore, "_publish", faulty)
 
     return arrange
 
@@ -144,7 +144,7 @@ def test_a_warm_up_that_waits_for_a_missing_worker_can_be_ended(make_deep, worke
     handle.result()
     threads = [Thread(target=call, daemon=True) for call in (llm.warmup, llm.close)]
     threads[0].start()
-    eventually(llm._engine.loop._runner_lock.locked)
+    eventually(llm._engine.loop._step_lock.locked)
     threads[1].start()
     eventually(lambda: not any(thread.is_alive() for thread in threads))
 

@@ -261,8 +261,8 @@ def test_an_engine_failure_stops_the_job_and_blames_no_row(batch, output, monkey
     batch(TEN)
     expected, failing = lines_of(output), LLM(model, **SMALL)
     output.unlink()
-    runner = failing._engine.loop.runner
-    launch = runner.launch
+    runner = failing._engine.loop.core.executor
+    launch = runner.execute
 
     def launch_until_the_fault(plans):
         if failing.stats()["generated_tokens"] > 50:
@@ -270,7 +270,7 @@ def test_an_engine_failure_stops_the_job_and_blames_no_row(batch, output, monkey
         return launch(plans)
 
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "launch", launch_until_the_fault)
+        patch.setattr(runner, "execute", launch_until_the_fault)
         patch.setattr(command, "LLM", lambda **options: failing)
         code, err = batch()
     assert code == 1

@@ -8,13 +8,12 @@ from unittest.mock import patch
 
 from jaxbatch import LLM, BeamSearchParams, InputError
 from jaxbatch.runner.platforms import cpu
-from jaxbatch.runner.repeats import Repeats
 from jaxbatch.scheduler import swapping
 from tests.support import tiny_glm, tiny_models
 from tests.support.differential.combinations import GLM, LAYERS, draw_combination
 from tests.support.differential.comparison import compare
 from tests.support.differential.requests import draw_requests, play
-from tests.support.helpers import eager_repeats, ids
+from tests.support.helpers import ids
 from tests.support.processes import Workers
 from tests.support.quick import quick_programs
 
@@ -54,8 +53,7 @@ class Rig:
         with self.engine(combination) as llm:
             for draw in range(draws):
                 requests = _draw_fitting(llm, f"{seed} {draw}")
-                with eager_repeats(), _counting_repeats(counts):
-                    results = play(llm, requests)
+                results = play(llm, requests)
                 stats = llm.stats()
                 assert stats["pages_in_use"] == stats["host_pages_in_use"] == 0, stats
                 assert stats["rejoins"] == 0, "a worker was lost"
@@ -134,13 +132,3 @@ def _draw_fitting(llm, seed):
             raise
         return _draw_fitting(llm, f"{seed} again")
     return requests
-
-
-def _counting_repeats(counts):
-    run = Repeats.run
-
-    def counted(*arguments):
-        counts["repeated plans"] += 1
-        return run(*arguments)
-
-    return patch.object(Repeats, "run", counted)

@@ -5,9 +5,10 @@ from threading import Thread
 import pytest
 
 from jaxbatch.config import EngineConfig
+from jaxbatch.distributed.kv_transfer.sender import KVSender
 from jaxbatch.distributed.kv_transfer.session import PrefillSession
 from jaxbatch.distributed.workers.worker import Worker
-from jaxbatch.engine.prefill_server import KVSender
+from jaxbatch.engine.prefill_server import serve_prefills
 from tests.support.helpers import greedy, ids, run, tokens_of
 from tests.support.tiny_models import random_prompt
 from tests.support.traffic import PARAMS, PROMPTS, assert_same
@@ -59,10 +60,10 @@ def test_only_the_real_tokens_that_the_decoder_lacks_cross_the_link(make_deep, p
 
 
 def test_pages_stream_while_later_chunks_compute(make_deep, monkeypatch, deep_folder):
-    events, launch, send = [], KVSender.launch, KVSender.send
-    monkeypatch.setattr(KVSender, "launch", lambda *a: events.append("C") or launch(*a))
+    events, launch, send = [], KVSender.execute, KVSender.send
+    monkeypatch.setattr(KVSender, "execute", lambda *a: events.append("C") or launch(*a))
     monkeypatch.setattr(KVSender, "send", lambda *a: events.append("s") or send(*a))
-    worker = Worker(EngineConfig(model=deep_folder), "127.0.0.1:0", None)
+    worker = Worker(EngineConfig(model=deep_folder), "127.0.0.1:0", None, serve_prefills)
     Thread(target=worker.serve, daemon=True).start()
     with make_deep(prefill_workers=[f"127.0.0.1:{worker.port}"]) as llm:
         run(llm, [random_prompt(24)], greedy(1))
