@@ -18,7 +18,7 @@ from jaxbatch.outputs import (
 from jaxbatch.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from jaxbatch.layers.decoder import Attention, DecoderLayer, GatedMLP, Linear, RMSNorm
+    from jaxbatch.layers import Attention, DecoderLayer, GatedMLP, Linear, RMSNorm
     from jaxbatch.models.causal_lm import CausalLM
 
 __version__ = "0.1.0"
@@ -52,5 +52,5 @@ def __getattr__(name: str) -> Any:
     """The parts of a family are imported when they are asked for, because they import JAX."""
     if name not in __all__:
         raise AttributeError(f"module 'jaxbatch' has no attribute {name!r}")
-    module = "models.causal_lm" if name == "CausalLM" else "layers.decoder"
+    module = "models.causal_lm" if name == "CausalLM" else "layers"
     return getattr(import_module(f"jaxbatch.{module}"), name)

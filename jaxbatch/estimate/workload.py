@@ -12,7 +12,7 @@ from jaxbatch.engine.input.processor import InputProcessor
 from jaxbatch.engine.structured_output.masks import Constraints
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import AttentionSpec
-from jaxbatch.layers.decoder import Attention
+from jaxbatch.layers.attention import Attention
 from jaxbatch.layers.moe import sparse_mlps
 from jaxbatch.records import Chunk, Plan
 from jaxbatch.runner.setup import Setup

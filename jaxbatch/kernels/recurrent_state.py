@@ -1,8 +1,8 @@
-"""What the kernels of hybrid models share: a batch whose sequences have slots, and rings.
+"""What the kernels of hybrid models share: the metadata of recurrent state, and rings.
 
-A chunk's last tokens may be *tentative*: its sequence's next chunk can start at any of them. The
-tokens before those are *firm*. A ring keeps position `p` in row `p % rows`, and has a spare row for
-each tentative token, so going back needs no work.
+A chunk's last tokens may be *speculative*: its sequence's next chunk can start at any of them. The
+tokens before those are *committed*. A ring keeps position `p` at index `p % length`, and has a
+spare entry for each speculative token, so going back needs no work.
 """
 
 from typing import NamedTuple
@@ -14,8 +14,8 @@ from jax import lax
 from jaxbatch.kernels.attention import RaggedBatch, token_offsets
 
 
-class Grain(NamedTuple):
-    """How much a pass of each loop takes on. It changes the rounding at most."""
+class LoopSizes(NamedTuple):
+    """How much work each loop does in a pass. It affects speed and rounding, and nothing else."""
 
     tile_tokens: int  # of one sequence, in the chunked delta rule and the indexer
     sequences: int  # side by side in the recurrent delta rule
@@ -24,17 +24,17 @@ class Grain(NamedTuple):
     gathered: int  # numbers that latent attention reads at once
 
 
-CPU_GRAIN = Grain(16, 4, 1024, 1, 1 << 19)  # stays in the cache, and computes little padding
-GPU_GRAIN = Grain(64, 64, 4096, 8, 1 << 27)  # few passes, since each can wait for the host
+CPU_LOOPS = LoopSizes(16, 4, 1024, 1, 1 << 19)  # stays in the cache, and computes little padding
+GPU_LOOPS = LoopSizes(64, 64, 4096, 8, 1 << 27)  # few passes, since each can wait for the host
 
 
 class RecurrentMetadata(NamedTuple):
-    """A `RaggedBatch` in positions. A sequence's seat is its slot and its row of the page table."""
+    """A `RaggedBatch` in positions. A sequence's row indexes its state and the block table."""
 
-    page_table: jax.Array  # [seats, pages]
-    seats: jax.Array  # [sequences]
+    page_table: jax.Array  # [rows, pages]
+    rows: jax.Array  # [sequences]
     starts: jax.Array  # [sequences] the position of the first new token
-    firm: jax.Array  # [sequences] the position of the first tentative token, or `ends`
+    committed: jax.Array  # [sequences] the position of the first speculative token, or `ends`
     ends: jax.Array  # [sequences] `starts` in a padding row
     first_tokens: jax.Array  # [sequences] in the flat run
     sequence: jax.Array  # [tokens]
@@ -43,52 +43,58 @@ class RecurrentMetadata(NamedTuple):
 
     @classmethod
     def of(
-        cls, batch: RaggedBatch, seats: jax.Array, firm: jax.Array, num_tokens: int
+        cls, batch: RaggedBatch, rows: jax.Array, committed: jax.Array, num_tokens: int
     ) -> "RecurrentMetadata":
         lens, ends = batch.query_lens, batch.context_lens
-        rows = seats, ends - lens, jnp.minimum(firm, ends), ends, jnp.cumsum(lens) - lens
-        return cls(batch.page_table, *rows, *token_offsets(batch, num_tokens))
+        per_sequence = (
+            rows,
+            ends - lens,
+            jnp.minimum(committed, ends),
+            ends,
+            jnp.cumsum(lens) - lens,
+        )
+        return cls(batch.page_table, *per_sequence, *token_offsets(batch, num_tokens))
 
     def only_if(self, real: jax.Array | bool) -> "RecurrentMetadata":
-        """Otherwise, all of it is padding."""
+        """The same batch where `real` holds, and padding elsewhere."""
         return self._replace(ends=jnp.where(real, self.ends, self.starts), real=self.real & real)
 
     def pages(self, positions: jax.Array, page_size: int) -> jax.Array:
-        """Those that hold `positions` [tokens, n] of each token's sequence."""
-        seats = self.seats[self.sequence][:, None]
-        return self.page_table.at[seats, positions // page_size].get(mode="clip")
+        """The pages that hold `positions` [tokens, n] of each token's sequence."""
+        rows = self.rows[self.sequence][:, None]
+        return self.page_table.at[rows, positions // page_size].get(mode="clip")
 
 
 def recent(
     new: jax.Array,  # [tokens, ...]
-    rings: jax.Array,  # [slots, count - 1 + most tentative tokens, ...]
+    rings: jax.Array,  # [states, count - 1 + most speculative tokens, ...]
     batch: RecurrentMetadata,
-    first_slot: jax.Array | int,  # added to the seats: where this layer's slots begin
+    first_state: jax.Array | int,  # added to the rows: where this layer's states begin
     count: int,
 ) -> tuple[jax.Array, jax.Array]:  # [tokens, count, ...], and the new rings
-    """The `count` rows that end in each token's own, oldest first. Zeros precede a sequence."""
+    """The `count` inputs that end in each token's own, oldest first. Zeros precede a sequence."""
     back = jnp.arange(count - 1, -1, -1, dtype=jnp.int32)
     wanted = batch.positions[:, None] - back
-    slots = first_slot + batch.seats[batch.sequence][:, None]
-    kept = where_rows(wanted >= 0, rings[slots, wanted % rings.shape[1]], 0)
+    states = first_state + batch.rows[batch.sequence][:, None]
+    kept = where_rows(wanted >= 0, rings[states, wanted % rings.shape[1]], 0)
     fresh = new[jnp.maximum(jnp.arange(len(new), dtype=jnp.int32)[:, None] - back, 0)]
     out = where_rows(wanted >= batch.starts[batch.sequence][:, None], fresh, kept)
-    return out, write_rings(rings, new, batch, first_slot, after=out)
+    return out, write_rings(rings, new, batch, first_state, after=out)
 
 
 def write_rings(
-    rings: jax.Array,  # [slots, rows, ...]
+    rings: jax.Array,  # [states, length, ...]
     new: jax.Array,  # [tokens, ...]
     batch: RecurrentMetadata,
-    first_slot: jax.Array | int,
+    first_state: jax.Array | int,
     after: jax.Array,  # made from all that is read of the rings
 ) -> jax.Array:
-    rows = rings.shape[1]
-    kept = batch.real & (batch.positions >= batch.ends[batch.sequence] - rows)
-    slots = jnp.where(kept, first_slot + batch.seats[batch.sequence], len(rings))
+    length = rings.shape[1]
+    kept = batch.real & (batch.positions >= batch.ends[batch.sequence] - length)
+    states = jnp.where(kept, first_state + batch.rows[batch.sequence], len(rings))
     # Unless the write waits for the reads, XLA copies the rings.
     rings, _ = lax.optimization_barrier((rings, after))
-    return rings.at[slots, batch.positions % rows].set(new, mode="drop")
+    return rings.at[states, batch.positions % length].set(new, mode="drop")
 
 
 def where_rows(condition: jax.Array, x: jax.Array, other: jax.Array | int) -> jax.Array:

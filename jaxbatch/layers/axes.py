@@ -1,7 +1,10 @@
 """Names for the dimensions of weights and state that devices can divide between them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import jax
+from flax import nnx
 
 
 @dataclass(frozen=True)
@@ -32,3 +35,9 @@ def full_size(dimension: Dimension) -> int:
 
 def full_shape(dimensions: tuple[Dimension, ...]) -> tuple[int, ...]:
     return tuple(map(full_size, dimensions))
+
+
+def weight(*dimensions: Dimension, **storage: Any) -> nnx.Param[Any]:
+    """`storage` sets the optional fields of the weight's `Tensor`, such as `transposed`."""
+    empty = jax.ShapeDtypeStruct(full_shape(dimensions), "float32")
+    return nnx.Param(empty, dimensions=dimensions, storage=tuple(storage.items()))

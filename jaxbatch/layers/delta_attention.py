@@ -1,19 +1,47 @@
 """Kimi delta attention (KDA): linear attention, whose memory does not grow with the sequence."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxbatch.kernels.reference.kda import Update
-from jaxbatch.layers.axes import Axis
-from jaxbatch.layers.decoder import Context, Linear, RMSNorm, SelfAttention, weight
-from jaxbatch.layers.state import Recurrent
+from jaxbatch.kernels.reference import kda
+from jaxbatch.layers.axes import Axis, weight
+from jaxbatch.layers.backend import Backend, LayerState, RecentTokens, Recurrent, SelfAttention
+from jaxbatch.layers.context import Context
+from jaxbatch.layers.linear import Linear
+from jaxbatch.layers.norm import RMSNorm
+
+
+@dataclass(frozen=True)
+class DeltaRule(Backend):
+    """Takes queries [..., tokens, heads, dim] and each token's update, and gives the same shape."""
+
+    heads: Axis
+    dim: int
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "matrices": Recurrent((self.heads, self.dim, self.dim), "float32"),
+            "num_committed": Recurrent((1,), "int32"),
+            "pending": Recurrent((self.heads, 3 * self.dim + 1), "float32", history=0),
+        }
+
+    def plain(self, queries: jax.Array, update: kda.Update) -> jax.Array:
+        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[-3:]), (queries, update))
+        return jax.vmap(kda.whole_sequence)(*flat).reshape(queries.shape)
+
+    def paged(self, layer: LayerState, queries: jax.Array, update: kda.Update) -> Any:
+        state = kda.DeltaState(**{name: layer.arrays[name] for name in self.state()})
+        batch, sizes = layer.step.recurrent, layer.step.loop_sizes
+        out, state = kda.delta_rule(queries, update, state, batch, layer.first_state, sizes)
+        return out, state._asdict()
 
 
 class Convolution(nnx.Module):
-    """Of each channel with its own last few values."""
+    """The weights that convolve each channel with its own last few values."""
 
     def __init__(self, channels: Axis, taps: int) -> None:
         self.weight = weight(taps, 1, channels, transposed=True, held="float32")
@@ -36,25 +64,21 @@ class DeltaAttention(SelfAttention):
         self.o_norm = RMSNorm(dim, config.rms_norm_eps)
         self.o_proj = Linear(channels, width, False)
 
-    def slot_state(self) -> dict[str, Recurrent]:
+    def backends(self) -> tuple[RecentTokens, DeltaRule]:
         heads, dim = Axis("heads", self.heads), self.dim
-        return {
-            "convolved": Recurrent((heads, 3 * dim), history=self.taps - 1),
-            "matrices": Recurrent((heads, dim, dim), "float32"),
-            "num_committed": Recurrent((1,), "int32"),
-            "pending": Recurrent((heads, 3 * dim + 1), "float32", history=0),
-        }
+        return RecentTokens("convolved", (heads, 3 * dim), self.taps), DeltaRule(heads, dim)
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        recent_tokens, delta_rule = self.backends()
         projected = [self._by_head(linear(x)) for linear in (self.q_proj, self.k_proj, self.v_proj)]
         convolutions = self.q_conv1d, self.k_conv1d, self.v_conv1d
         taps = jnp.concatenate([self._by_head(c.weight[...][:, 0]) for c in convolutions], -1)
-        recent = context.state.recent("convolved", jnp.concatenate(projected, -1), self.taps)
+        recent = context.attend(recent_tokens, jnp.concatenate(projected, -1))
         queries, keys, values = jnp.split(jax.nn.silu((recent * taps).sum(-3)), 3, -1)
 
         rates = jax.nn.sigmoid(self.b_proj.product(x))[..., None]
-        update = Update(_unit(keys), values, self._log_decays(x), rates)
-        out = context.state.delta_rule(_unit(queries) * self.dim**-0.5, update)
+        update = kda.Update(_unit(keys), values, self._log_decays(x), rates)
+        out = context.attend(delta_rule, _unit(queries) * self.dim**-0.5, update)
         gates = jax.nn.sigmoid(self.g_b_proj.product(self.g_a_proj(x)))
         return self.o_proj((self.o_norm(out).reshape(gates.shape) * gates).astype(x.dtype), context)
 

@@ -8,9 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxbatch.kernels.reference.hyper_connections import Mixing, connect
-from jaxbatch.layers.decoder import Context, DecoderLayer, SelfAttention, weight
+from jaxbatch.layers.axes import weight
+from jaxbatch.layers.backend import SelfAttention
+from jaxbatch.layers.context import Context
+from jaxbatch.layers.decoder import DecoderLayer
+from jaxbatch.layers.embedding import EmbeddingAndHead
 from jaxbatch.layers.rope import Rope
-from jaxbatch.models.causal_lm import Ends
 
 
 class HyperConnection(nnx.Module):
@@ -38,7 +41,7 @@ class StreamLayer(DecoderLayer):
             return self.hc_ffn(lambda y: self.mlp(self.post_attention_layernorm(y), context), x)
 
 
-class StreamEnds(Ends):
+class StreamEmbeddingAndHead(EmbeddingAndHead):
     """Every stream begins as the embedding, and the head reads their mean."""
 
     def __init__(self, config: Any, dtype: jnp.dtype, rope: Rope) -> None:

@@ -1,5 +1,6 @@
 """Multi-head latent attention (MLA) without positions, over the tokens that an indexer chooses."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -7,24 +8,70 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxbatch.kernels.matmul import einsum, project
-from jaxbatch.kernels.reference.indexer import Probe
-from jaxbatch.layers.axes import Axis
-from jaxbatch.layers.decoder import Context, Linear, RMSNorm, SelfAttention, weight
-from jaxbatch.layers.state import Paged, Recurrent
+from jaxbatch.kernels.reference.indexer import Choice, Probe, select_pools
+from jaxbatch.kernels.reference.latent import attend_to_pools
+from jaxbatch.layers.axes import Axis, weight
+from jaxbatch.layers.backend import Backend, LayerState, Paged, RecentTokens, SelfAttention
+from jaxbatch.layers.context import Context
+from jaxbatch.layers.linear import Linear
+from jaxbatch.layers.norm import LayerNorm, RMSNorm
 
 
-class LayerNorm(nnx.Module):
-    def __init__(self, width: int) -> None:
-        self.weight, self.bias = weight(width), weight(width)
+@dataclass(frozen=True)
+class PoolSelection(Backend):
+    """Takes the keys [..., tokens, dim] of the pool that would end in each token, and gives each
+    token's best pools [..., tokens, at most count], padded with -1."""
 
-    def __call__(self, x: jax.Array) -> jax.Array:  # in float32
-        x -= x.mean(-1, keepdims=True)
-        x *= jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
-        return x * self.weight[...] + self.bias[...]
+    dim: int
+    pool_size: int
+    count: int
+
+    def state(self) -> dict[str, Any]:
+        return {"pool_keys": Paged(1, self.dim, self.pool_size)}
+
+    def plain(self, probe: Probe, keys: jax.Array) -> jax.Array:
+        length, size = keys.shape[-2], self.pool_size
+        empty = Choice.empty(*keys.shape[:-1], min(self.count, length))
+        complete = jnp.broadcast_to(jnp.arange(1, length + 1) // size, keys.shape[:-1])
+        return empty.improved(probe, keys[..., size - 1 :: size, :], 0, complete).pools
+
+    def paged(self, layer: LayerState, probe: Probe, keys: jax.Array) -> Any:
+        step, keys = layer.step, layer.write("pool_keys", keys[:, None], self.pool_size)
+        sizes = self.pool_size, self.count, step.loop_sizes
+        chosen = select_pools(probe, keys, step.recurrent, layer.first_page, *sizes)
+        return chosen, {"pool_keys": keys}
+
+
+@dataclass(frozen=True)
+class SparseMLA(Backend):
+    """Queries [..., tokens, heads, width] attend to the latents [..., tokens, width] of their
+    chosen pools [..., tokens, count], and of the incomplete pool that ends in their token."""
+
+    width: int
+    pool_size: int
+    scale: float
+
+    def state(self) -> dict[str, Any]:
+        return {"latents": Paged(1, self.width)}
+
+    def plain(self, queries: jax.Array, latents: jax.Array, chosen: jax.Array) -> jax.Array:
+        positions = jnp.arange(latents.shape[-2])
+        pools, tail = positions // self.pool_size, (positions[:, None] + 1) // self.pool_size
+        visible = (chosen[..., None] == pools).any(-2) | (pools == tail)
+        visible &= positions <= positions[:, None]
+        scores = einsum("...qhw,...kw->...qhk", queries, latents) * self.scale
+        weights = jax.nn.softmax(scores, where=visible[..., None, :]).astype(latents.dtype)
+        return einsum("...qhk,...kw->...qhw", weights, latents).astype(queries.dtype)
+
+    def paged(self, layer: LayerState, queries: Any, latents: jax.Array, chosen: jax.Array) -> Any:
+        step, latents = layer.step, layer.write("latents", latents[:, None])
+        sizes = self.pool_size, self.scale, step.loop_sizes
+        out = attend_to_pools(queries, latents, chosen, step.recurrent, layer.first_page, *sizes)
+        return out, {"latents": latents}
 
 
 class Indexer(nnx.Module):
-    """Whole on every device. Divided by heads, its scores would need a sum over devices."""
+    """Every device holds all of it. Divided by heads, its scores would need an all-reduce."""
 
     def __init__(self, config: Any) -> None:
         width, heads, dim = config.hidden_size, config.index_n_heads, config.index_head_dim
@@ -35,18 +82,20 @@ class Indexer(nnx.Module):
         self.wk, self.k_norm = Linear(width, dim, False), LayerNorm(dim)
         self.index_kpool_compress_gate = weight(width, dim, transposed=True)
         self.index_kpool_compress_ape = weight(self.pool_size, dim)
+        self.tail = RecentTokens("tail", (2, dim), self.pool_size)
+        self.selection = PoolSelection(dim, self.pool_size, self.count)
 
     def __call__(self, x: jax.Array, query_latents: jax.Array, context: Context) -> jax.Array:
         """The pools [..., tokens, count] that each token attends to."""
         own = self.k_norm(self.wk.product(x)), project(x, self.index_kpool_compress_gate[...])
-        recent = context.state.recent("tail", jnp.stack(own, -2).astype(x.dtype), self.pool_size)
+        recent = context.attend(self.tail, jnp.stack(own, -2).astype(x.dtype))
         keys, gates = jnp.unstack(recent.astype(jnp.float32), axis=-2)
         shares = jax.nn.softmax(gates + self.index_kpool_compress_ape[...], axis=-2)
         pool_keys = (shares * keys).sum(-2).astype(x.dtype)
         # Only the order of the scores matters, so they are not scaled.
         queries = self.wq_b(query_latents).reshape(*x.shape[:-1], -1, self.dim)
         probe = Probe(queries, self.weights_proj.product(x))
-        return context.state.select_pools(probe, pool_keys, self.pool_size, self.count)
+        return context.attend(self.selection, probe, pool_keys)
 
 
 class LatentAttention(SelfAttention):
@@ -68,25 +117,21 @@ class LatentAttention(SelfAttention):
         self.kv_b_proj = Linear(self.width, both, False)
         self.o_proj = Linear(values, width, bias)
         self.indexer = Indexer(config)
+        self.mla = SparseMLA(self.width, self.indexer.pool_size, self.key_dim**-0.5)
 
-    def paged_state(self) -> dict[str, Paged]:
-        pool_keys = Paged(1, self.indexer.dim, self.indexer.pool_size)
-        return {"latents": Paged(1, self.width), "pool_keys": pool_keys}
-
-    def slot_state(self) -> dict[str, Recurrent]:
-        return {"tail": Recurrent((2, self.indexer.dim), history=self.indexer.pool_size - 1)}
+    def backends(self) -> tuple[Backend, ...]:
+        return self.mla, self.indexer.selection, self.indexer.tail
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         query_latents = self.q_a_layernorm(self.q_a_proj(x))
         queries = self.q_b_proj(query_latents).reshape(*x.shape[:-1], -1, self.key_dim)
         expansion = self.kv_b_proj.matrix(x.dtype).reshape(self.width, queries.shape[-2], -1)
         to_keys, to_values = jnp.split(expansion, [self.key_dim], axis=-1)
-        mixed = context.state.attend_to_pools(
+        mixed = context.attend(
+            self.mla,
             einsum("...hd,whd->...hw", queries, to_keys).astype(x.dtype),
             self.kv_a_layernorm(self.kv_a_proj_with_mqa(x)),
             self.indexer(x, query_latents, context),
-            self.indexer.pool_size,
-            self.key_dim**-0.5,
         )
         out = einsum("...hw,whd->...hd", mixed, to_values).astype(x.dtype)
         return self.o_proj(out.reshape(*x.shape[:-1], -1), context)

@@ -10,8 +10,9 @@ from jax import lax
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.matmul import project
 from jaxbatch.kernels.reference.experts import Experts, Matrices, mix_experts
-from jaxbatch.layers.axes import Axis, Dimension
-from jaxbatch.layers.decoder import Context, GatedMLP, weight
+from jaxbatch.layers.axes import Axis, Dimension, weight
+from jaxbatch.layers.context import Context
+from jaxbatch.layers.mlp import GatedMLP
 
 
 class InStack(NamedTuple):
@@ -156,7 +157,7 @@ class SparseMLP(nnx.Module):
         y = context.dispatch(self.experts, flat, *self.gate(flat))
         if self.shared_experts is not None:
             y += self.shared_experts.down_proj.product(self.shared_experts.hidden(flat))
-        return context.total(y).reshape(x.shape).astype(x.dtype)  # one sum serves both
+        return context.all_reduce(y).reshape(x.shape).astype(x.dtype)  # one serves both
 
 
 class SharedAndRoutedExperts(SparseMLP):

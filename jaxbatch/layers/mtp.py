@@ -6,8 +6,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxbatch.layers.decoder import Context, DecoderLayer, Linear, RMSNorm
-from jaxbatch.layers.state import Paged, Recurrent
+from jaxbatch.layers.backend import Paged, Recurrent
+from jaxbatch.layers.context import Context
+from jaxbatch.layers.decoder import DecoderLayer
+from jaxbatch.layers.linear import Linear
+from jaxbatch.layers.norm import RMSNorm
 
 
 class Predictor(nnx.Module):
@@ -26,9 +29,9 @@ class Predictor(nnx.Module):
 
     def __call__(
         self,
-        embedded: jax.Array,  # [..., tokens, width] `Ends.embed` of each position's next token
-        hidden: jax.Array,  # [..., tokens, width] from `Ends.leave`, or from an earlier call
+        embedded: jax.Array,  # [..., tokens, width] `ends.embed` of each position's next token
+        hidden: jax.Array,  # [..., tokens, width] from `ends.leave`, or from an earlier call
         context: Context,
-    ) -> jax.Array:  # [..., tokens, width] `Ends.head` turns it into logits for the token after
+    ) -> jax.Array:  # [..., tokens, width] `ends.head` turns it into logits for the token after
         joined = jnp.concatenate([self.enorm(embedded), self.hnorm(hidden)], -1)
         return self.shared_head["norm"](self.layer(self.eh_proj(joined), context))

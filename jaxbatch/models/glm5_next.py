@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 
 from jaxbatch.errors import InputError
-from jaxbatch.layers.decoder import DecoderLayer, GatedMLP
+from jaxbatch.layers import DecoderLayer, GatedMLP
 from jaxbatch.layers.delta_attention import DeltaAttention
-from jaxbatch.layers.hyper_connections import StreamEnds, StreamLayer
+from jaxbatch.layers.embedding import EmbeddingAndHead
+from jaxbatch.layers.hyper_connections import StreamEmbeddingAndHead, StreamLayer
 from jaxbatch.layers.latent_attention import LatentAttention
 from jaxbatch.layers.moe import SharedAndRoutedExperts
 from jaxbatch.layers.mtp import Predictor
 from jaxbatch.layers.rope import Rope
-from jaxbatch.models.causal_lm import CausalLM, Ends
+from jaxbatch.models.causal_lm import CausalLM
 
 # Keys that transformers does not read or that have other values there, and what they must be.
 _FIXED = {
@@ -56,8 +57,8 @@ class Glm5Next(CausalLM):
             layer = DecoderLayer(config, LatentAttention(config), SharedAndRoutedExperts(config))
             self.predictor = Predictor(config, layer)
 
-    def make_ends(self, config: Any, dtype: jnp.dtype) -> Ends:
-        return StreamEnds(config, dtype, Rope((), 1.0, config.max_position_embeddings))
+    def make_ends(self, config: Any, dtype: jnp.dtype) -> EmbeddingAndHead:
+        return StreamEmbeddingAndHead(config, dtype, Rope((), 1.0, config.max_position_embeddings))
 
     def layer(self, config: Any, index: int) -> DecoderLayer:
         is_linear = config.layer_types[index] == "linear_attention"

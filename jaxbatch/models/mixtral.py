@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxbatch.layers.decoder import Attention, DecoderLayer
+from jaxbatch.layers import Attention, DecoderLayer
 from jaxbatch.layers.moe import RoutedExperts, Router, SparseMLP
 from jaxbatch.loader.spellings import MIXTRAL
 from jaxbatch.models.causal_lm import CausalLM

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxbatch.layers.decoder import Attention, DecoderLayer, GatedMLP, layer_window
+from jaxbatch.layers import Attention, DecoderLayer, GatedMLP, layer_window
 from jaxbatch.models.causal_lm import CausalLM
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxbatch.errors import InputError
-from jaxbatch.layers.decoder import Attention, DecoderLayer, GatedMLP
+from jaxbatch.layers import Attention, DecoderLayer, GatedMLP
 from jaxbatch.layers.moe import RoutedExperts, Router, SparseMLP
 from jaxbatch.models.causal_lm import CausalLM
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
-from jaxbatch.kernels.recurrent_state import Grain
+from jaxbatch.kernels.recurrent_state import LoopSizes
 from jaxbatch.kernels.reference.experts import RAGGED_ROWS
+from jaxbatch.layers.backend import Recurrent
 from jaxbatch.layers.moe import SparseMLP, sparse_mlps
-from jaxbatch.layers.state import Recurrent
 from jaxbatch.loader.sharding import Place, block_shape
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.records import Capacity
@@ -51,13 +51,15 @@ def expert_bytes(model: CausalLM, mesh: Mesh, num_tokens: int, itemsize: int) ->
     return max(map(of, sparse_mlps(model)), default=0)
 
 
-def slot_bytes(stages: Stages, capacity: Capacity, grain: Grain, dtype: Any, sizes: Place) -> int:
+def slot_bytes(
+    stages: Stages, capacity: Capacity, loop_sizes: LoopSizes, dtype: Any, sizes: Place
+) -> int:
     """The slots and the page tables, and an upper estimate of the temporaries of hybrid layers."""
     if not capacity.has_slots:
         return 0
     held = size_of(stages.slot_shapes(capacity.num_slots, capacity.max_speculative, dtype, sizes))
     tables = 4 * capacity.max_num_seqs * -(-capacity.max_model_len // capacity.page_size)
-    tokens, sequences = capacity.buckets[-1], min(grain.sequences, capacity.max_num_seqs)
+    tokens, sequences = capacity.buckets[-1], min(loop_sizes.sequences, capacity.max_num_seqs)
 
     def copies(state: Recurrent) -> int:
         return 3 * sequences if state.history is None else tokens * (state.history + 3)
@@ -66,7 +68,7 @@ def slot_bytes(stages: Stages, capacity: Capacity, grain: Grain, dtype: Any, siz
         sum(copies(s) * math.prod(block_shape(s.dimensions, sizes)) for _, s in store.slot_state)
         for store in stages.stores
     )
-    return held + tables + 4 * (in_use + 2 * grain.gathered)
+    return held + tables + 4 * (in_use + 2 * loop_sizes.gathered)
 
 
 def pages_that_fit(free: FreeMemory, utilization: float, footprint: Footprint, wanted: int) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxbatch.kernels import sampling
-from jaxbatch.models.causal_lm import Ends
+from jaxbatch.layers.embedding import EmbeddingAndHead as Ends
 from jaxbatch.records import Chunk, Plan, Plans
 from jaxbatch.runner.compilation import Programs
 from jaxbatch.runner.forward import vocabulary

@@ -13,6 +13,7 @@ from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import PagedAttention
 from jaxbatch.kernels.reference.attention import XlaAttention
 from jaxbatch.kernels.sampling import CutSearch
+from jaxbatch.layers.attention import FullAttention
 from jaxbatch.loader.sharding import Place
 from jaxbatch.loader.source import ModelSource
 from jaxbatch.loader.weights import corner_hash
@@ -20,7 +21,7 @@ from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.records import Capacity
 from jaxbatch.runner import memory
 from jaxbatch.runner.devices import candidate_devices, choose_mesh
-from jaxbatch.runner.forward.hybrid import RecurrentShape
+from jaxbatch.runner.forward.paged_run import RecurrentShape
 from jaxbatch.runner.forward.stages import Stages
 from jaxbatch.runner.input_batch import bucket_sizes, thinned
 from jaxbatch.runner.kv_cache.layout import PageLayout, RecurrentLayout
@@ -34,7 +35,7 @@ from jaxbatch.runner.sample.sampler import SCORE_ROWS
 from jaxbatch.runner.weights.placement import Loader, narrowest_blocks, size_of
 
 WEIGHTS_HASH = "the weights' hash"  # in a fingerprint
-_MOST_SNAPSHOTS = 16  # each takes as much memory as a seat
+_MOST_SNAPSHOTS = 16  # each takes as much memory as a running sequence
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Setup:
 
         working = _working_bytes(shape, mesh.sizes, capacity)
         working += memory.expert_bytes(model, mesh, capacity.buckets[-1], dtype.itemsize)
-        working += memory.slot_bytes(stages, capacity, platform.grain, dtype, mesh.sizes)
+        working += memory.slot_bytes(stages, capacity, platform.loop_sizes, dtype, mesh.sizes)
         copies = -(-mesh.sizes.replica // len(mesh.local))
 
         def choose_num_pages(weight_bytes: int) -> int:
@@ -155,8 +156,8 @@ class Setup:
 
     @property
     def slot_shape(self) -> RecurrentShape | None:
-        capacity, grain = self.capacity, platform_of(self.mesh.device).grain
-        return RecurrentShape(capacity.num_slots, grain) if capacity.has_slots else None
+        capacity, loop_sizes = self.capacity, platform_of(self.mesh.device).loop_sizes
+        return RecurrentShape(capacity.num_slots, loop_sizes) if capacity.has_slots else None
 
     def with_num_pages(self, num_pages: int) -> "Setup":
         return replace(self, capacity=replace(self.capacity, num_pages=num_pages))
@@ -224,7 +225,8 @@ def _attention(
                 "keep: use 'auto'"
             )
         return XlaAttention()  # never called
-    specs = [spec.of_shard(mesh.sizes.shard) for spec in stages.attention_specs]
+    full = (each for each in stages.backends if isinstance(each, FullAttention))
+    specs = [each.spec.of_shard(mesh.sizes.shard) for each in full]
     backend = backend if specs else "xla"  # a layer from outside: its shapes are not known yet
     return choose_attention(backend, mesh.device, dtype, specs, config.page_size, checked)
 
@@ -284,7 +286,7 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh, platform: Platf
 
 
 def _working_bytes(shape: Any, sizes: Place, capacity: Capacity) -> int:
-    """An upper estimate, in float32: seat tables, logits for two steps, a step's activations."""
+    """An upper estimate, in float32: the sampler's tables, two steps' logits, and activations."""
     vocabulary = shape.vocab_size // (sizes.stage * sizes.shard)
     tables = 10 * capacity.max_num_seqs * vocabulary
     logits = 8 * 4 * max(capacity.max_rows, SCORE_ROWS) * vocabulary

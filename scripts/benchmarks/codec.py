@@ -17,9 +17,8 @@ from transformers import AutoTokenizer
 
 from jaxbatch.distributed.transport import frames
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.layers.decoder import Context
+from jaxbatch.layers.context import Context
 from jaxbatch.loader.source import ModelSource
-from jaxbatch.models.causal_lm import plain_attention
 
 TOKENS, PAGE_SIZE = 512, 64
 
@@ -31,13 +30,13 @@ def run_model(name: str, dtype: jnp.dtype) -> tuple[np.ndarray, np.ndarray, np.n
     tokens = jnp.array(AutoTokenizer.from_pretrained(name).encode(text)[:TOKENS])
     outputs, keys, values = [], [], []
 
-    def attend(q, k, v, window):
+    def attend(backend, q, k, v, sinks):
         keys.append(k.swapaxes(0, 1))
         values.append(v.swapaxes(0, 1))
-        return plain_attention(q, k, v, window)
+        return backend.plain(q, k, v, sinks)
 
     x = model.ends.embed(tokens)
-    context = Context(model.ends.rope(jnp.arange(TOKENS)), attend)
+    context = Context.plain(model.ends.rope, TOKENS)._replace(attend=attend)
     for layer in model.layers:
         outputs.append(x := layer(x, context))
     return np.stack(outputs), np.stack(keys), np.stack(values)

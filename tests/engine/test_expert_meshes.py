@@ -18,8 +18,9 @@ from jaxbatch.loader.weights import stored_tensors
 from jaxbatch.models.families import FAMILIES
 from jaxbatch.models.qwen3_moe import Qwen3Moe
 from jaxbatch.records import Plan
-from jaxbatch.runner import step as stepping
 from jaxbatch.runner.compilation import on_blocks
+from jaxbatch.runner.forward import paged_run
+from jaxbatch.runner.forward import step as stepping
 from jaxbatch.runner.input_batch import pack
 from jaxbatch.runner.setup import Setup
 from jaxbatch.runner.weights.placement import narrowest_blocks
@@ -96,7 +97,7 @@ def test_a_model_without_experts_refuses_expert_parallelism(make_llm):
 
 
 def test_padding_chooses_no_expert(make_llm, monkeypatch):
-    pairs, dispatch = [], stepping.dispatch
+    pairs, dispatch = [], paged_run.dispatch
 
     def counted(real, experts, *routed):
         def count(x, choices, shares):
@@ -106,7 +107,7 @@ def test_padding_chooses_no_expert(make_llm, monkeypatch):
         count.is_spread = False
         return dispatch(real, count, *routed)
 
-    monkeypatch.setattr(stepping, "dispatch", counted)
+    monkeypatch.setattr(paged_run, "dispatch", counted)
     with make_llm("mixtral") as llm:
         run(llm, [random_prompt(5)], greedy(2))
         jax.effects_barrier()

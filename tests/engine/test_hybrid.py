@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from jaxbatch import LLM, BeamSearchParams, InputError, SamplingParams
-from jaxbatch.layers.decoder import Context
+from jaxbatch.layers.context import Context
 from jaxbatch.loader.source import ModelSource
-from jaxbatch.models.causal_lm import plain_attention
 from tests.conftest import TINY_OPTIONS
 from tests.spec_decode.oracle import Oracle, fixed
 from tests.support import tiny_glm
@@ -33,7 +32,7 @@ def model(glm_folder):
 
 
 def context_of(model):
-    return Context(model.ends.rope(jnp.arange(LENGTH)), plain_attention)
+    return Context.plain(model.ends.rope, LENGTH)
 
 
 @jax.jit

@@ -6,15 +6,21 @@ import numpy as np
 import pytest
 
 from jaxbatch.kernels.attention import RaggedBatch
-from jaxbatch.kernels.recurrent_state import CPU_GRAIN, GPU_GRAIN, Grain, RecurrentMetadata, recent
+from jaxbatch.kernels.recurrent_state import (
+    CPU_LOOPS,
+    GPU_LOOPS,
+    LoopSizes,
+    RecurrentMetadata,
+    recent,
+)
 from jaxbatch.kernels.reference import kda
 from jaxbatch.kernels.reference.hyper_connections import Mixing, connect
 from jaxbatch.kernels.reference.indexer import Probe, select_pools
 from jaxbatch.kernels.reference.latent import attend_to_pools
 from tests.support import hybrid_reference as reference
 
-SMALL_GRAIN = Grain(tile_tokens=4, sequences=2, block_pools=6, tiles=3, gathered=500)
-GRAINS = pytest.mark.parametrize("grain", [SMALL_GRAIN, CPU_GRAIN, GPU_GRAIN])
+SMALL_LOOPS = LoopSizes(tile_tokens=4, sequences=2, block_pools=6, tiles=3, gathered=500)
+LOOP_SIZES = pytest.mark.parametrize("loop_sizes", [SMALL_LOOPS, CPU_LOOPS, GPU_LOOPS])
 SEATS, TOKENS, TENTATIVE, HEADS, DIM = 5, 96, 3, 2, 8
 
 
@@ -86,16 +92,16 @@ def stale_delta_state():
 
 
 @partial(jax.jit, static_argnums=3)
-def run_delta(inputs, state, batch, grain):
+def run_delta(inputs, state, batch, loop_sizes):
     update = kda.Update.split(inputs[..., DIM:])
-    return kda.delta_rule(inputs[..., :DIM], update, state, batch, SEATS, grain)
+    return kda.delta_rule(inputs[..., :DIM], update, state, batch, SEATS, loop_sizes)
 
 
-@GRAINS
-def test_delta_rule_over_any_chunks_and_rollbacks(grain):
+@LOOP_SIZES
+def test_delta_rule_over_any_chunks_and_rollbacks(loop_sizes):
     state = stale_delta_state()
     for chunks, histories, inputs in traffic(np.random.default_rng(0), 40):
-        out, state = run_delta(inputs, state, seated(chunks), grain)
+        out, state = run_delta(inputs, state, seated(chunks), loop_sizes)
         for own, history, start in each_accepted(chunks, histories, out):
             np.testing.assert_allclose(own, delta_expected(history)[start:], rtol=0, atol=1e-4)
         assert not out[sum(chunk[2] for chunk in chunks) :].any()
@@ -107,7 +113,7 @@ def test_tokens_can_stay_tentative_through_several_chunks():
     for start, length, tentative in [(0, 9, 1), (9, 1, 2), (10, 1, 3), (8, 5, 0)]:
         new = inputs[start : start + length] * (np.nan if start > 8 else 1)
         batch = seated([(2, start, length, tentative)])
-        out, state = run_delta(padded([new]), state, batch, CPU_GRAIN)
+        out, state = run_delta(padded([new]), state, batch, CPU_LOOPS)
     np.testing.assert_allclose(out[:5], delta_expected(inputs)[8:], rtol=0, atol=1e-5)
 
 
@@ -115,7 +121,7 @@ def test_a_layer_that_is_not_real_advances_nothing():
     inputs, before = padded([delta_inputs(np.random.default_rng(2), 30)]), stale_delta_state()
     batch = seated([(1, 0, 29, 2), (0, 0, 1, 0)]).only_if(jnp.array(False))
     jax.tree.map(
-        np.testing.assert_array_equal, run_delta(inputs, before, batch, CPU_GRAIN)[1], before
+        np.testing.assert_array_equal, run_delta(inputs, before, batch, CPU_LOOPS)[1], before
     )
     assert not recent(inputs, jnp.zeros((SEATS, 6, *inputs.shape[1:])), batch, 0, 4)[1].any()
 
@@ -130,7 +136,7 @@ def test_delta_rule_of_a_whole_sequence_that_repeats_one_key():
 @pytest.mark.parametrize("count", [1, 4])
 def test_recent_rows_over_any_chunks_and_rollbacks(count):
     rings = jnp.full((2 * SEATS, count - 1 + TENTATIVE, HEADS, 4 * DIM + 1), jnp.nan)
-    run = jax.jit(partial(recent, first_slot=SEATS, count=count))
+    run = jax.jit(partial(recent, first_state=SEATS, count=count))
     for chunks, histories, inputs in traffic(np.random.default_rng(4), 60):
         out, rings = run(inputs, rings, seated(chunks))
         for own, history, start in each_accepted(chunks, histories, out):
@@ -158,8 +164,8 @@ def each_token():
     return enumerate((c[0], position) for c in CHUNKS for position in range(c[1], c[1] + c[2]))
 
 
-@GRAINS
-def test_selected_pools_with_negative_and_tied_scores(grain):
+@LOOP_SIZES
+def test_selected_pools_with_negative_and_tied_scores(loop_sizes):
     rng = np.random.default_rng(5)
     # Small integers make the scores exact, and most of them equal to some other.
     keys = rng.integers(-1, 2, (SEATS, PAGES * PAGE // POOL, DIM)).astype(np.float32)
@@ -168,7 +174,7 @@ def test_selected_pools_with_negative_and_tied_scores(grain):
     pool, batch = in_pages(rng, keys, POOL)
     run = jax.jit(select_pools, static_argnums=(3, 4, 5, 6))
     chosen = np.asarray(
-        run(Probe(queries, weights), pool, batch, SEATS * PAGES, POOL, COUNT, grain)
+        run(Probe(queries, weights), pool, batch, SEATS * PAGES, POOL, COUNT, loop_sizes)
     )
     for token, (seat, position) in each_token():
         complete = keys[seat, : (position + 1) // POOL]
@@ -177,8 +183,8 @@ def test_selected_pools_with_negative_and_tied_scores(grain):
     assert (chosen[token + 1 :] == -1).all()
 
 
-@GRAINS
-def test_latent_attention_reads_only_the_chosen_pools_and_the_tail(grain):
+@LOOP_SIZES
+def test_latent_attention_reads_only_the_chosen_pools_and_the_tail(loop_sizes):
     rng = np.random.default_rng(6)
     latents = rng.standard_normal((SEATS, PAGES * PAGE, DIM)).astype(np.float32)
     queries = rng.standard_normal((TOKENS, HEADS, DIM)).astype(np.float32)
@@ -190,7 +196,7 @@ def test_latent_attention_reads_only_the_chosen_pools_and_the_tail(grain):
         seen = latents[seat, reference.visible_positions(pools, position, POOL)]
         expected[token] = reference.softmax(0.3 * queries[token] @ seen.T) @ seen
     run = jax.jit(attend_to_pools, static_argnums=(4, 5, 6, 7))
-    out = run(queries, pool, chosen, batch, SEATS * PAGES, POOL, 0.3, grain)
+    out = run(queries, pool, chosen, batch, SEATS * PAGES, POOL, 0.3, loop_sizes)
     np.testing.assert_allclose(out, expected, rtol=0, atol=1e-5)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxbatch import LLM, InputError
-from jaxbatch.layers.decoder import Context
+from jaxbatch.layers.context import Context
 from jaxbatch.layers.moe import SharedAndRoutedExperts
 from jaxbatch.loader.source import ModelSource
 from tests.conftest import TINY_OPTIONS

@@ -8,10 +8,9 @@ from safetensors.numpy import load_file, save_file
 
 from jaxbatch import LLM, InputError
 from jaxbatch.config import EngineConfig
-from jaxbatch.layers.decoder import Context
+from jaxbatch.layers.context import Context
 from jaxbatch.loader.convert import convert_model
 from jaxbatch.loader.source import ModelSource
-from jaxbatch.models.causal_lm import plain_attention
 from tests.conftest import TINY_OPTIONS
 from tests.support import hybrid_reference as reference
 from tests.support import tiny_glm
@@ -165,7 +164,7 @@ def test_decays_without_a_lower_bound(tmp_path, record):
 
 
 def plain_context(model, length):
-    return Context(model.ends.rope(jnp.arange(length)), plain_attention)
+    return Context.plain(model.ends.rope, length)
 
 
 def test_the_indexer_selects_the_pools_of_the_reference(glm_folder):

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxbatch.kernels.attention import unpack
 from jaxbatch.kernels.matmul import einsum
-from jaxbatch.kernels.recurrent_state import Grain, RecurrentMetadata
+from jaxbatch.kernels.recurrent_state import LoopSizes, RecurrentMetadata
 
 _MOST_UNTILED = 8  # each token of a decode or a draft is a tile of its own
 
@@ -57,7 +57,7 @@ def select_pools(
     first_page: jax.Array | int,
     pool_size: int,
     count: int,
-    grain: Grain,
+    loop_sizes: LoopSizes,
 ) -> jax.Array:  # [tokens, at most count]
     """Time follows each sequence's real length, and memory is constant."""
     num_tokens, page_pools = len(batch.real), keys.shape[2]
@@ -68,13 +68,13 @@ def select_pools(
     if most <= count:
         return chosen
     lens = jnp.where(batch.ends // pool_size > count, batch.ends - batch.starts, 0)
-    block_pages = -(-min(grain.block_pools, most) // page_pools)
+    block_pages = -(-min(loop_sizes.block_pools, most) // page_pools)
     block_pools = block_pages * page_pools
 
     def in_tiles(chosen: jax.Array, lens: jax.Array, size: int) -> jax.Array:
-        counts, rows = (lens + size - 1) // size, min(len(lens), num_tokens)
-        most_tiles = rows + (num_tokens - rows) // size
-        group = min(grain.tiles, most_tiles)
+        counts, num_seqs = (lens + size - 1) // size, min(len(lens), num_tokens)
+        most_tiles = num_seqs + (num_tokens - num_seqs) // size
+        group = min(loop_sizes.tiles, most_tiles)
         entries = jnp.arange(most_tiles + -most_tiles % group, dtype=jnp.int32)
         sequence, rank, used = unpack(counts, entries)
         ranks = rank[:, None] * size + jnp.arange(size, dtype=jnp.int32)
@@ -87,11 +87,11 @@ def select_pools(
         def one_group(number: jax.Array, chosen: jax.Array) -> jax.Array:
             tiles = lax.dynamic_slice_in_dim(order, number * group, group)
             own = Probe(*(x.at[tokens[tiles]].get(mode="clip") for x in probe))
-            seats, complete = batch.seats[sequence[tiles]][:, None], visible[tiles]
+            rows, complete = batch.rows[sequence[tiles]][:, None], visible[tiles]
 
             def one_block(block: jax.Array, choice: Choice) -> Choice:
                 columns = block * block_pages + jnp.arange(block_pages, dtype=jnp.int32)
-                pages = first_page + batch.page_table.at[seats, columns].get(mode="clip")
+                pages = first_page + batch.page_table.at[rows, columns].get(mode="clip")
                 read = read_rows(keys.reshape(len(keys), -1), pages).reshape(group, block_pools, -1)
                 return choice.improved(own, read, block * block_pools, complete)
 
@@ -105,7 +105,7 @@ def select_pools(
     chosen = in_tiles(chosen, jnp.where(lens <= _MOST_UNTILED, lens, 0), 1)
     if num_tokens <= _MOST_UNTILED:
         return chosen
-    return in_tiles(chosen, jnp.where(lens > _MOST_UNTILED, lens, 0), grain.tile_tokens)
+    return in_tiles(chosen, jnp.where(lens > _MOST_UNTILED, lens, 0), loop_sizes.tile_tokens)
 
 
 def read_rows(rows: jax.Array, indices: jax.Array) -> jax.Array:

@@ -12,9 +12,9 @@ from jax import lax
 
 from jaxbatch.kernels.attention import unpack
 from jaxbatch.kernels.matmul import einsum
-from jaxbatch.kernels.recurrent_state import Grain, RecurrentMetadata, where_rows, write_rings
+from jaxbatch.kernels.recurrent_state import LoopSizes, RecurrentMetadata, where_rows, write_rings
 
-_MOST_RECURRENT = 4  # new firm tokens; more than these take the chunked form
+_MOST_RECURRENT = 4  # new committed tokens; more than these take the chunked form
 
 
 class Update(NamedTuple):
@@ -35,9 +35,9 @@ class Update(NamedTuple):
 
 
 class DeltaState(NamedTuple):
-    matrices: jax.Array  # [slots, heads, dim, dim] after the firm tokens
-    num_committed: jax.Array  # [slots, 1] how many those are
-    pending: jax.Array  # [slots, most tentative tokens, heads, 3 * dim + 1] a ring of updates
+    matrices: jax.Array  # [states, heads, dim, dim] after the committed tokens
+    num_committed: jax.Array  # [states, 1] how many those are
+    pending: jax.Array  # [states, most speculative tokens, heads, 3 * dim + 1] a ring of updates
 
 
 def recurrent(
@@ -105,31 +105,32 @@ def delta_rule(
     update: Update,
     state: DeltaState,
     batch: RecurrentMetadata,
-    first_slot: jax.Array | int,  # added to the seats: where this layer's slots begin
-    grain: Grain,
+    first_state: jax.Array | int,  # added to the rows: where this layer's states begin
+    loop_sizes: LoopSizes,
 ) -> tuple[jax.Array, DeltaState]:  # [tokens, heads, dim], zero in padding rows
-    """Each sequence goes on from its slot: through the pending tokens before its start, and then
-    through the new ones. The slot's matrix takes in only the firm ones."""
+    """Each sequence goes on from its state: through the pending tokens before its start, and then
+    through the new ones. The stored matrix takes in only the committed ones."""
     most_pending, active = state.pending.shape[1], batch.ends > batch.starts
-    slots = first_slot + batch.seats
-    done = jnp.clip(state.num_committed[slots, 0], batch.starts - most_pending, batch.starts)
-    firm = jnp.maximum(batch.firm, done)
-    run = _Run(queries, update.joined(), state.pending, batch, slots)
+    states = first_state + batch.rows
+    done = jnp.clip(state.num_committed[states, 0], batch.starts - most_pending, batch.starts)
+    committed = jnp.maximum(batch.committed, done)
+    run = _Run(queries, update.joined(), state.pending, batch, states)
     carry = state.matrices, jnp.zeros_like(queries)
 
     if len(queries) > _MOST_RECURRENT:
-        long = active & (firm - batch.starts > _MOST_RECURRENT)
-        carry = run.in_tiles(carry, done, jnp.where(long, firm, done), grain.tile_tokens)
-        done = jnp.where(long, firm, done)
+        long = active & (committed - batch.starts > _MOST_RECURRENT)
+        carry = run.in_tiles(carry, done, jnp.where(long, committed, done), loop_sizes.tile_tokens)
+        done = jnp.where(long, committed, done)
     left = active & (done < batch.ends)
-    matrices, out = run.token_by_token(carry, left, done, firm, grain.sequences)
+    matrices, out = run.token_by_token(carry, left, done, committed, loop_sizes.sequences)
 
     num_committed, out = lax.optimization_barrier((state.num_committed, out))  # as for the rings
-    num_committed = num_committed.at[jnp.where(active, slots, len(num_committed)), 0].set(
-        firm, mode="drop"
+    num_committed = num_committed.at[jnp.where(active, states, len(num_committed)), 0].set(
+        committed, mode="drop"
     )
-    tentative = batch._replace(real=batch.real & (batch.positions >= firm[batch.sequence]))
-    pending = write_rings(state.pending, run.updates, tentative, first_slot, after=out)
+    uncommitted = batch.positions >= committed[batch.sequence]
+    speculative = batch._replace(real=batch.real & uncommitted)
+    pending = write_rings(state.pending, run.updates, speculative, first_state, after=out)
     return out, DeltaState(matrices, num_committed, pending)
 
 
@@ -141,9 +142,9 @@ class _Run(NamedTuple):
 
     queries: jax.Array  # [tokens, heads, dim]
     updates: jax.Array  # [tokens, heads, 3 * dim + 1]
-    pending: jax.Array  # [slots, rows, heads, 3 * dim + 1]
+    pending: jax.Array  # [states, length, heads, 3 * dim + 1]
     batch: RecurrentMetadata
-    slots: jax.Array  # [sequences]
+    states: jax.Array  # [sequences]
 
     def read(
         self, sequence: jax.Array, positions: jax.Array, ends: jax.Array
@@ -153,7 +154,7 @@ class _Run(NamedTuple):
         is_new = valid & (rank >= 0)
         rows = jnp.where(is_new, self.batch.first_tokens[sequence] + rank, len(self.queries))
         queries, new = (x.at[rows].get(mode="clip") for x in (self.queries, self.updates))
-        old = self.pending[self.slots[sequence], positions % self.pending.shape[1]]
+        old = self.pending[self.states[sequence], positions % self.pending.shape[1]]
         updates = where_rows(is_new, new, where_rows(valid, old, 0))
         return rows, where_rows(is_new, queries, 0), Update.split(updates)
 
@@ -164,26 +165,26 @@ class _Run(NamedTuple):
         def one_tile(number: jax.Array, carry: _Carry) -> _Carry:
             matrices, out = carry
             (sequence,), (rank,), _ = unpack(counts, number[None])
-            slot, begin = self.slots[sequence], begins[sequence] + rank * size
+            index, begin = self.states[sequence], begins[sequence] + rank * size
             positions = begin + jnp.arange(size, dtype=jnp.int32)
             rows, queries, update = self.read(sequence, positions, ends[sequence])
-            matrix, result = chunked(jnp.where(begin > 0, matrices[slot], 0), queries, update)
-            return matrices.at[slot].set(matrix), out.at[rows].set(result, mode="drop")
+            matrix, result = chunked(jnp.where(begin > 0, matrices[index], 0), queries, update)
+            return matrices.at[index].set(matrix), out.at[rows].set(result, mode="drop")
 
         return lax.fori_loop(0, counts.sum(dtype=jnp.int32), one_tile, carry)
 
     def token_by_token(
-        self, carry: _Carry, included: jax.Array, begins: jax.Array, firm: jax.Array, size: int
+        self, carry: _Carry, included: jax.Array, begins: jax.Array, committed: jax.Array, size: int
     ) -> _Carry:
-        """From `begins` to their ends, `size` sequences at once. Keeps the matrices at `firm`."""
+        """Advances `size` sequences at once to their ends, storing the matrices at `committed`."""
         size = min(size, len(included))
 
         def one_group(number: jax.Array, carry: _Carry) -> _Carry:
             matrices, out = carry
             entries = number * size + jnp.arange(size, dtype=jnp.int32)
             sequence, _, used = unpack(included.astype(jnp.int32), entries)
-            slots = self.slots[sequence]
-            begin, middle, end = (used * x[sequence] for x in (begins, firm, self.batch.ends))
+            states = self.states[sequence]
+            begin, middle, end = (used * x[sequence] for x in (begins, committed, self.batch.ends))
 
             def walk(begin: jax.Array, end: jax.Array, own: jax.Array, out: jax.Array) -> _Carry:
                 def one_token(rank: jax.Array, carry: _Carry) -> _Carry:
@@ -193,8 +194,8 @@ class _Run(NamedTuple):
 
                 return lax.fori_loop(0, (end - begin).max(), one_token, (own, out))
 
-            own, out = walk(begin, middle, where_rows(begin > 0, matrices[slots], 0), out)
-            matrices = matrices.at[jnp.where(used, slots, len(matrices))].set(own, mode="drop")
+            own, out = walk(begin, middle, where_rows(begin > 0, matrices[states], 0), out)
+            matrices = matrices.at[jnp.where(used, states, len(matrices))].set(own, mode="drop")
             return matrices, walk(middle, end, own, out)[1]
 
         if size == len(included):

@@ -6,7 +6,7 @@ from jax import lax
 
 from jaxbatch.kernels.attention import MASKED
 from jaxbatch.kernels.matmul import einsum
-from jaxbatch.kernels.recurrent_state import Grain, RecurrentMetadata, where_rows
+from jaxbatch.kernels.recurrent_state import LoopSizes, RecurrentMetadata, where_rows
 from jaxbatch.kernels.reference.indexer import read_rows
 
 
@@ -18,7 +18,7 @@ def attend_to_pools(
     first_page: jax.Array | int,
     pool_size: int,
     scale: float,
-    grain: Grain,
+    loop_sizes: LoopSizes,
 ) -> jax.Array:  # [tokens, heads, width], zero in padding rows
     """Each token reads its chosen pools and its *tail*: the incomplete pool that ends in it."""
     num_tokens, (_, _, page_size, width) = len(queries), latents.shape
@@ -39,7 +39,7 @@ def attend_to_pools(
         weights = jax.nn.softmax(jnp.where(visible[:, None], scores, MASKED))
         return einsum("thk,tkw->thw", weights.astype(read.dtype), read).astype(queries.dtype)
 
-    fitting = max(grain.gathered // (pools.shape[1] * pool_size * width), 1)
+    fitting = max(loop_sizes.gathered // (pools.shape[1] * pool_size * width), 1)
     size = max(n for n in range(1, min(fitting, num_tokens) + 1) if num_tokens % n == 0)
     tiles = tuple(x.reshape(-1, size, *x.shape[1:]) for x in (queries, rows, last))
     return lax.map(one_tile, tiles).reshape(queries.shape)

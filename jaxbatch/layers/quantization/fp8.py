@@ -8,8 +8,8 @@ from typing import Any
 from flax import nnx
 
 from jaxbatch.errors import InputError
-from jaxbatch.layers.axes import Blocks
-from jaxbatch.layers.decoder import Linear, weight
+from jaxbatch.layers.axes import Blocks, weight
+from jaxbatch.layers.linear import Linear
 from jaxbatch.layers.moe import ExpertLinear
 from jaxbatch.loader.spellings import plain_name
 from jaxbatch.loader.weights import FP8, SCALES

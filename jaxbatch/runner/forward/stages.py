@@ -11,15 +11,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxbatch.kernels.attention import AttentionSpec
-from jaxbatch.layers.decoder import Attention, DecoderLayer
+from jaxbatch.layers.backend import Backend, Paged, Recurrent, SelfAttention
+from jaxbatch.layers.decoder import DecoderLayer
 from jaxbatch.layers.moe import pick_layer
-from jaxbatch.layers.state import Paged, Recurrent
+from jaxbatch.layers.rope import Rope
 from jaxbatch.loader.sharding import Place, block_shape
 from jaxbatch.loader.weights import Tensor
 from jaxbatch.runner.platforms.gpu import Merged
 
-# By the layer's name for it: [layers * pages, heads, rows, dim], or [layers * slots, ...].
+# By the layer's name for it: [layers * pages, heads, rows, dim], or [layers * states, ...].
 Pool = dict[str, jax.Array]
 Pools = list[Pool]  # one for each store
 # Runs (layer, its index in its store, whether it is real, activations, its store's pool).
@@ -77,7 +77,8 @@ class Stages:
     kinds: tuple[Kind, ...] = static()
     orders: tuple[tuple[Entry, ...], ...] = static()  # by stage
     unrolled: bool = static()
-    attention_specs: tuple[AttentionSpec, ...] = static()  # the distinct ones, before sharding
+    backends: tuple[Backend, ...] = static()  # the distinct ones
+    ropes: tuple[Rope | None, ...] = static()  # the distinct ones; None: the model's
     # A layer of the last stage that only `run_extra` runs.
     extra: Entry | None = field(default=None, metadata={"static": True})
 
@@ -112,9 +113,11 @@ class Stages:
             stacks = [[own[i : i + size] for own in by_stage] for i in range(0, depth, size)]
             weights.append([_stack(stack, len(dimensions), size) for stack in stacks])
         modules = (m for layer in (*layers, extra) if layer for _, m in nnx.iter_modules(layer))
-        specs = dict.fromkeys(m.attention_spec() for m in modules if isinstance(m, Attention))
+        attentions = [module for module in modules if isinstance(module, SelfAttention)]
+        backends = tuple(dict.fromkeys(b for each in attentions for b in each.backends()))
+        ropes = tuple(dict.fromkeys(each.own_rope for each in attentions))
         dealt = tuple(stores), tuple(kinds), tuple(map(tuple, orders))
-        return cls(weights, *dealt, unrolled, tuple(specs), last)
+        return cls(weights, *dealt, unrolled, backends, ropes, last)
 
     def held(self, stage: int) -> list[Entry]:
         """A stage's real layers, in order."""
@@ -162,7 +165,7 @@ class Stages:
                 branches = [partial(apply, kind, index, real) for kind, index in choices]
                 with jax.named_scope(f"layer_{number}"):
                     x, pools = lax.switch(choice, branches, x, pools)
-                # Or XLA keeps each layer's float32 terms, and adds them up again in later ones.
+                # Without this, XLA keeps each layer's float32 terms and adds them up again later.
                 x = lax.optimization_barrier(x)
             return x, pools
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbatch.kernels.sampling import Shards
+from jaxbatch.layers.embedding import EmbeddingAndHead
 from jaxbatch.loader.sharding import VOCABULARY_AXES
-from jaxbatch.models.causal_lm import Ends
 from jaxbatch.runner.mesh import divided
 
 
@@ -15,7 +15,7 @@ def shards() -> Shards:
 
 
 @jax.named_scope("embedding")
-def embed(ends: Ends, tokens: jax.Array) -> jax.Array:
+def embed(ends: EmbeddingAndHead, tokens: jax.Array) -> jax.Array:
     """[tokens, width] on every device."""
     parts, size = shards(), len(ends.embed_tokens.weight[...])
     if not parts.axes:
@@ -25,7 +25,7 @@ def embed(ends: Ends, tokens: jax.Array) -> jax.Array:
 
 
 def logits(
-    ends: Ends,
+    ends: EmbeddingAndHead,
     activations: jax.Array,  # [largest bucket, *boundary] this stage's output
     rows: jax.Array,  # [rows] of the last stage's
 ) -> jax.Array:  # [rows, this device's part of the vocabulary]
@@ -39,7 +39,7 @@ def from_last_stage(x: jax.Array) -> jax.Array:
 
 
 @jax.named_scope("lm_head")
-def head(ends: Ends, hidden: jax.Array) -> jax.Array:
+def head(ends: EmbeddingAndHead, hidden: jax.Array) -> jax.Array:
     """From normalised [rows, width], the same on every device."""
     own, parts = ends.head(hidden), shards()
     if own.shape[1] * parts.number == ends.vocab_size:

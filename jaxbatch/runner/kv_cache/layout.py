@@ -1,4 +1,4 @@
-"""Converts a page or a slot between the devices' blocks and a form that fits any mesh."""
+"""Converts pages and recurrent state between the devices' blocks and a form that fits any mesh."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxbatch.errors import InputError
 from jaxbatch.layers.axes import Axis, full_shape
+from jaxbatch.layers.backend import Paged, Recurrent
 from jaxbatch.layers.decoder import DecoderLayer
-from jaxbatch.layers.state import Paged, Recurrent
 from jaxbatch.loader.sharding import Place, part_of
 from jaxbatch.records import PageData
 from jaxbatch.runner.forward.stages import Stages
@@ -35,7 +35,7 @@ class PageLayout:
         first: int,  # of the layers that the stages hold
         stages: Stages,
         sizes: Place,
-        extent: int,  # for the declarations' `shape`: the page size, or the most tentative tokens
+        extent: int,  # for the declarations' `shape`: the page size, or `max_speculative`
     ) -> None:
         members: dict[tuple[str, Paged | Recurrent], list[int]] = {}
         for index, layer in enumerate(layers):
@@ -93,7 +93,7 @@ class RecurrentLayout(PageLayout):
     _declared = "slot_state"
 
     def split(self, data: PageData, place: Place, like: list[Any]) -> list[np.ndarray]:
-        """A ring's rows mean other positions in a ring of another size."""
+        """Refuses rings of another length, whose entries would stand for other positions."""
         expected = [self._shape(array) for array in range(len(self._arrays))]
         if (found := [array.shape for array in data]) != expected:
             raise InputError(

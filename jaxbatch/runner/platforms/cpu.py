@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from flax import nnx
 
-from jaxbatch.layers.decoder import Linear
+from jaxbatch.layers.linear import Linear
 from jaxbatch.models.causal_lm import CausalLM
 
 SMALLEST = 1 << 16  # entries; a smaller matrix would not repay the kernel's compilation

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxbatch.kernels.matmul import einsum, precision_for
-from jaxbatch.layers.decoder import Context, Linear, SharedInput
+from jaxbatch.layers.context import Context
+from jaxbatch.layers.linear import Linear, SharedInput
 from jaxbatch.loader.sharding import Place, block_shape
 from jaxbatch.loader.weights import Tensor
 
@@ -45,7 +46,7 @@ class GpuLinear(Linear):
         # itself, and an all-reduce sends half the bytes.
         matrix = self.weight[...].astype(x.dtype)
         y = jnp.einsum("...i,oi->...o", x, matrix, precision=precision_for(x))
-        return self.finish(y if context is None else context.total(y), x.dtype)
+        return self.finish(y if context is None else context.all_reduce(y), x.dtype)
 
     def each(self, x: jax.Array) -> list[jax.Array]:
         """The output of each of the merged layers."""

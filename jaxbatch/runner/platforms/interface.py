@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from jaxbatch.kernels.recurrent_state import CPU_GRAIN, GPU_GRAIN, Grain
+from jaxbatch.kernels.recurrent_state import CPU_LOOPS, GPU_LOOPS, LoopSizes
 
 
 class Platform(NamedTuple):
@@ -13,7 +13,7 @@ class Platform(NamedTuple):
     smallest_bucket: int
     most_step_programs: int | None
     weight_rate: float  # bytes a second that a step of many decodes typically gets through
-    grain: Grain
+    loop_sizes: LoopSizes
 
 
 CPU = Platform(
@@ -24,7 +24,7 @@ CPU = Platform(
     smallest_bucket=1,
     most_step_programs=None,
     weight_rate=1e9,
-    grain=CPU_GRAIN,
+    loop_sizes=CPU_LOOPS,
 )
 GPU = Platform(
     is_gpu=True,
@@ -36,7 +36,7 @@ GPU = Platform(
     smallest_bucket=8,
     most_step_programs=25,
     weight_rate=1.5e12,
-    grain=GPU_GRAIN,
+    loop_sizes=GPU_LOOPS,
 )
 
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxbatch.kernels import sampling
 from jaxbatch.kernels.sampling import CutSearch
-from jaxbatch.models.causal_lm import Ends
+from jaxbatch.layers.embedding import EmbeddingAndHead as Ends
 from jaxbatch.records import NOT_FINITE, Chunk
 from jaxbatch.runner.compilation import Programs
 from jaxbatch.runner.forward import vocabulary

@@ -1,0 +1,127 @@
+"""Softmax attention over a KV cache."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxbatch.errors import InputError
+from jaxbatch.kernels.attention import AttentionSpec, LayerCache
+from jaxbatch.kernels.matmul import einsum
+from jaxbatch.layers.axes import Axis, weight
+from jaxbatch.layers.backend import Arrays, Backend, LayerState, Paged, SelfAttention, StepMetadata
+from jaxbatch.layers.context import Context
+from jaxbatch.layers.linear import Linear, SharedInput
+from jaxbatch.layers.norm import RMSNorm
+from jaxbatch.layers.rope import Rope
+
+
+def head_dim(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def layer_window(config: Any, index: int) -> int | None:
+    """The window that `layer_types` gives a layer."""
+    kind = config.layer_types[index]
+    if kind == "full_attention":
+        return None
+    if kind == "sliding_attention" and config.sliding_window:
+        return config.sliding_window
+    raise InputError(
+        f"layer_types[{index}]={kind!r} with sliding_window={config.sliding_window} "
+        "is not implemented"
+    )
+
+
+@dataclass(frozen=True)
+class FullAttention(Backend):
+    """Takes queries, keys and values [..., tokens, heads or kv_heads, dim], and `sinks` [heads] or
+    None. A sink is a logit that joins each softmax and has no value."""
+
+    spec: AttentionSpec  # before sharding
+
+    def state(self) -> dict[str, Any]:
+        kept = Paged(Axis("kv_heads", self.spec.kv_heads), self.spec.dim)
+        return {"keys": kept, "values": kept}
+
+    def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any) -> jax.Array:
+        *batch, length, _, dim = q.shape
+        grouped = q.reshape(*batch, length, k.shape[-2], -1, dim)
+        scores = self.spec.logits(einsum("...qhgd,...khd->...hgqk", grouped, k))
+        distance = jnp.arange(length)[:, None] - jnp.arange(length)
+        visible = (distance >= 0) & (distance < (self.spec.window or length))
+        weights = jax.nn.softmax(scores, where=visible)
+        if sinks is not None:
+            total = jax.nn.logsumexp(scores, -1, keepdims=True, where=visible)
+            weights *= jax.nn.sigmoid(total - sinks.reshape(k.shape[-2], -1, 1, 1))
+        out = einsum("...hgqk,...khd->...qhgd", weights.astype(v.dtype), v)
+        return out.reshape(q.shape).astype(q.dtype)
+
+    def plan(self, step: StepMetadata) -> Any:
+        spec = self.spec.of_shard(step.num_shards)
+        return step.attention.plan(step.batch, len(step.real), step.page_size, spec)
+
+    def paged(
+        self, layer: LayerState, q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any
+    ) -> tuple[jax.Array, Arrays]:
+        with jax.named_scope("write_kv"):
+            # A page's next owner multiplies its stale values by zero, so they must be finite.
+            # A sequence that has gone wrong still shows it, through its keys.
+            k, v = layer.write("keys", k), layer.write("values", jnp.where(jnp.isfinite(v), v, 0))
+        with jax.named_scope("attention"):
+            cache, spec = (
+                LayerCache(k, v, layer.first_page),
+                self.spec.of_shard(layer.step.num_shards),
+            )
+            return layer.step.attention(q, cache, layer.plan, spec, sinks), {"keys": k, "values": v}
+
+
+class Attention(SelfAttention, SharedInput):
+    """Grouped-query attention with rotary positions."""
+
+    sharing_input = ("q_proj", "k_proj", "v_proj")
+
+    def __init__(
+        self,
+        config: Any,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        qk_norm: bool = False,
+        window: int | None = None,
+        *,
+        scale: float | None = None,  # this and `soft_cap`: see `AttentionSpec`
+        soft_cap: float | None = None,
+        sinks: bool = False,
+        rope: Rope | None = None,  # None: the model's
+    ) -> None:
+        width, dim = config.hidden_size, head_dim(config)
+        heads = Axis("heads", config.num_attention_heads, dim)
+        kv_heads = Axis("kv_heads", config.num_key_value_heads, dim)
+        self.kv_heads, self.dim, self.window = kv_heads.count, dim, window
+        self.heads, self.own_rope, self._scoring = heads.count, rope, (scale, soft_cap)
+        self.sinks = weight(Axis("heads", heads.count), held="float32") if sinks else None
+        self.q_proj = Linear(width, heads, qkv_bias)
+        self.k_proj = Linear(width, kv_heads, qkv_bias)
+        self.v_proj = Linear(width, kv_heads, qkv_bias)
+        self.o_proj = Linear(heads, width, out_bias)
+        self.q_norm = RMSNorm(dim, config.rms_norm_eps) if qk_norm else None
+        self.k_norm = RMSNorm(dim, config.rms_norm_eps) if qk_norm else None
+
+    def attention_spec(self) -> AttentionSpec:
+        return AttentionSpec(self.heads, self.kv_heads, self.dim, self.window, *self._scoring)
+
+    def backends(self) -> tuple[Backend]:
+        return (FullAttention(self.attention_spec()),)
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        queries, keys, values = (
+            y.reshape(*x.shape[:-1], -1, self.dim) for y in self._project_input(x)
+        )
+        if self.q_norm is not None and self.k_norm is not None:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        rotate = context.rotation(self.own_rope).apply
+        sinks = None if self.sinks is None else self.sinks[...]
+        backend = FullAttention(self.attention_spec())
+        out = context.attend(backend, rotate(queries), rotate(keys), values, sinks)
+        return self.o_proj(out.reshape(*x.shape[:-1], -1), context)

@@ -1,0 +1,71 @@
+"""The engine's `Context`, within a program: layers run over the KV cache and recurrent state."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from jaxbatch.kernels.attention import PagedAttention, RaggedBatch, token_offsets
+from jaxbatch.kernels.recurrent_state import LoopSizes, RecurrentMetadata
+from jaxbatch.layers.backend import Backend, LayerState, StepMetadata
+from jaxbatch.layers.context import Context
+from jaxbatch.layers.embedding import EmbeddingAndHead
+from jaxbatch.runner.forward.expert_dispatch import dispatch
+from jaxbatch.runner.forward.stages import Pool, Stages
+from jaxbatch.runner.mesh import divided
+
+
+class RecurrentShape(NamedTuple):
+    """What a program knows of a model's recurrent state."""
+
+    num_states: int  # in each layer
+    loop_sizes: LoopSizes
+
+
+class PagedRun:
+    """A run of tokens, with all that is computed once for every layer."""
+
+    def __init__(
+        self,
+        ends: EmbeddingAndHead,
+        stages: Stages,
+        attention: PagedAttention,
+        batch: RaggedBatch,
+        num_tokens: int,
+        num_pages: int,
+        page_size: int,
+        recurrent: RecurrentMetadata | None,
+        recurrent_shape: RecurrentShape | None,
+    ) -> None:
+        self._num_pages, (self._num_states, loop_sizes) = num_pages, recurrent_shape or (0, None)
+        sequence, offsets, real = token_offsets(batch, num_tokens)
+        places = real, batch.page_table[sequence, offsets // page_size], offsets % page_size
+        hidden = 0 if batch.tree_mask is None else lax.population_count(batch.tree_mask)
+        positions = offsets - hidden
+        rotations = [(rope or ends.rope)(positions) for rope in stages.ropes]
+        # Without the barrier, XLA derives these again in every layer's kernels.
+        (real, pages, within), rotations = lax.optimization_barrier((places, rotations))
+        self._rotary = positions, dict(zip(stages.ropes, rotations))
+        shards = lax.axis_size("tensor")
+        self._step = StepMetadata(
+            batch, real, pages, within, page_size, shards, attention, recurrent, loop_sizes
+        )
+        self._plans = {backend: backend.plan(self._step) for backend in stages.backends}
+
+    def context(self, pool: Pool, layer: Any, writes: Any) -> Context:
+        """For one layer of a store. Its back ends replace the arrays in `pool`."""
+        recurrent = self._step.recurrent and self._step.recurrent.only_if(writes)
+        step = self._step._replace(real=self._step.real & writes, recurrent=recurrent)
+
+        def attend(backend: Backend, *inputs: Any) -> jax.Array:
+            # A layer from outside may use a back end that it has not declared.
+            plan = self._plans[backend] if backend in self._plans else backend.plan(step)
+            state = LayerState(step, plan, pool, layer * self._num_pages, layer * self._num_states)
+            # Unless later writes wait for the reads that made `out`, XLA copies the arrays.
+            out, changed = lax.optimization_barrier(backend.paged(state, *inputs))
+            pool.update(changed)
+            return out
+
+        all_reduce = partial(lax.psum, axis_name=divided("tensor"))
+        return Context(*self._rotary, attend, all_reduce, partial(dispatch, step.real))
