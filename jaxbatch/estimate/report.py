@@ -98,7 +98,7 @@ def _memory(setup: Setup, config: EngineConfig, card: Card, workload: Workload) 
     """As the engine would settle it on an idle card."""
     free, footprint, refusal = free_when_idle(card), setup.footprint, None
     try:
-        num_pages = memory.choose_num_pages(config, setup.capacity, footprint, free)
+        num_pages = memory.choose_num_pages(config, setup.capacity, footprint, free, setup.platform)
     except InputError as error:
         num_pages, refusal = 0, str(error)
     sequences = -(-workload.batch // config.data_parallel_size)

@@ -24,21 +24,6 @@ def einsum(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
-def widen(
-    weight: jax.Array,  # [..., inputs, outputs] with scales, the bytes of FP8 e4m3
-    scales: jax.Array | None,  # [..., input blocks, output blocks] of equal size
-    dtype: jnp.dtype,
-) -> jax.Array:  # [..., inputs, outputs]
-    """An FP8 matrix times the scale of each block. With no scales, the matrix as it is."""
-    if scales is None:
-        return weight
-    *stack, rows, columns = scales.shape
-    blocks = weight.reshape(*stack, rows, weight.shape[-2] // rows, columns, -1)
-    values = lax.bitcast_convert_type(blocks, jnp.float8_e4m3fn)
-    wide = values.astype(jnp.float32) * scales[..., :, None, :, None]
-    return wide.astype(dtype).reshape(weight.shape)
-
-
 def swiglu(gate: jax.Array, up: jax.Array, limit: float | None) -> jax.Array:
     """In float32. `limit` clamps the gate from above, and `up` on both sides."""
     gate, up = gate.astype(jnp.float32), up.astype(jnp.float32)
@@ -50,10 +35,7 @@ def swiglu(gate: jax.Array, up: jax.Array, limit: float | None) -> jax.Array:
 def project(
     x: jax.Array,  # [..., inputs]
     weight: jax.Array,  # [inputs, outputs]
-    scales: jax.Array | None = None,  # see `widen`
 ) -> jax.Array:  # [..., outputs] float32
-    weight = widen(weight, scales, x.dtype)
-
     def whole(x: jax.Array, weight: jax.Array) -> jax.Array:
         return einsum("...i,io->...o", x, weight)
 

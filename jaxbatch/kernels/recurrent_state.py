@@ -24,10 +24,6 @@ class LoopSizes(NamedTuple):
     gathered: int  # numbers that latent attention reads at once
 
 
-CPU_LOOPS = LoopSizes(16, 4, 1024, 1, 1 << 19)  # stays in the cache, and computes little padding
-GPU_LOOPS = LoopSizes(64, 64, 4096, 8, 1 << 27)  # few passes, since each can wait for the host
-
-
 class RecurrentMetadata(NamedTuple):
     """A `RaggedBatch` in positions. A sequence's row indexes its state and the block table."""
 

@@ -13,6 +13,7 @@ from jaxbatch.kernels.reference.experts import Experts, Matrices, mix_experts
 from jaxbatch.layers.axes import Axis, Dimension, weight
 from jaxbatch.layers.context import Context
 from jaxbatch.layers.mlp import GatedMLP
+from jaxbatch.layers.quantization import Projection
 
 
 class InStack(NamedTuple):
@@ -22,24 +23,17 @@ class InStack(NamedTuple):
     layer: Any
 
 
-class ExpertLinear(nnx.Module):
+class ExpertLinear(Projection):
     """A matrix for each expert."""
 
     def __init__(self, count: Dimension, inputs: Dimension, outputs: Dimension) -> None:
-        self.weight = weight(count, inputs, outputs, transposed=True, per_expert=True)
-        self.weight_scale_inv: nnx.Param[Any] | None = nnx.data(None)  # see `fp8.py`
+        super().__init__(count, inputs, outputs, transposed=True, per_expert=True)
 
     def stacked(self) -> tuple[Matrices, Any, int]:
         """The matrices of all layers, where this layer's begin, and how many they are."""
-
-        def in_stack(param: nnx.Param[Any]) -> InStack:
-            value = param.get_value()
-            return value if isinstance(value, InStack) else InStack(value[None], 0)
-
-        values, layer = in_stack(self.weight)
-        scales = None if self.weight_scale_inv is None else in_stack(self.weight_scale_inv).stack
-        matrices = jax.tree.map(lambda stack: lax.collapse(stack, 0, 2), Matrices(values, scales))
-        return matrices, layer * values.shape[1], values.shape[1]
+        held = [t if isinstance(t, InStack) else InStack(t[None], 0) for t in self.tensors()]
+        tensors, count = [lax.collapse(each.stack, 0, 2) for each in held], held[0].stack.shape[1]
+        return Matrices(tensors, self.quant_method), held[0].layer * count, count
 
 
 def pick_layer(layers: Any, index: Any) -> Any:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.layers.moe import spread_experts
-from jaxbatch.layers.quantization.fp8 import BlockScaling
 from jaxbatch.loader.folder import QUANTIZATION_FILES, ModelFolder
 from jaxbatch.loader.hub import hub_options
 from jaxbatch.loader.orbax_files import Converted
+from jaxbatch.loader.quantization import Quantization
 from jaxbatch.loader.safetensors_files import Checkpoint
 from jaxbatch.loader.weights import DummyWeights, Weights, describe
 from jaxbatch.models.causal_lm import CausalLM
@@ -26,7 +26,7 @@ class ModelSource:
     folder: ModelFolder
     family: type[CausalLM]
     config: Any  # transformers' config object
-    scaling: BlockScaling | None = None
+    quantization: Quantization | None = None
 
     @classmethod
     def of(cls, config: EngineConfig) -> "ModelSource":
@@ -44,10 +44,10 @@ class ModelSource:
         folder.converted_sizes()  # a newer format is refused before its config is interpreted
         values, overrides = folder.read_json("config.json"), overrides or {}
         nested = text if isinstance(text := values.get("text_config"), dict) else {}
-        scaling = BlockScaling.parse((nested | values | overrides).get("quantization_config"))
-        if scaling is None:
+        quantization = Quantization.parse((nested | values | overrides).get("quantization_config"))
+        if quantization is None:
             _refuse_quantization_files(folder)
-        return cls(folder, *parse_config(values, overrides), scaling)
+        return cls(folder, *parse_config(values, overrides), quantization)
 
     def eos_token_ids(self) -> frozenset[int]:
         named = [self.config.eos_token_id]
@@ -61,8 +61,8 @@ class ModelSource:
         model = self.family(self.config, dtype)
         if expert_parallel:
             spread_experts(model)
-        if self.scaling:
-            self.scaling.apply(model, self._tensor_names())
+        if self.quantization:
+            self.quantization.apply(model, self._tensor_names())
         return describe(model)
 
     def _tensor_names(self) -> Iterable[str] | None:
@@ -85,7 +85,7 @@ class ModelSource:
             return DummyWeights(dummy_seed)
         arrays = self.folder.converted_arrays()
         checkpoint = Checkpoint(self.folder, partly) if arrays is None else Converted(arrays)
-        checkpoint.check(described, self.scaling.block if self.scaling else None)
+        checkpoint.check(described, self.quantization)
         return checkpoint
 
     def fingerprint(self) -> dict[str, Any]:
@@ -95,7 +95,7 @@ class ModelSource:
         return {f"the model's {key}": value for key, value in values if not key.startswith(ignored)}
 
     def load(self, dtype: jnp.dtype) -> CausalLM:
-        """The whole module, for use without the engine. FP8 matrices are widened, once."""
+        """The whole module, for use without the engine. FP8 matrices are dequantized once."""
         described = describe(self.family(self.config, dtype))
         weights = self.weights(described)
         return jax.tree.map(

@@ -4,12 +4,13 @@ import re
 from typing import NamedTuple
 
 from jaxbatch.errors import InputError
+from jaxbatch.models import mixtral
 
 Header = tuple[tuple[int, ...], str]  # a tensor's shape and type
 
 # transformers' own modules, which `save_pretrained(save_original_format=False)` writes as they are.
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv)?")
-MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_MIXTRAL = {theirs: ours for ours, theirs in mixtral.NAMES.items()}
 
 
 class Entry(NamedTuple):
@@ -31,7 +32,7 @@ class Entry(NamedTuple):
 
 def plain_name(name: str) -> str:
     """Equal for all spellings of a tensor."""
-    return ".".join(MIXTRAL.get(word, word) for word in name.split("."))
+    return ".".join(_MIXTRAL.get(word, word) for word in name.split("."))
 
 
 def entries(headers: dict[str, Header]) -> dict[str, Entry]:

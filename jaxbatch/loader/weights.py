@@ -4,6 +4,7 @@ import hashlib
 import math
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,11 +16,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxbatch.errors import InputError
 from jaxbatch.layers.axes import Blocks, Dimension, full_shape
+from jaxbatch.layers.quantization.fp8 import FP8, SCALES
+from jaxbatch.loader.quantization import Quantization
 from jaxbatch.loader.spellings import Entry, Header, entries, plain_name
 from jaxbatch.models.causal_lm import CausalLM
 
-FP8 = "float8_e4m3fn"
-SCALES = "_scale_inv"  # after an FP8 matrix's name. Despite the name, they multiply.
 _FP8_NAME = "F8_E4M3"
 _FLOAT_TYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
 READABLE_TYPES = _FLOAT_TYPES | {_FP8_NAME: jnp.float8_e4m3fn}
@@ -36,7 +37,8 @@ class Tensor:
     dimensions: tuple[Dimension, ...]  # in the model
     transposed: bool = False  # the checkpoint holds the matrix the other way round
     per_expert: bool = False  # the checkpoint holds a tensor for each index of the first dimension
-    held: str | None = None  # its type on a device, if that must not follow the activations'
+    held: str | None = None  # its type, if that must not follow the activations'
+    repack: Callable[[Any], Any] = lambda part: part  # into what a device holds, of equal shape
     by_output: bool = False  # a device holds its part of the matrix transposed
 
     def stored(self) -> list["Tensor"]:
@@ -58,6 +60,13 @@ class Tensor:
     @property
     def whole(self) -> Part:
         return tuple(slice(0, size) for size in self.shape)
+
+
+@dataclass(frozen=True)
+class Merged:
+    """Tensors that a device holds as one array: its parts of their outputs, one after another."""
+
+    parts: tuple[Tensor, ...]
 
 
 def describe(model: CausalLM) -> CausalLM:
@@ -138,17 +147,19 @@ class StoredWeights(SplitWeights):
         self._entries = entries(headers)
         self._block: tuple[int, int] | None = None
 
-    def check(self, model: CausalLM, block: tuple[int, int] | None = None) -> None:
+    def check(self, model: CausalLM, quantization: Quantization | None = None) -> None:
         """Raise unless the files hold exactly the weights of a described model.
 
-        `block` is the outputs and inputs that share a scale, if the config allows FP8.
         Many checkpoints leave out the predictor that their config names. Then the model loses it.
         """
         embedding = plain_name(model.tensor_name(("embed_tokens", "weight")))
         tied = all(tensor.name != "lm_head.weight" for tensor in jax.tree.leaves(model))
         if tied and embedding not in self._entries and "lm_head.weight" in self._entries:
             self._entries[embedding] = self._entries.pop("lm_head.weight")  # either name will do
-        self._block, unused = block, dict(self._entries)
+        self._block, unused = (
+            quantization.method.block if quantization else None,
+            dict(self._entries),
+        )
         if unused.keys().isdisjoint(tensor.name for tensor in jax.tree.leaves(model.predictor)):
             model.predictor = None
         for tensor in stored_tensors(model):

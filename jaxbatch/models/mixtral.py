@@ -4,10 +4,9 @@ from typing import Any
 
 from jaxbatch.layers import Attention, DecoderLayer
 from jaxbatch.layers.moe import RoutedExperts, Router, SparseMLP
-from jaxbatch.loader.spellings import MIXTRAL
 from jaxbatch.models.causal_lm import CausalLM
 
-_NAMES = {ours: theirs for theirs, ours in MIXTRAL.items()}
+NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
 class Mixtral(CausalLM):
@@ -21,4 +20,4 @@ class Mixtral(CausalLM):
         return DecoderLayer(config, Attention(config, window=config.sliding_window), mlp)
 
     def tensor_name(self, path: tuple[str | int, ...]) -> str:
-        return super().tensor_name(tuple(_NAMES.get(str(key), key) for key in path))
+        return super().tensor_name(tuple(NAMES.get(str(key), key) for key in path))

@@ -13,41 +13,8 @@ from jax._src import compilation_cache as cache_internals  # no public call name
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxbatch.runner.mesh import Mesh
+from jaxbatch.runner.platforms import platform_of
 
-_CPU_PASSES_OFF = (
-    "cpu-all-reduce-combiner",  # it would join the two halves' sums
-    # With a small pool, it takes the loop over layers for a small one, and makes it one kernel on
-    # one thread. A step of one token is then ten times slower.
-    "small-while-loop-hoisting",
-)
-_CPU_OPTIONS: dict[str, Any] = {
-    "xla_disable_hlo_passes": ",".join(_CPU_PASSES_OFF),
-    # The default order widens all of a layer's weights first, and they leave the cache unused.
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_cpu_prefer_vector_width": 512,
-}
-_BUSY_CPU_OPTIONS: dict[str, Any] = {  # with a device for each core, no loop is worth sharing out
-    "xla_disable_hlo_passes": ",".join([*_CPU_PASSES_OFF, "cpu-parallel-task-assigner"]),
-}
-_GPU_PASSES_OFF = (
-    # It counts the pool twice, and to save that memory makes attention's work list in each layer.
-    "rematerialization",
-    "dynamic-slice-annotator",  # it turns the step's last kernel into a copy outside the CUDA graph
-)
-GPU_OPTIONS: dict[str, Any] = {
-    "xla_gpu_dot_merger_threshold_mb": 0,  # it would copy a layer's weights into one at every step
-    # Triton's products split their sums and write them out in float32. cuBLAS takes one kernel.
-    "xla_gpu_enable_triton_gemm": False,
-    # It hands a kernel a slice in place, wherever that starts. Mosaic needs aligned operands.
-    "xla_gpu_enable_dynamic_slice_fusion": False,
-    "xla_disable_hlo_passes": ",".join(_GPU_PASSES_OFF),
-}
-_GPU_MESH_OPTIONS: dict[str, Any] = {
-    # Tuning would wait for every process, even one that took the program from its disk cache.
-    "xla_gpu_shard_autotuning": False,
-    "xla_disable_hlo_passes": ",".join([*_GPU_PASSES_OFF, "all-reduce-combiner"]),
-    "xla_gpu_enable_latency_hiding_scheduler": True,
-}
 _LOWERING = threading.RLock()
 _read_entry = cache_internals.get_executable_and_time
 
@@ -74,7 +41,7 @@ class Programs:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.compiled: dict[Any, jax.stages.Compiled] = {}
-        self.options = _options_for(mesh)
+        self.options = platform_of(mesh.device).compiler_options(mesh)
 
     def run(
         self,
@@ -99,15 +66,6 @@ class Programs:
         if key not in self.compiled:
             self.compiled[key] = lower().compile(self.options)
         return self.compiled[key](*arrays)
-
-
-def _options_for(mesh: Mesh) -> dict[str, Any]:
-    count = mesh.sharding.num_devices
-    if mesh.device.platform != "cpu":
-        return GPU_OPTIONS | (_GPU_MESH_OPTIONS if count > 1 else {})
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    busy = mesh.sharding.is_fully_addressable and count >= max(cores or 1, 2)
-    return _CPU_OPTIONS | (_BUSY_CPU_OPTIONS if busy else {})
 
 
 def _signature(arg: Any) -> Any:

@@ -6,22 +6,15 @@ from typing import Any, NamedTuple
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.recurrent_state import LoopSizes
-from jaxbatch.kernels.reference.experts import RAGGED_ROWS
 from jaxbatch.layers.backend import Recurrent
 from jaxbatch.layers.moe import SparseMLP, sparse_mlps
 from jaxbatch.loader.sharding import Place, block_shape
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.records import Capacity
 from jaxbatch.runner.forward.stages import Stages
-from jaxbatch.runner.mesh import Mesh
 from jaxbatch.runner.platforms.free_memory import FreeMemory, free_host_bytes
+from jaxbatch.runner.platforms.interface import Platform
 from jaxbatch.runner.weights.placement import size_of
-
-# On a CPU the pool shares memory with everything else, so the default does not take it all.
-_CPU_POOL_BYTES = 1 << 30
-# If a program's arrays pass 80% of the card, XLA logs an error, and leaves its scheduler no memory
-# to overlap work in. The default pool stays below that, unless it would lose half its pages.
-_XLA_SHARE = 0.79
 
 
 class Footprint(NamedTuple):
@@ -35,31 +28,27 @@ class Footprint(NamedTuple):
 NOTHING = Footprint(0, 0, 0)
 
 
-def expert_bytes(model: CausalLM, mesh: Mesh, num_tokens: int, itemsize: int) -> int:
+def expert_bytes(model: CausalLM, platform: Platform, sizes: Place, tokens: int, dtype: Any) -> int:
     """An upper estimate of the temporaries of one layer's routed experts."""
 
     def of(mlp: SparseMLP) -> int:
-        count, width, inner = block_shape(mlp.experts.gate_proj.weight.dimensions, mesh.sizes)
-        pairs = num_tokens * mlp.gate.active * (mesh.sizes.replica if mlp.experts.is_spread else 1)
+        count, width, inner = block_shape(mlp.experts.gate_proj.weight.dimensions, sizes)
+        pairs = tokens * mlp.gate.active * (sizes.replica if mlp.experts.is_spread else 1)
         rows = 4 * pairs * 3 * (width + inner)
-        if mesh.device.platform == "cpu":
-            return rows
-        # The layer's matrices, sliced or widened, and XLA's copy of the rows for every expert.
-        copied = min(pairs, RAGGED_ROWS) * max(width, inner)
-        return rows + itemsize * count * (3 * width * inner + copied)
+        return rows + dtype.itemsize * platform.copied_by_experts(count, width, inner, pairs)
 
     return max(map(of, sparse_mlps(model)), default=0)
 
 
-def slot_bytes(
-    stages: Stages, capacity: Capacity, loop_sizes: LoopSizes, dtype: Any, sizes: Place
+def recurrent_bytes(
+    stages: Stages, capacity: Capacity, loops: LoopSizes, dtype: Any, sizes: Place
 ) -> int:
-    """The slots and the page tables, and an upper estimate of the temporaries of hybrid layers."""
+    """Recurrent state and block tables, and an upper estimate of hybrid layers' temporaries."""
     if not capacity.has_slots:
         return 0
     held = size_of(stages.slot_shapes(capacity.num_slots, capacity.max_speculative, dtype, sizes))
     tables = 4 * capacity.max_num_seqs * -(-capacity.max_model_len // capacity.page_size)
-    tokens, sequences = capacity.buckets[-1], min(loop_sizes.sequences, capacity.max_num_seqs)
+    tokens, sequences = capacity.buckets[-1], min(loops.sequences, capacity.max_num_seqs)
 
     def copies(state: Recurrent) -> int:
         return 3 * sequences if state.history is None else tokens * (state.history + 3)
@@ -68,7 +57,7 @@ def slot_bytes(
         sum(copies(s) * math.prod(block_shape(s.dimensions, sizes)) for _, s in store.slot_state)
         for store in stages.stores
     )
-    return held + tables + 4 * (in_use + 2 * loop_sizes.gathered)
+    return held + tables + 4 * (in_use + 2 * loops.gathered)
 
 
 def pages_that_fit(free: FreeMemory, utilization: float, footprint: Footprint, wanted: int) -> int:
@@ -102,23 +91,20 @@ def check_host_pages(num_host_pages: int, page_bytes: int) -> None:
 
 
 def choose_num_pages(
-    config: EngineConfig, capacity: Capacity, footprint: Footprint, free: FreeMemory
+    config: EngineConfig,
+    capacity: Capacity,
+    footprint: Footprint,
+    free: FreeMemory,
+    platform: Platform,
 ) -> int:
     """Raises if the model does not fit."""
     fitting = pages_that_fit(free, config.gpu_memory_utilization, footprint, config.num_pages or 1)
     if config.num_pages:
         return config.num_pages
     sequence_pages = -(-capacity.max_model_len // capacity.page_size)
-    limits = [sequence_pages * capacity.max_num_seqs]
-    if free.card is None:
-        least = sequence_pages if config.max_model_len else 1
-        limits.append(max(_CPU_POOL_BYTES // footprint.page_bytes, least))
-    else:
-        within = (int(free.card * _XLA_SHARE) - footprint.weight_bytes) // footprint.page_bytes
-        fitting = min(fitting, within) if 2 * within > fitting else fitting
-    # Free memory wavers from run to run. Rounding keeps the programs' shapes, and so their cache.
-    step = 1 << max(fitting.bit_length() - 5, 0)
-    return min(fitting // step * step, *limits)
+    wanted = sequence_pages if config.max_model_len else 1
+    default = platform.default_pages(fitting, wanted, footprint, free)
+    return min(default, sequence_pages * capacity.max_num_seqs)
 
 
 def _size(count: int) -> str:

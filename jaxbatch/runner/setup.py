@@ -1,6 +1,5 @@
 """Settles what the config leaves open, before the weights are loaded."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -26,11 +25,7 @@ from jaxbatch.runner.forward.stages import Stages
 from jaxbatch.runner.input_batch import bucket_sizes, thinned
 from jaxbatch.runner.kv_cache.layout import PageLayout, RecurrentLayout
 from jaxbatch.runner.mesh import Mesh
-from jaxbatch.runner.platforms.cpu import hold_by_output
-from jaxbatch.runner.platforms.free_memory import free_memory
-from jaxbatch.runner.platforms.gpu import merge_projections
-from jaxbatch.runner.platforms.interface import Platform, platform_of
-from jaxbatch.runner.platforms.kernel_choice import choose_attention, choose_cut_search
+from jaxbatch.runner.platforms import Platform, platform_of
 from jaxbatch.runner.sample.sampler import SCORE_ROWS
 from jaxbatch.runner.weights.placement import Loader, narrowest_blocks, size_of
 
@@ -45,6 +40,7 @@ class Setup:
     layers: range  # those that this mesh holds
     described: tuple[Any, Stages]  # what it holds of the model's ends, and its layers
     mesh: Mesh
+    platform: Platform
     dtype: jnp.dtype
     attention: PagedAttention
     cut_search: CutSearch | None  # of top-k and top-p; None: in XLA
@@ -70,10 +66,9 @@ class Setup:
         source = open_model(config)
         candidates, shape = candidate_devices(config), source.config
         platform = platform_of(candidates[0])
-        dtype = _dtype(config, shape, platform)
+        auto = config.dtype == "auto"
+        dtype = jnp.dtype(platform.default_dtype(shape.dtype) if auto else config.dtype)
         model = source.describe(dtype, config.enable_expert_parallel)
-        if not platform.is_gpu:
-            hold_by_output(model)
         layers = choose_layers(model) if choose_layers else range(len(model.layers))
         mesh = choose_mesh(config, candidates, model, len(layers))
         capacity = _capacity(config, model, mesh, platform)
@@ -82,15 +77,15 @@ class Setup:
         own = predictor if samples else None
         stages = _stages(config, [model.layers[i] for i in layers], own, mesh.sizes, platform)
         described = model.ends.part(layers.start == 0 or own is not None, samples), stages
-        attention = _attention(config, model, stages, mesh, dtype, checked=not absent)
+        attention = _attention(config, model, stages, mesh, platform, dtype, checked=not absent)
 
         # Some layers keep nothing in the pages.
         page_bytes = max(size_of(stages.pool_shapes(1, config.page_size, dtype, mesh.sizes)), 1)
         memory.check_host_pages(config.num_host_pages, page_bytes * len(mesh.local))
 
         working = _working_bytes(shape, mesh.sizes, capacity)
-        working += memory.expert_bytes(model, mesh, capacity.buckets[-1], dtype.itemsize)
-        working += memory.slot_bytes(stages, capacity, platform.loop_sizes, dtype, mesh.sizes)
+        working += memory.expert_bytes(model, platform, mesh.sizes, capacity.buckets[-1], dtype)
+        working += memory.recurrent_bytes(stages, capacity, platform.loop_sizes, dtype, mesh.sizes)
         copies = -(-mesh.sizes.replica // len(mesh.local))
 
         def choose_num_pages(weight_bytes: int) -> int:
@@ -98,8 +93,8 @@ class Setup:
                 return 0
             own = weight_bytes, working, page_bytes
             footprint = memory.Footprint(*(a + copies * b for a, b in zip(own, drafter)))
-            free = free_memory(list(mesh.local.values()))
-            return memory.choose_num_pages(config, capacity, footprint, free)
+            free = platform.free_memory(list(mesh.local.values()))
+            return memory.choose_num_pages(config, capacity, footprint, free, platform)
 
         choose_num_pages(size_of(narrowest_blocks(described, mesh.sizes)))  # before any download
         own_stages = {place.stage for place in mesh.local}
@@ -120,9 +115,10 @@ class Setup:
             layers,
             described,
             mesh,
+            platform,
             dtype,
             attention,
-            choose_cut_search(config.attention_backend, mesh.device, checked=not absent),
+            platform.cut_search(config.attention_backend, mesh.device, checked=not absent),
             capacity,
             loader,
             moves,
@@ -156,7 +152,7 @@ class Setup:
 
     @property
     def slot_shape(self) -> RecurrentShape | None:
-        capacity, loop_sizes = self.capacity, platform_of(self.mesh.device).loop_sizes
+        capacity, loop_sizes = self.capacity, self.platform.loop_sizes
         return RecurrentShape(capacity.num_slots, loop_sizes) if capacity.has_slots else None
 
     def with_num_pages(self, num_pages: int) -> "Setup":
@@ -184,27 +180,11 @@ def overlap_from(config: EngineConfig) -> int | None:
     return config.prefill_overlap_tokens if overlaps else None
 
 
-def _dtype(config: EngineConfig, shape: Any, platform: Platform) -> jnp.dtype:
-    if config.dtype != "auto":
-        return jnp.dtype(config.dtype)
-    if not platform.is_gpu:
-        return jnp.dtype("float32")
-    if "float32" not in str(shape.dtype):
-        return jnp.dtype("bfloat16")
-    warnings.warn(
-        "config.json names float32, so the GPU runs in float32, which takes twice the memory and "
-        'is several times slower: pass dtype="bfloat16", or dtype="float32" to keep it',
-        stacklevel=2,
-    )
-    return jnp.dtype("float32")
-
-
 def _stages(
     config: EngineConfig, layers: list[Any], predictor: Any, sizes: Place, platform: Platform
 ) -> Stages:
-    if platform.is_gpu:
-        layers = [merge_projections(layer, sizes) for layer in layers]
-        predictor = predictor and merge_projections(predictor, sizes)
+    layers = [platform.lay_out(layer, sizes) for layer in layers]
+    predictor = predictor and platform.lay_out(predictor, sizes)
     unroll = platform.unroll_layers if config.unroll_layers is None else config.unroll_layers
     return Stages.of(layers, sizes.stage, unroll, predictor)
 
@@ -214,6 +194,7 @@ def _attention(
     model: CausalLM,
     stages: Stages,
     mesh: Mesh,
+    platform: Platform,
     dtype: jnp.dtype,
     checked: bool,
 ) -> PagedAttention:
@@ -228,7 +209,7 @@ def _attention(
     full = (each for each in stages.backends if isinstance(each, FullAttention))
     specs = [each.spec.of_shard(mesh.sizes.shard) for each in full]
     backend = backend if specs else "xla"  # a layer from outside: its shapes are not known yet
-    return choose_attention(backend, mesh.device, dtype, specs, config.page_size, checked)
+    return platform.attention(backend, mesh.device, dtype, specs, config.page_size, checked)
 
 
 def _predictor(config: EngineConfig, model: CausalLM) -> Any:

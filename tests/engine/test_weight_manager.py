@@ -13,6 +13,7 @@ from jaxbatch import LLM, EngineError, InputError, load_model
 from jaxbatch.distributed.workers import weight_transfer
 from jaxbatch.distributed.workers.remote import Remote
 from jaxbatch.engine.loop import EngineLoop
+from jaxbatch.runner.forward.stages import tensors_of
 from jaxbatch.runner.kv_cache.cache import KVCache
 from jaxbatch.runner.platforms import cpu
 from tests.conftest import TINY_OPTIONS
@@ -91,7 +92,8 @@ def test_matrices_held_by_output_give_the_same_answers_from_each_form(
 ):
     monkeypatch.setattr(cpu, "SMALLEST", 0)
     llm = make_deep(**layout)
-    assert any(t.by_output for t in jax.tree.leaves(llm._engine.loop.runner.setup.model))
+    leaves = jax.tree.leaves(llm._engine.loop.runner.setup.described)
+    assert any(tensor.by_output for leaf in leaves for tensor in tensors_of(leaf))
     assert_same(answers(llm), old)
     for form in ("path", "module", "sharded"):
         for folder, expected in ((trained, new), (deep_folder, old)):

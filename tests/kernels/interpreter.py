@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxbatch.kernels.gpu.attention import MosaicAttention
 from jaxbatch.kernels.gpu.cut_search import MosaicCutSearch
 from jaxbatch.runner import setup
-from jaxbatch.runner.platforms import interface
+from jaxbatch.runner.platforms import CPU, GpuPlatform
 
 FORMS = {"ampere": (False, False), "portable": (True, False), "hopper": (True, True)}
 
@@ -50,14 +50,20 @@ def stand_ins():
         yield log
 
 
+def gpu_on_cpus(kernel=None):
+    """A GPU's platform, but with the host's memory, and a CPU's attention or `kernel`."""
+    platform = GpuPlatform()
+    platform.free_memory, platform.default_pages = CPU.free_memory, CPU.default_pages
+    platform.attention = (lambda *needs: kernel) if kernel else CPU.attention
+    return platform
+
+
 @contextmanager
 def cpus_as_gpus(form=None, **options):
     """Engines that are made meanwhile take a GPU's defaults and layout of weights, and with a
     `form` its kernels too."""
-    replaced = {"platform_of": lambda device: interface.GPU}
-    if form:
-        replaced["choose_attention"] = lambda *args: attention(form, **options)
-    with patch.multiple(setup, **replaced), stand_ins():
+    platform = gpu_on_cpus(form and attention(form, **options))
+    with patch.object(setup, "platform_of", lambda device: platform), stand_ins():
         yield
 
 

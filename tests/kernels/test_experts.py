@@ -7,6 +7,8 @@ import pytest
 
 from jaxbatch.kernels.reference import experts as kernel
 from jaxbatch.kernels.reference.experts import Experts, Matrices, mix_experts
+from jaxbatch.layers.quantization import QuantMethod
+from jaxbatch.layers.quantization.fp8 import BlockFp8
 
 COUNT, WIDTH, INNER, LIMIT = 7, 16, 12, 0.8
 
@@ -27,7 +29,8 @@ def case(tokens, active=3, scaled=False):
         values = np.full((3 * COUNT, *shape), np.nan, np.float32)
         values[COUNT:-COUNT] = rng.normal(0, 0.3, (COUNT, *shape))
         scales = rng.uniform(0.5, 2, (3 * COUNT, 2, 4)).astype(np.float32) if scaled else None
-        stacks.append(Matrices(values.astype(jnp.float8_e4m3fn) if scaled else values, scales))
+        fp8 = Matrices([values.astype(jnp.float8_e4m3fn), scales], BlockFp8((1, 1)))
+        stacks.append(fp8 if scaled else Matrices([values], QuantMethod()))
     x = rng.standard_normal((tokens, WIDTH), np.float32)
     choices = rng.random((tokens, COUNT)).argsort()[:, :active].astype(np.int32)
     shares = rng.random((tokens, active), np.float32)
@@ -36,10 +39,10 @@ def case(tokens, active=3, scaled=False):
 
 def plainly(x, choices, shares, experts, xp=np):
     def matrix(stack, expert):
-        values = stack.values[experts.first + expert].astype(np.float32)
-        if stack.scales is None:
+        values = stack.tensors[0][experts.first + expert].astype(np.float32)
+        if len(stack.tensors) == 1:
             return values
-        scales = stack.scales[experts.first + expert]
+        scales = stack.tensors[1][experts.first + expert]
         return values * np.kron(scales, np.ones(np.floor_divide(values.shape, scales.shape)))
 
     out = 0

@@ -6,21 +6,16 @@ import numpy as np
 import pytest
 
 from jaxbatch.kernels.attention import RaggedBatch
-from jaxbatch.kernels.recurrent_state import (
-    CPU_LOOPS,
-    GPU_LOOPS,
-    LoopSizes,
-    RecurrentMetadata,
-    recent,
-)
+from jaxbatch.kernels.recurrent_state import LoopSizes, RecurrentMetadata, recent
 from jaxbatch.kernels.reference import kda
 from jaxbatch.kernels.reference.hyper_connections import Mixing, connect
 from jaxbatch.kernels.reference.indexer import Probe, select_pools
 from jaxbatch.kernels.reference.latent import attend_to_pools
+from jaxbatch.runner.platforms import CPU, GPU
 from tests.support import hybrid_reference as reference
 
 SMALL_LOOPS = LoopSizes(tile_tokens=4, sequences=2, block_pools=6, tiles=3, gathered=500)
-LOOP_SIZES = pytest.mark.parametrize("loop_sizes", [SMALL_LOOPS, CPU_LOOPS, GPU_LOOPS])
+LOOP_SIZES = pytest.mark.parametrize("loop_sizes", [SMALL_LOOPS, CPU.loop_sizes, GPU.loop_sizes])
 SEATS, TOKENS, TENTATIVE, HEADS, DIM = 5, 96, 3, 2, 8
 
 
@@ -113,7 +108,7 @@ def test_tokens_can_stay_tentative_through_several_chunks():
     for start, length, tentative in [(0, 9, 1), (9, 1, 2), (10, 1, 3), (8, 5, 0)]:
         new = inputs[start : start + length] * (np.nan if start > 8 else 1)
         batch = seated([(2, start, length, tentative)])
-        out, state = run_delta(padded([new]), state, batch, CPU_LOOPS)
+        out, state = run_delta(padded([new]), state, batch, CPU.loop_sizes)
     np.testing.assert_allclose(out[:5], delta_expected(inputs)[8:], rtol=0, atol=1e-5)
 
 
@@ -121,7 +116,7 @@ def test_a_layer_that_is_not_real_advances_nothing():
     inputs, before = padded([delta_inputs(np.random.default_rng(2), 30)]), stale_delta_state()
     batch = seated([(1, 0, 29, 2), (0, 0, 1, 0)]).only_if(jnp.array(False))
     jax.tree.map(
-        np.testing.assert_array_equal, run_delta(inputs, before, batch, CPU_LOOPS)[1], before
+        np.testing.assert_array_equal, run_delta(inputs, before, batch, CPU.loop_sizes)[1], before
     )
     assert not recent(inputs, jnp.zeros((SEATS, 6, *inputs.shape[1:])), batch, 0, 4)[1].any()
 

@@ -10,8 +10,9 @@ import pytest
 
 from jaxbatch import LLM, InputError
 from jaxbatch.config import EngineConfig
+from jaxbatch.layers.quantization.fp8 import FP8
 from jaxbatch.loader.source import ModelSource
-from jaxbatch.loader.weights import FP8, stored_tensors
+from jaxbatch.loader.weights import stored_tensors
 from jaxbatch.runner.setup import Setup
 from jaxbatch.runner.weights.placement import narrowest_blocks, size_of
 from tests.conftest import TINY_OPTIONS
@@ -71,7 +72,7 @@ def fp8_names(folder):
     ],
     ids=str,
 )
-def test_logprobs_equal_those_of_the_widened_checkpoint(pair, name, options):
+def test_logprobs_equal_those_of_the_dequantized_checkpoint(pair, name, options):
     folder, expected = pair(name)
     np.testing.assert_allclose(logprobs(folder, **options), expected, atol=1e-4)
 
@@ -82,13 +83,13 @@ def test_an_inner_axis_that_is_padded_keeps_its_scales(tmp_path):
     np.testing.assert_allclose(logprobs(folder, **mesh(1, 4)), plain_logprobs(wide), atol=1e-4)
 
 
-def test_bfloat16_activations_give_what_they_give_with_the_widened_checkpoint(pair):
+def test_bfloat16_activations_give_what_they_give_with_the_dequantized_checkpoint(pair):
     folder, _ = pair("llama3")
     found, expected = (logprobs(f, dtype="bfloat16") for f in (folder, folder.with_name("wide")))
     np.testing.assert_allclose(found, expected, atol=0.02)
 
 
-def test_the_module_for_trainers_is_widened(pair):
+def test_the_module_for_trainers_is_dequantized(pair):
     folder, expected = pair("mixtral")
     np.testing.assert_allclose(plain_logprobs(folder), expected, atol=1e-5)
 
@@ -168,9 +169,9 @@ def test_other_quantisation_is_refused_by_name(pair, change, named):
 def test_a_matrix_and_its_scales_need_each_other(pair, tmp_path):
     config, tensors = read_checkpoint(pair("llama3")[0])
     name = "model.layers.0.mlp.up_proj.weight"
-    widened = tensors | {name: tensors[name].astype(ml_dtypes.bfloat16)}
+    dequantized = tensors | {name: tensors[name].astype(ml_dtypes.bfloat16)}
     with pytest.raises(InputError, match=f"{name} is BF16, but .* FP8"):
-        LLM(write_checkpoint(tmp_path, config, widened), **TINY_OPTIONS)
+        LLM(write_checkpoint(tmp_path, config, dequantized), **TINY_OPTIONS)
     del tensors[f"{name}_scale_inv"]
     with pytest.raises(InputError, match=f"lacks {name}_scale_inv"):
         LLM(write_checkpoint(tmp_path, config, tensors), **TINY_OPTIONS)

@@ -19,6 +19,7 @@ from jaxbatch.runner.forward.step import StepShape, step
 from jaxbatch.runner.input_batch import pack
 from jaxbatch.runner.mesh import AXES
 from jaxbatch.runner.mtp import Layout, absorb
+from jaxbatch.runner.platforms import GpuPlatform
 from jaxbatch.runner.platforms.free_memory import FreeMemory
 from jaxbatch.runner.weights.placement import narrowest_blocks, size_of
 from tests.support.helpers import mesh
@@ -48,7 +49,7 @@ def test_the_real_shape_fits_and_lowers_for_cuda(tmp_path, monkeypatch, layout, 
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     monkeypatch.setattr(setup, "choose_mesh", cards)
     monkeypatch.setattr(setup, "candidate_devices", lambda config: [CARD])
-    monkeypatch.setattr(setup, "free_memory", lambda devices: FreeMemory("", *[80 * GIB] * 3))
+    monkeypatch.setattr(GpuPlatform, "free_memory", lambda *_: FreeMemory("", *[80 * GIB] * 3))
     options = {
         "load_format": "dummy",
         "max_num_seqs": 64,

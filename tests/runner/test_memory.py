@@ -12,7 +12,8 @@ from jaxbatch import EngineError, InputError
 from jaxbatch.config import EngineConfig
 from jaxbatch.records import Capacity
 from jaxbatch.runner import memory
-from jaxbatch.runner.platforms.free_memory import FreeMemory, free_memory
+from jaxbatch.runner.platforms import GPU
+from jaxbatch.runner.platforms.free_memory import FreeMemory
 
 GIB, PAGE = 2**30, 2**23
 
@@ -56,7 +57,7 @@ def free_on(monkeypatch):
             SimpleNamespace(platform="gpu", memory_stats=lambda: stats, local_hardware_id=number)
             for number in range(num_cards or len(driver_free))
         ]
-        free = free_memory(cards)
+        free = GPU.free_memory(cards)
         assert (driver.current, driver.retained, free.card) == ([], 0, 80 * GIB)
         return free.total / GIB, free.in_one_piece / GIB
 
@@ -112,7 +113,7 @@ def pool_gib(total, in_one_piece, weights=16, **options):
         memory.Footprint(weights * GIB, GIB, PAGE),
     )
     config = EngineConfig(model="any", **options)
-    return memory.choose_num_pages(config, capacity, footprint, free) * PAGE / GIB
+    return memory.choose_num_pages(config, capacity, footprint, free, GPU) * PAGE / GIB
 
 
 def test_the_default_pool_fills_free_memory_and_ignores_its_wavering():

@@ -11,7 +11,7 @@ from jaxbatch.entrypoints import bench
 from jaxbatch.kernels.reference.attention import GpuXlaAttention
 from jaxbatch.runner import compilation, setup
 from jaxbatch.runner.forward.forward_pass import ForwardPass
-from jaxbatch.runner.platforms import interface
+from tests.kernels.interpreter import gpu_on_cpus
 from tests.support.helpers import mesh, run, tokens_of
 from tests.support.tiny_models import VOCAB, random_prompt
 
@@ -39,8 +39,7 @@ def test_nothing_is_traced_or_compiled_after_warmup(
     prompts = [random_prompt(length) for length in (300, 1, 18, 70, 5)]
     expected = tokens_of(run(llm, prompts, params))
     if gpu_variant:
-        monkeypatch.setattr(setup, "platform_of", lambda device: interface.GPU)
-        monkeypatch.setattr(setup, "choose_attention", lambda *args: GpuXlaAttention())
+        monkeypatch.setattr(setup, "platform_of", lambda device: gpu_on_cpus(GpuXlaAttention()))
     fresh = make_llm(max_num_seqs=4, max_num_batched_tokens=16 if gpu_variant else 8, **layout)
     events = []
 

@@ -9,7 +9,7 @@ from jaxbatch.config import SpeculativeConfig
 from jaxbatch.kernels.reference.attention import GpuXlaAttention
 from jaxbatch.loader.folder import ModelFolder
 from jaxbatch.records import Prefix
-from jaxbatch.runner import setup
+from jaxbatch.runner.platforms import CpuPlatform
 from jaxbatch.spec_decode.ngram import NgramDrafter
 from jaxbatch.trees import full_tree
 from tests.conftest import TINY_OPTIONS
@@ -99,7 +99,7 @@ def test_nothing_is_traced_or_compiled_after_warmup(
     expected, events = run(llm, PROMPTS, PARAMS), []
     model = tiny_folder("mistral") if method == "draft_model" else None
     if model:
-        monkeypatch.setattr(setup, "choose_attention", lambda *args: GpuXlaAttention())
+        monkeypatch.setattr(CpuPlatform, "attention", lambda *args: GpuXlaAttention())
     options = {"method": method, "model": model, "tree": [2, 1], "adaptive": model is None}
     fresh = make_llm(speculative_config=options, max_num_seqs=3)
 

@@ -11,9 +11,7 @@ from unittest.mock import patch
 
 from jaxbatch.kernels.cpu.page_products import GATHERED
 from jaxbatch.kernels.reference.attention import Tiling, XlaAttention
-from jaxbatch.runner.platforms import interface, kernel_choice
-
-_CPU = interface.CPU
+from jaxbatch.runner.platforms import CPU, cpu
 
 
 @dataclass(frozen=True)
@@ -27,10 +25,10 @@ class OneLoop(XlaAttention):
 @contextmanager
 def quick_programs(one_bucket=True, one_loop=True):
     """For the engines that are made meanwhile. False gives what a user's engine has."""
-    platform = _CPU._replace(smallest_bucket=2**30) if one_bucket else _CPU
+    smallest = 2**30 if one_bucket else cpu.CpuPlatform.smallest_bucket
     with (
-        patch.object(interface, "CPU", platform),
-        patch.object(kernel_choice, "XlaAttention", OneLoop if one_loop else XlaAttention),
+        patch.object(CPU, "smallest_bucket", smallest),
+        patch.object(cpu, "XlaAttention", OneLoop if one_loop else XlaAttention),
     ):
         yield
 

@@ -8,13 +8,13 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbatch.kernels.matmul import precision_for, project, swiglu, widen
+from jaxbatch.kernels.matmul import precision_for, swiglu
 
 # The rows that a CPU multiplies at once: for each expert, the smallest size that takes all of its.
 _TILES = (2, 8, 16, 24, 32, 64, 128)
@@ -22,11 +22,13 @@ _TILES = (2, 8, 16, 24, 32, 64, 128)
 RAGGED_ROWS = 1024
 
 
-class Matrices(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Matrices:
     """One projection of many experts."""
 
-    values: jax.Array  # [stacked experts, inputs, outputs]
-    scales: jax.Array | None = None  # [stacked experts, input blocks, output blocks] see `widen`
+    tensors: list[jax.Array]  # [stacked experts, ...] each
+    method: Any = field(metadata={"static": True})  # has `dequantize` and `matmul` for the tensors
 
 
 @jax.tree_util.register_dataclass
@@ -83,7 +85,7 @@ def _ragged(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
         own, sizes = jax.tree.map(lambda s: s[experts.first + active], stacks), sizes[active]
     else:
         own = jax.tree.map(lambda s: lax.dynamic_slice_in_dim(s, experts.first, len(sizes)), stacks)
-    weights = [widen(m.values, m.scales, rows.dtype).astype(rows.dtype) for m in own]
+    weights = [m.method.dequantize(m.tensors, rows.dtype).astype(rows.dtype) for m in own]
     ends, size = sizes.cumsum(), min(len(rows), RAGGED_ROWS)
 
     def run_chunk(start: jax.Array, x: jax.Array) -> jax.Array:
@@ -108,7 +110,7 @@ def _looped(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
     def run_tile(tile: int, expert: jax.Array, start: jax.Array, out: jax.Array) -> jax.Array:
         def multiply(x: jax.Array, matrices: Matrices) -> jax.Array:
             pick = partial(lax.dynamic_index_in_dim, index=experts.first + expert, keepdims=False)
-            return project(x, *jax.tree.map(pick, matrices))
+            return matrices.method.matmul(x, jax.tree.map(pick, matrices.tensors))
 
         x = lax.dynamic_slice_in_dim(rows, start, tile)
         y = _mlp(x, multiply, experts.stacks, experts.limit)

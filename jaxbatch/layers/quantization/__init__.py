@@ -1,1 +1,52 @@
-"""Quantisation methods, for linear layers and experts alike."""
+"""Quantisation methods: how a matrix is held and multiplied, for linears and experts alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxbatch.kernels.matmul import project
+from jaxbatch.layers.axes import Dimension, weight
+
+
+@dataclass(frozen=True)
+class QuantMethod:
+    """This one leaves the matrix unquantised, and the others subclass it.
+
+    `tensors` are the arrays that `declare` names, in its order.
+    """
+
+    def declare(self, *dimensions: Dimension, **storage: Any) -> dict[str, nnx.Param[Any]]:
+        """The tensors of a matrix [..., inputs, outputs], by their names in a checkpoint."""
+        return {"weight": weight(*dimensions, **storage)}
+
+    def dequantize(self, tensors: list[jax.Array], dtype: jnp.dtype) -> jax.Array:
+        """[..., inputs, outputs], in `dtype` or in a type that converts to it exactly."""
+        return tensors[0]
+
+    def matmul(self, x: jax.Array, tensors: list[jax.Array]) -> jax.Array:
+        """From [..., inputs] to float32 [..., outputs]."""
+        return project(x, self.dequantize(tensors, x.dtype))
+
+
+class Projection(nnx.Module):
+    """A module whose matrix is held as its `quant_method` declares."""
+
+    weight: nnx.Param[Any]
+
+    def __init__(self, *dimensions: Dimension, **storage: Any) -> None:
+        self.weight_scale_inv = nnx.data(None)  # a public attribute, which only FP8 fills
+        self._declaration = dimensions, tuple(storage.items())
+        self.quantize(QuantMethod())
+
+    def quantize(self, method: QuantMethod) -> None:
+        """Call it while the module is empty."""
+        tensors = method.declare(*self._declaration[0], **dict(self._declaration[1]))
+        self.quant_method, self._tensor_names = method, tuple(tensors)
+        for name, tensor in tensors.items():
+            setattr(self, name, tensor)
+
+    def tensors(self) -> list[Any]:
+        return [getattr(self, name).get_value() for name in self._tensor_names]

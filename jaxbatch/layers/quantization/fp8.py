@@ -1,96 +1,39 @@
-"""Checkpoints whose matrices are FP8 e4m3, with a scale for each block of entries."""
+"""Matrices in FP8 e4m3, with a scale for each block of entries."""
 
-import re
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from flax import nnx
+import jax
+import jax.numpy as jnp
 
-from jaxbatch.errors import InputError
 from jaxbatch.layers.axes import Blocks, weight
-from jaxbatch.layers.linear import Linear
-from jaxbatch.layers.moe import ExpertLinear
-from jaxbatch.loader.spellings import plain_name
-from jaxbatch.loader.weights import FP8, SCALES
-from jaxbatch.models.causal_lm import CausalLM
+from jaxbatch.layers.quantization import QuantMethod
 
-# The values that are implemented. A key may also be missing.
-_ACCEPTED = {"activation_scheme": "dynamic", "fmt": "e4m3", "expert_dtype": "fp8"}
-_EXPERT = re.compile(r"\.experts\..*")
+FP8 = "float8_e4m3fn"
+SCALES = "_scale_inv"  # after an FP8 matrix's name. Despite the name, they multiply.
 
 
 @dataclass(frozen=True)
-class BlockScaling:
+class BlockFp8(QuantMethod):
     block: tuple[int, int]  # outputs, inputs
-    skipped: tuple[str, ...]  # patterns for the modules that are not quantised
 
-    @classmethod
-    def parse(cls, values: Any) -> "BlockScaling | None":
-        """From `quantization_config`."""
-        if not values:
-            return None
-        if not isinstance(values, dict) or values.get("quant_method") != "fp8":
-            method = values.get("quant_method") if isinstance(values, dict) else values
-            raise _refusal("quant_method", method, "'fp8'")
-        for key, accepted in _ACCEPTED.items():
-            if values.get(key) not in (None, accepted):
-                raise _refusal(key, values[key], repr(accepted))
-        block: Any = values.get("weight_block_size")
-        if not _is_list_of(int, block) or len(block) != 2 or min(block) < 1:
-            raise _refusal("weight_block_size", block, "two positive integers")
-        skipped = values.get("modules_to_not_convert") or values.get("ignored_layers") or []
-        if not _is_list_of(str, skipped):
-            raise _refusal("modules_to_not_convert", skipped, "a list of names")
-        return cls((block[0], block[1]), tuple(skipped))
-
-    def apply(self, model: CausalLM, names: Iterable[str] | None) -> None:
-        """Make the linear layers of an empty model FP8.
-
-        The `names` of the checkpoint's tensors say which. If they are not at hand, the config does.
-        """
-        scaled = None if names is None else {_module(n) for n in names if n.endswith(SCALES)}
-        skips = self._skips()
-        modules: list[Any] = list(nnx.iter_modules(model))
-        for path, module in modules:
-            if isinstance(module, Linear | ExpertLinear):
-                name = model.tensor_name((*path, "weight"))
-                if _module(name) in scaled if scaled is not None else not skips(name):
-                    self._declare(module)
-
-    def _declare(self, module: Linear | ExpertLinear) -> None:
-        *stack, inputs, outputs = dimensions = module.weight.dimensions
-        storage = dict(module.weight.storage)
+    def declare(self, *dimensions: Any, **storage: Any) -> dict[str, Any]:
+        *stack, inputs, outputs = dimensions
         blocks = Blocks(inputs, self.block[1]), Blocks(outputs, self.block[0])
-        module.weight = weight(*dimensions, **storage | {"held": FP8})
-        module.weight_scale_inv = weight(*stack, *blocks, **storage | {"held": "float32"})
+        return {
+            "weight": weight(*dimensions, **storage, held=FP8, repack=_as_bytes),
+            "weight" + SCALES: weight(*stack, *blocks, **storage, held="float32"),
+        }
 
-    def _skips(self) -> Callable[[str], bool]:
-        """A pattern is whole words of a module's name, with `*` for any text."""
-
-        def as_regex(pattern: str) -> str:
-            return ".*".join(map(re.escape, re.split(r"\.?\*", _text_name(pattern).strip("."))))
-
-        regex = re.compile(rf"(^|\.)({'|'.join(map(as_regex, self.skipped))})(\.|$)")
-        return lambda name: bool(self.skipped and regex.search(_text_name(name)))
-
-
-def _module(name: str) -> str:
-    """Of a weight or its scales. All experts of a layer count as one module."""
-    return _EXPERT.sub(".experts", plain_name(name).removesuffix(SCALES).removesuffix(".weight"))
+    def dequantize(self, tensors: list[jax.Array], dtype: jnp.dtype) -> jax.Array:
+        """A shard's blocks may be smaller than `block`, so their size is read from the shapes."""
+        values, scales = tensors
+        *stack, rows, columns = scales.shape
+        blocks = values.reshape(*stack, rows, values.shape[-2] // rows, columns, -1).view(FP8)
+        scaled = blocks.astype(jnp.float32) * scales[..., :, None, :, None]
+        return scaled.astype(dtype).reshape(values.shape)
 
 
-def _text_name(name: str) -> str:
-    """Configs of models that also have a vision tower name the text's modules in both ways."""
-    return plain_name(name).replace("language_model.", "")
-
-
-def _is_list_of(kind: type, values: Any) -> bool:
-    return isinstance(values, list | tuple) and all(type(value) is kind for value in values)
-
-
-def _refusal(key: str, value: Any, accepted: str) -> InputError:
-    return InputError(
-        f"config.json's quantization_config has {key}={value!r}, which is not implemented, "
-        f"only {accepted}"
-    )
+def _as_bytes(values: Any) -> Any:
+    """To slice a stack of FP8, XLA on a CPU would first convert all of it to float32."""
+    return values.view("uint8")

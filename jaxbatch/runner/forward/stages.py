@@ -16,8 +16,7 @@ from jaxbatch.layers.decoder import DecoderLayer
 from jaxbatch.layers.moe import pick_layer
 from jaxbatch.layers.rope import Rope
 from jaxbatch.loader.sharding import Place, block_shape
-from jaxbatch.loader.weights import Tensor
-from jaxbatch.runner.platforms.gpu import Merged
+from jaxbatch.loader.weights import Merged, Tensor
 
 # By the layer's name for it: [layers * pages, heads, rows, dim], or [layers * states, ...].
 Pool = dict[str, jax.Array]

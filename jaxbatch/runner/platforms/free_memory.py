@@ -19,15 +19,13 @@ class FreeMemory(NamedTuple):
     where: str
     total: int
     in_one_piece: int  # the KV pool is a few large arrays, which cannot span JAX's regions
-    card: int | None = None  # all of a GPU's memory, free or not
+    card: int = 0  # all of a GPU's memory, free or not
 
 
-def free_memory(devices: list[Any]) -> FreeMemory:
-    """On the fullest of this process's devices."""
-    if devices[0].platform == "cpu":
-        share = free_host_bytes() // len(devices)
-        return FreeMemory(str(devices[0]), share, share)
-    return min(map(_free_on_card, devices), key=lambda free: free.total)
+def steady(num_pages: int) -> int:
+    """Free memory wavers from run to run. Rounding keeps the programs' shapes, and their cache."""
+    step = 1 << max(num_pages.bit_length() - 5, 0)
+    return num_pages // step * step
 
 
 def free_host_bytes() -> int:
@@ -38,7 +36,7 @@ def free_host_bytes() -> int:
     return free
 
 
-def _free_on_card(device: Any) -> FreeMemory:
+def free_on_card(device: Any) -> FreeMemory:
     """What JAX has reserved and does not use, and what it can still take from the driver.
 
     JAX's limit alone does not tell: it counts what other processes and libraries hold.

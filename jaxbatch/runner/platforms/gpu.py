@@ -1,7 +1,8 @@
-"""Has a GPU hold a layer's matrices so that each product is one call of cuBLAS, which reads the
-weights where they lie."""
+"""The GPU. It holds a layer's matrices so that each product is one call of cuBLAS, which reads
+the weights where they lie."""
 
-from dataclasses import dataclass, replace
+import warnings
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -10,17 +11,100 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxbatch.kernels.matmul import einsum, precision_for
+from jaxbatch.kernels.recurrent_state import LoopSizes
+from jaxbatch.kernels.reference import experts
 from jaxbatch.layers.context import Context
 from jaxbatch.layers.linear import Linear, SharedInput
+from jaxbatch.layers.quantization import QuantMethod
 from jaxbatch.loader.sharding import Place, block_shape
-from jaxbatch.loader.weights import Tensor
+from jaxbatch.loader.weights import Merged
+from jaxbatch.runner.mesh import Mesh
+from jaxbatch.runner.platforms.free_memory import FreeMemory, free_on_card, steady
+from jaxbatch.runner.platforms.kernel_choice import choose_attention, choose_cut_search
+
+_PASSES_OFF = (
+    # It counts the pool twice, and to save that memory makes attention's work list in each layer.
+    "rematerialization",
+    "dynamic-slice-annotator",  # it turns the step's last kernel into a copy outside the CUDA graph
+)
+GPU_OPTIONS: dict[str, Any] = {
+    "xla_gpu_dot_merger_threshold_mb": 0,  # it would copy a layer's weights into one at every step
+    # Triton's products split their sums and write them out in float32. cuBLAS takes one kernel.
+    "xla_gpu_enable_triton_gemm": False,
+    # It hands a kernel a slice in place, wherever that starts. Mosaic needs aligned operands.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+    "xla_disable_hlo_passes": ",".join(_PASSES_OFF),
+}
+_MESH_OPTIONS: dict[str, Any] = {
+    # Tuning would wait for every process, even one that took the program from its disk cache.
+    "xla_gpu_shard_autotuning": False,
+    "xla_disable_hlo_passes": ",".join([*_PASSES_OFF, "all-reduce-combiner"]),
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+}
 
 
-@dataclass(frozen=True)
-class Merged:
-    """Tensors that a device holds as one array: its parts of their outputs, one after another."""
+class GpuPlatform:
+    max_num_seqs = 256
+    max_num_batched_tokens = 4096
+    # The host would drive a loop over layers, and XLA may copy each layer out of the stack.
+    unroll_layers = True
+    # Eight rows take a GPU no longer than one, and for one XLA widens the matrices to float32.
+    smallest_bucket = 8
+    most_step_programs: int | None = 25
+    weight_rate = 1.5e12
+    loop_sizes = LoopSizes(64, 64, 4096, 8, 1 << 27)  # few passes, since each can wait for the host
+    keeps_bfloat16 = False
+    attention: Any = staticmethod(choose_attention)
+    cut_search = staticmethod(choose_cut_search)
 
-    parts: tuple[Tensor, ...]
+    def default_dtype(self, stored: Any) -> str:
+        if "float32" not in str(stored):
+            return "bfloat16"
+        warnings.warn(
+            "config.json names float32, so the GPU runs in float32, which takes twice the memory "
+            'and is several times slower: pass dtype="bfloat16", or dtype="float32" to keep it',
+            stacklevel=2,
+        )
+        return "float32"
+
+    def lay_out(self, layer: Any, sizes: Place) -> Any:
+        """With QKV as one matrix, and gate with up.
+
+        A layer that has a class from outside stays as it is, since that may read `q_proj` itself.
+        """
+        layer = nnx.clone(layer)
+        modules: list[Any] = [module for _, module in nnx.iter_modules(layer)]
+        if not all(type(each).__module__.startswith(("jaxbatch.", "flax.")) for each in modules):
+            return layer
+        for module in modules:
+            plain = {name: child for name, child in vars(module).items() if _is_plain(child)}
+            if isinstance(module, SharedInput) and plain.keys() >= set(module.sharing_input):
+                linears = [plain[name] for name in module.sharing_input]
+                if len({linear.bias is None for linear in linears}) == 1:
+                    block: Any = module
+                    block.merged, block.fused = GpuLinear(linears, sizes), _project_merged
+                    for name in module.sharing_input:
+                        del plain[name]
+                        delattr(module, name)
+            for name, linear in plain.items():
+                setattr(module, name, GpuLinear([linear], sizes))
+        return layer
+
+    def compiler_options(self, mesh: Mesh) -> dict[str, Any]:
+        return GPU_OPTIONS | (_MESH_OPTIONS if mesh.sharding.num_devices > 1 else {})
+
+    def free_memory(self, devices: list[Any]) -> FreeMemory:
+        return min(map(free_on_card, devices), key=lambda free: free.total)
+
+    def default_pages(self, fitting: int, wanted: int, footprint: Any, free: FreeMemory) -> int:
+        """If a program's arrays pass 80% of the card, XLA logs an error, and has no memory left
+        to overlap work in. The pool stays below that, unless it would lose half its pages."""
+        within = (int(free.card * 0.79) - footprint.weight_bytes) // footprint.page_bytes
+        return steady(min(fitting, within) if 2 * within > fitting else fitting)
+
+    def copied_by_experts(self, count: int, width: int, inner: int, pairs: int) -> int:
+        """The matrices, sliced or dequantized, and XLA's copy of the rows for every expert."""
+        return count * (3 * width * inner + min(pairs, experts.RAGGED_ROWS) * max(width, inner))
 
 
 class GpuLinear(Linear):
@@ -33,7 +117,6 @@ class GpuLinear(Linear):
         self.weight = nnx.Param(Merged(weights))
         self.bias = nnx.Param(Merged(biases)) if biases else None
         self.widths = tuple(block_shape(weight.dimensions, sizes)[1] for weight in weights)
-        self.by_output = False  # which would choose the CPU's kernel
 
     def matrix(self, dtype: jnp.dtype) -> jax.Array:
         return self.weight[...].T
@@ -48,33 +131,10 @@ class GpuLinear(Linear):
         y = jnp.einsum("...i,oi->...o", x, matrix, precision=precision_for(x))
         return self.finish(y if context is None else context.all_reduce(y), x.dtype)
 
-    def each(self, x: jax.Array) -> list[jax.Array]:
-        """The output of each of the merged layers."""
-        return jnp.split(self(x), list(accumulate(self.widths[:-1])), axis=-1)
 
-
-def merge_projections[Layer: nnx.Module](described: Layer, sizes: Place) -> Layer:
-    """A copy of a described layer, with QKV as one matrix, and gate with up.
-
-    A layer that has a class from outside stays as it is, since that may read `q_proj` itself.
-    """
-    layer = nnx.clone(described)
-    modules = [module for _, module in nnx.iter_modules(layer)]
-    if not all(type(module).__module__.startswith(("jaxbatch.", "flax.")) for module in modules):
-        return described
-    for module in modules:
-        plain = {name: child for name, child in vars(module).items() if _is_plain(child)}
-        if isinstance(module, SharedInput) and plain.keys() >= set(module.sharing_input):
-            linears = [plain[name] for name in module.sharing_input]
-            if len({linear.bias is None for linear in linears}) == 1:
-                module.merged = GpuLinear(linears, sizes)
-                for name in module.sharing_input:
-                    del plain[name]
-                    delattr(module, name)
-        for name, linear in plain.items():
-            setattr(module, name, GpuLinear([linear], sizes))
-    return layer
+def _project_merged(block: Any, x: jax.Array) -> list[jax.Array]:
+    return jnp.split(block.merged(x), list(accumulate(block.merged.widths[:-1])), axis=-1)
 
 
 def _is_plain(module: Any) -> bool:
-    return isinstance(module, Linear) and module.weight_scale_inv is None
+    return isinstance(module, Linear) and module.quant_method == QuantMethod()

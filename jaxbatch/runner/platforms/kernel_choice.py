@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import AttentionSpec, LayerCache, PagedAttention, RaggedBatch
-from jaxbatch.kernels.reference.attention import GpuXlaAttention, XlaAttention
+from jaxbatch.kernels.reference.attention import GpuXlaAttention
 from jaxbatch.kernels.sampling import CutSearch, keep_top_k, keep_top_p
 
 # Both paths round weights and results to bfloat16, which alone moves outputs near 1 by 0.008.
@@ -26,9 +26,8 @@ def choose_attention(
     page_size: int,
     checked: bool = True,  # a card that is absent cannot run the check
 ) -> PagedAttention:
-    xla = XlaAttention() if device.platform == "cpu" else GpuXlaAttention()
-    if backend == "xla" or (backend == "auto" and device.platform != "gpu"):
-        return xla
+    if backend == "xla":
+        return GpuXlaAttention()
     try:
         kernel = kernel_for(device, backend)
         for spec in specs:
@@ -39,7 +38,7 @@ def choose_attention(
         if backend != "auto":
             raise InputError(f"{reason}; use attention_backend='xla'") from error
         warnings.warn(f"{reason}; falling back to XLA attention, which is slower", stacklevel=2)
-        return xla
+        return GpuXlaAttention()
 
 
 def kernel_for(device: Any, backend: str) -> PagedAttention:

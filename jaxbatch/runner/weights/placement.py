@@ -9,13 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxbatch.loader.sharding import Place, as_held, block_shape, part_of, same_in_replicas
-from jaxbatch.loader.weights import FP8, Weights
+from jaxbatch.loader.weights import Merged, Weights
 from jaxbatch.runner.forward.stages import Leaf, Stacked, tensors_of
 from jaxbatch.runner.mesh import Mesh
-from jaxbatch.runner.platforms.gpu import Merged
+from jaxbatch.runner.platforms import platform_of
 from jaxbatch.runner.weights.arrays import ArrayWeights
 
 _XLA_ALIGNMENT = 64
@@ -84,7 +83,7 @@ class Loader:
                 whole = self.weights.read(tensor, tensor.whole)
                 for place, device in local.items():
                     if not isinstance(leaf, Stacked) or place.stage == stage:
-                        piece = _cut(whole, tensor.dimensions, place, sizes, dtype)
+                        piece = _cut(whole, tensor.dimensions, tensor.repack, place, sizes, dtype)
                         piece = piece.T if tensor.by_output else piece
                         pieces[place].append(jax.device_put(piece, device, may_alias=False))
                 jax.block_until_ready((whole, pieces))  # or all would be in memory at once
@@ -109,18 +108,16 @@ class Loader:
             target = flat.reshape(shape)
             if part := part_of(tensor.dimensions, place, sizes):
                 array = as_held(self.weights.read(tensor, part), tensor.dimensions, place, sizes)
-                held = target.view(array.dtype) if tensor.held == FP8 else target
-                held = held.T if tensor.by_output else held
-                held[tuple(map(slice, array.shape))] = array
+                held = target.T if tensor.by_output else target
+                held[tuple(map(slice, array.shape))] = tensor.repack(array)
         return block
 
     def _held_type(self, leaf: Leaf) -> np.dtype:
-        """A CPU keeps bfloat16 weights narrow and widens them at each use, to read less."""
         if fixed := _fixed_type(leaf):
             return jnp.dtype(fixed)
         narrow = all(self.weights.dtype(tensor) == jnp.bfloat16 for tensor in tensors_of(leaf))
-        on_cpu = self.mesh.device.platform == "cpu"
-        return np.dtype(jnp.bfloat16 if narrow and on_cpu else self.dtype)
+        kept = narrow and platform_of(self.mesh.device).keeps_bfloat16
+        return np.dtype(jnp.bfloat16 if kept else self.dtype)
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -131,14 +128,13 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return room[start : start + size].view(dtype).reshape(shape)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _cut(whole: Any, dimensions: Any, place: Place, sizes: Place, dtype: np.dtype) -> jax.Array:
+@partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
+def _cut(whole: Any, dimensions: Any, repack: Any, place: Place, sizes: Place, dtype: Any) -> Any:
     """A device's block of one tensor."""
     block = jnp.zeros(block_shape(dimensions, sizes), dtype)
     if not (part := part_of(dimensions, place, sizes)):
         return block
-    array: Any = as_held(whole[part], dimensions, place, sizes)
-    array = lax.bitcast_convert_type(array, dtype) if dtype == jnp.uint8 else array.astype(dtype)
+    array = repack(as_held(whole[part], dimensions, place, sizes)).astype(dtype)
     return block.at[tuple(map(slice, array.shape))].set(array)
 
 
@@ -150,9 +146,9 @@ def _joined(pieces: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
 
 
 def _fixed_type(leaf: Leaf) -> str | None:
-    """FP8 is held as bytes. To slice a stack of FP8, XLA on a CPU would widen all of it first."""
-    held = next((tensor.held for tensor in tensors_of(leaf) if tensor.held), None)
-    return "uint8" if held == FP8 else held
+    """The type on a device, if the leaf's does not follow the activations'."""
+    fixed = (t.repack(np.zeros(0, t.held)).dtype.name for t in tensors_of(leaf) if t.held)
+    return next(fixed, None)
 
 
 def _blocks(described: Any, sizes: Place, type_of: Callable[[Leaf], Any]) -> Any:

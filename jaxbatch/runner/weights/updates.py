@@ -36,7 +36,7 @@ class NewWeights:
             weights = _of_module(given, source, model)
         elif isinstance(given, Mapping):
             weights = NamedArrays(given)
-            weights.check(model, source.scaling.block if source.scaling else None)
+            weights.check(model, source.quantization)
         elif isinstance(given, str | os.PathLike) and os.fspath(given):
             other = ModelSource.open(
                 os.fspath(given), None, config.hf_overrides, hub_options(config)
@@ -82,7 +82,7 @@ def _of_module(module: CausalLM, source: ModelSource, model: CausalLM) -> ModelA
         raise InputError(
             f"the module is a {module.model_type}, and the engine's a {model.model_type}"
         )
-    if source.scaling:
+    if source.quantization:
         raise InputError(
             "the engine holds FP8 matrices, which a module does not: give a checkpoint, or a "
             "mapping with FP8 matrices and their scales"

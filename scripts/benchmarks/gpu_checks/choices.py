@@ -16,7 +16,7 @@ from gpu_checks.kernels import LLAMA_HEADS, our_kernels
 from jaxbatch.kernels import sampling
 from jaxbatch.kernels.attention import AttentionSpec, LayerCache, RaggedBatch
 from jaxbatch.kernels.reference.attention import GpuXlaAttention
-from jaxbatch.runner import compilation
+from jaxbatch.runner.platforms import cpu, gpu
 
 _PAGE_SIZE = 64
 # As a compiler option, this replaces XLA's list. So it repeats what our step uses of that.
@@ -69,7 +69,7 @@ def _products(run: Run) -> None:
     for rows in (8,) if run.tiny else (8, 32):
         seconds = {}
         for name, (subscripts, weights, triton) in ways.items():
-            options = compilation.GPU_OPTIONS | {"xla_gpu_enable_triton_gemm": triton}
+            options = gpu.GPU_OPTIONS | {"xla_gpu_enable_triton_gemm": triton}
             function = partial(mlps, subscripts=subscripts)
             seconds[name] = (
                 _seconds(run, function, _noise(rows, width), weights, **options) / layers
@@ -163,8 +163,8 @@ def cards(run: Run) -> None:
     times = {"all-reduces outside CUDA graphs": seconds(decode)}
     # A CPU only parses the option, which lets the tiny run check its spelling.
     with (
-        patch.dict(compilation.GPU_OPTIONS, _IN_GRAPHS),
-        patch.dict(compilation._CPU_OPTIONS, _IN_GRAPHS),
+        patch.dict(gpu.GPU_OPTIONS, _IN_GRAPHS),
+        patch.dict(cpu.CPU_OPTIONS, _IN_GRAPHS),
     ):
         times["inside them"] = seconds(decode)
     _announce(run, f"{decode.name} on {count} cards", times)
