@@ -12,8 +12,8 @@ from jaxbatch.loader.sharding import Place, block_shape
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.records import Capacity
 from jaxbatch.runner.forward.stages import Stages
+from jaxbatch.runner.platforms import Platform
 from jaxbatch.runner.platforms.free_memory import FreeMemory, free_host_bytes
-from jaxbatch.runner.platforms.interface import Platform
 from jaxbatch.runner.weights.placement import size_of
 
 

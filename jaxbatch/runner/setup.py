@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import PagedAttention
-from jaxbatch.kernels.reference.attention import XlaAttention
 from jaxbatch.kernels.sampling import CutSearch
 from jaxbatch.layers.attention import FullAttention
 from jaxbatch.loader.sharding import Place
@@ -77,7 +76,10 @@ class Setup:
         own = predictor if samples else None
         stages = _stages(config, [model.layers[i] for i in layers], own, mesh.sizes, platform)
         described = model.ends.part(layers.start == 0 or own is not None, samples), stages
-        attention = _attention(config, model, stages, mesh, platform, dtype, checked=not absent)
+        backend, specs = _attention_needs(config.attention_backend, model, stages, mesh.sizes.shard)
+        attention = platform.attention(
+            backend, mesh.device, dtype, specs, config.page_size, not absent
+        )
 
         # Some layers keep nothing in the pages.
         page_bytes = max(size_of(stages.pool_shapes(1, config.page_size, dtype, mesh.sizes)), 1)
@@ -189,27 +191,16 @@ def _stages(
     return Stages.of(layers, sizes.stage, unroll, predictor)
 
 
-def _attention(
-    config: EngineConfig,
-    model: CausalLM,
-    stages: Stages,
-    mesh: Mesh,
-    platform: Platform,
-    dtype: jnp.dtype,
-    checked: bool,
-) -> PagedAttention:
-    backend = config.attention_backend
-    if not any("keys" in layer.paged_state() for layer in model.layers):
-        if backend not in ("auto", "xla"):
-            raise InputError(
-                f"attention_backend={backend!r} needs keys and values, which this model does not "
-                "keep: use 'auto'"
-            )
-        return XlaAttention()  # never called
-    full = (each for each in stages.backends if isinstance(each, FullAttention))
-    specs = [each.spec.of_shard(mesh.sizes.shard) for each in full]
-    backend = backend if specs else "xla"  # a layer from outside: its shapes are not known yet
-    return platform.attention(backend, mesh.device, dtype, specs, config.page_size, checked)
+def _attention_needs(backend: str, model: CausalLM, stages: Stages, shards: int) -> tuple[str, Any]:
+    """The attention back end to ask for, and the specs of a tensor shard that it must serve."""
+    keeps_keys = any("keys" in layer.paged_state() for layer in model.layers)
+    if not keeps_keys and backend not in ("auto", "xla"):
+        raise InputError(
+            f"attention_backend={backend!r} needs keys and values, which this model does not "
+            "keep: use 'auto'"
+        )
+    specs = [b.spec.of_shard(shards) for b in stages.backends if isinstance(b, FullAttention)]
+    return backend if specs else "xla", specs  # a layer from outside may not declare its spec
 
 
 def _predictor(config: EngineConfig, model: CausalLM) -> Any:

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxbatch.kernels.attention import PagedAttention, RaggedBatch, token_offsets
@@ -11,7 +12,7 @@ from jaxbatch.kernels.recurrent_state import LoopSizes, RecurrentMetadata
 from jaxbatch.layers.backend import Backend, LayerState, StepMetadata
 from jaxbatch.layers.context import Context
 from jaxbatch.layers.embedding import EmbeddingAndHead
-from jaxbatch.runner.forward.expert_dispatch import dispatch
+from jaxbatch.layers.moe import RoutedExperts
 from jaxbatch.runner.forward.stages import Pool, Stages
 from jaxbatch.runner.mesh import divided
 
@@ -40,7 +41,10 @@ class PagedRun:
     ) -> None:
         self._num_pages, (self._num_states, loop_sizes) = num_pages, recurrent_shape or (0, None)
         sequence, offsets, real = token_offsets(batch, num_tokens)
-        places = real, batch.page_table[sequence, offsets // page_size], offsets % page_size
+        # Read the persistent table if there is one: gathering the batch's rows would copy them.
+        table = batch.page_table if recurrent is None else recurrent.page_table
+        rows = sequence if recurrent is None else recurrent.rows[sequence]
+        places = real, table[rows, offsets // page_size], offsets % page_size
         hidden = 0 if batch.tree_mask is None else lax.population_count(batch.tree_mask)
         positions = offsets - hidden
         rotations = [(rope or ends.rope)(positions) for rope in stages.ropes]
@@ -69,3 +73,22 @@ class PagedRun:
 
         all_reduce = partial(lax.psum, axis_name=divided("tensor"))
         return Context(*self._rotary, attend, all_reduce, partial(dispatch, step.real))
+
+
+def dispatch(
+    real: jax.Array,  # [tokens] Padding chooses no expert.
+    experts: RoutedExperts,
+    x: jax.Array,  # [tokens, width]
+    choices: jax.Array,  # [tokens, active]
+    shares: jax.Array,  # [tokens, active]
+) -> jax.Array:  # [tokens, width] this tensor shard's term of the sum
+    """Brings tokens to the devices that hold their experts."""
+    choices = jnp.where(real[:, None], choices, -1)
+    if not experts.is_spread:
+        return experts(x, choices, shares)
+    first = lax.axis_index(("data", "tensor")) * experts.num_held  # as in `sharding.py`
+    if not divided("data"):
+        return experts(x, choices - first, shares)
+    # The shards of a replica have the same tokens already.
+    x, choices, shares = lax.all_gather((x, choices, shares), "data", tiled=True)
+    return lax.psum_scatter(experts(x, choices - first, shares), "data", tiled=True)

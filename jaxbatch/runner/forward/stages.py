@@ -49,6 +49,13 @@ class Store(NamedTuple):
     paged_state: tuple[tuple[str, Paged], ...]
     slot_state: tuple[tuple[str, Recurrent], ...]
 
+    def blocks(self, declared: Any, count: int, extent: int, dtype: Any, sizes: Place) -> Any:
+        def block(state: Paged | Recurrent) -> jax.ShapeDtypeStruct:
+            shape = block_shape((self.depth * count, *state.shape(extent)), sizes)
+            return jax.ShapeDtypeStruct(shape, getattr(state, "dtype", None) or dtype)
+
+        return {name: block(state) for name, state in declared}
+
 
 class Kind(NamedTuple):
     """Layers of equal structure share a compiled body."""
@@ -123,33 +130,13 @@ class Stages:
         extra = [self.extra] if self.extra and stage == len(self.orders) - 1 else []
         return [entry for entry in self.orders[stage] if entry.real] + extra
 
-    def pool_shapes(
-        self, num_pages: int, page_size: int, dtype: jnp.dtype, sizes: Place
-    ) -> list[dict[str, Any]]:
-        """A device's blocks."""
-        return [
-            {
-                name: jax.ShapeDtypeStruct(
-                    block_shape((store.depth * num_pages, *state.shape(page_size)), sizes), dtype
-                )
-                for name, state in store.paged_state
-            }
-            for store in self.stores
-        ]
+    def pool_shapes(self, num_pages: int, page_size: int, dtype: Any, sizes: Place) -> list[Any]:
+        """A device's blocks of the KV cache, by store and name."""
+        return [s.blocks(s.paged_state, num_pages, page_size, dtype, sizes) for s in self.stores]
 
-    def slot_shapes(
-        self, num_slots: int, max_speculative: int, dtype: jnp.dtype, sizes: Place
-    ) -> list[dict[str, Any]]:
-        return [
-            {
-                name: jax.ShapeDtypeStruct(
-                    block_shape((store.depth * num_slots, *state.shape(max_speculative)), sizes),
-                    jnp.dtype(state.dtype or dtype),
-                )
-                for name, state in store.slot_state
-            }
-            for store in self.stores
-        ]
+    def slot_shapes(self, count: int, max_speculative: int, dtype: Any, sizes: Place) -> list[Any]:
+        """The same for `count` recurrent states."""
+        return [s.blocks(s.slot_state, count, max_speculative, dtype, sizes) for s in self.stores]
 
     def run(self, run_layer: RunLayer, x: Any, pools: Pools) -> tuple[Any, Pools]:
         """Within a program: the layers of this device's stage."""

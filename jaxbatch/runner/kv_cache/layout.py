@@ -97,7 +97,7 @@ class RecurrentLayout(PageLayout):
         expected = [self._shape(array) for array in range(len(self._arrays))]
         if (found := [array.shape for array in data]) != expected:
             raise InputError(
-                f"a slot of shapes {found} does not fit one of {expected}: "
+                f"recurrent state of shapes {found} does not fit {expected}: "
                 "give both hosts the same model and speculative_config"
             )
         return super().split(data, place, like)

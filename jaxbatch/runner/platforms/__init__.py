@@ -4,8 +4,8 @@ from typing import Any
 
 from jaxbatch.runner.platforms.cpu import CpuPlatform
 from jaxbatch.runner.platforms.gpu import GpuPlatform
-from jaxbatch.runner.platforms.interface import Platform
 
+Platform = CpuPlatform | GpuPlatform  # they have the same members; `GpuPlatform` describes them
 CPU, GPU = CpuPlatform(), GpuPlatform()
 
 

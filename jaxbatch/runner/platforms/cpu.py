@@ -42,7 +42,7 @@ class CpuPlatform:
     max_num_batched_tokens = 512
     unroll_layers = False
     smallest_bucket = 1
-    most_step_programs: int | None = None
+    most_step_programs = None
     weight_rate = 1e9
     loop_sizes = LoopSizes(16, 4, 1024, 1, 1 << 19)  # stays in the cache, with little padding
     keeps_bfloat16 = True  # converting them at each use is cheaper than reading twice the bytes

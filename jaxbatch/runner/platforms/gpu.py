@@ -14,7 +14,7 @@ from jaxbatch.kernels.matmul import einsum, precision_for
 from jaxbatch.kernels.recurrent_state import LoopSizes
 from jaxbatch.kernels.reference import experts
 from jaxbatch.layers.context import Context
-from jaxbatch.layers.linear import Linear, SharedInput
+from jaxbatch.layers.linear import Linear
 from jaxbatch.layers.quantization import QuantMethod
 from jaxbatch.loader.sharding import Place, block_shape
 from jaxbatch.loader.weights import Merged
@@ -23,7 +23,7 @@ from jaxbatch.runner.platforms.free_memory import FreeMemory, free_on_card, stea
 from jaxbatch.runner.platforms.kernel_choice import choose_attention, choose_cut_search
 
 _PASSES_OFF = (
-    # It counts the pool twice, and to save that memory makes attention's work list in each layer.
+    # It counts the pool twice, and then saves memory by redoing attention's plan in each layer.
     "rematerialization",
     "dynamic-slice-annotator",  # it turns the step's last kernel into a copy outside the CUDA graph
 )
@@ -44,20 +44,21 @@ _MESH_OPTIONS: dict[str, Any] = {
 
 
 class GpuPlatform:
-    max_num_seqs = 256
+    max_num_seqs = 256  # these three are the defaults of the options
     max_num_batched_tokens = 4096
     # The host would drive a loop over layers, and XLA may copy each layer out of the stack.
     unroll_layers = True
     # Eight rows take a GPU no longer than one, and for one XLA widens the matrices to float32.
     smallest_bucket = 8
-    most_step_programs: int | None = 25
-    weight_rate = 1.5e12
+    most_step_programs = 25
+    weight_rate = 1.5e12  # bytes a second that a step of many decodes typically gets through
     loop_sizes = LoopSizes(64, 64, 4096, 8, 1 << 27)  # few passes, since each can wait for the host
-    keeps_bfloat16 = False
-    attention: Any = staticmethod(choose_attention)
+    keeps_bfloat16 = False  # whether such weights stay narrow when the activations are float32
+    attention = staticmethod(choose_attention)
     cut_search = staticmethod(choose_cut_search)
 
     def default_dtype(self, stored: Any) -> str:
+        """For `dtype="auto"`, from the type that config.json names."""
         if "float32" not in str(stored):
             return "bfloat16"
         warnings.warn(
@@ -68,7 +69,7 @@ class GpuPlatform:
         return "float32"
 
     def lay_out(self, layer: Any, sizes: Place) -> Any:
-        """With QKV as one matrix, and gate with up.
+        """A copy of a described layer as the devices hold it: QKV as one matrix, and gate with up.
 
         A layer that has a class from outside stays as it is, since that may read `q_proj` itself.
         """
@@ -76,18 +77,17 @@ class GpuPlatform:
         modules: list[Any] = [module for _, module in nnx.iter_modules(layer)]
         if not all(type(each).__module__.startswith(("jaxbatch.", "flax.")) for each in modules):
             return layer
-        for module in modules:
-            plain = {name: child for name, child in vars(module).items() if _is_plain(child)}
-            if isinstance(module, SharedInput) and plain.keys() >= set(module.sharing_input):
-                linears = [plain[name] for name in module.sharing_input]
+        for block in modules:
+            plain = {name: child for name, child in vars(block).items() if _is_plain(child)}
+            if (names := getattr(block, "sharing_input", ())) and plain.keys() >= set(names):
+                linears = [plain[name] for name in names]
                 if len({linear.bias is None for linear in linears}) == 1:
-                    block: Any = module
                     block.merged, block.fused = GpuLinear(linears, sizes), _project_merged
-                    for name in module.sharing_input:
+                    for name in names:
                         del plain[name]
-                        delattr(module, name)
+                        delattr(block, name)
             for name, linear in plain.items():
-                setattr(module, name, GpuLinear([linear], sizes))
+                setattr(block, name, GpuLinear([linear], sizes))
         return layer
 
     def compiler_options(self, mesh: Mesh) -> dict[str, Any]:
