@@ -39,11 +39,11 @@ class Capacity:
     samples_elsewhere: bool = False  # on a worker, so every token has to return to the host
     max_drafts: int = 0  # in a chunk
     branching: bool = False  # drafts may be a tree, and not only a chain
-    has_slots: bool = False  # layers keep a recurrent state for each row
+    is_recurrent: bool = False  # layers keep a recurrent state for each row
     num_snapshots: int = 0  # further recurrent states, which follow those of the rows
 
     @property
-    def num_slots(self) -> int:
+    def num_states(self) -> int:
         return self.max_num_seqs + self.num_snapshots
 
     @property

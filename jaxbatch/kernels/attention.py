@@ -17,7 +17,7 @@ MASKED = -1e30  # finite, so that a row with no visible key yields no NaN
 class RaggedBatch(NamedTuple):
     query_lens: jax.Array  # [sequences] new tokens; 0 in a padding row
     context_lens: jax.Array  # [sequences] cached tokens, the new ones included
-    page_table: jax.Array  # [rows, pages] entries past the context must still be valid pages
+    block_table: jax.Array  # [rows, pages] entries past the context must still be valid pages
     # [tokens] Bit d hides the token d offsets back. For a draft tree, it marks the non-ancestors.
     tree_mask: jax.Array | None = None
     rows: jax.Array | None = None  # [sequences] in the table; None: in their own order
@@ -58,7 +58,7 @@ class LayerCache(NamedTuple):
 
     keys: jax.Array  # [pages, kv_heads, page_size, dim] of all layers
     values: jax.Array  # [pages, kv_heads, page_size, dim]
-    first_page: jax.Array | int  # added to the page table: where this layer's pages begin
+    first_page: jax.Array | int  # added to the block table: where this layer's pages begin
 
 
 class PagedAttention(Protocol):

@@ -140,7 +140,12 @@ def _layout(shape: BatchShape) -> tuple[list[slice], np.ndarray]:
     """Where each field of `StepInputs` lies, and an upload that is all padding."""
     capacity, tokens, _ = shape
     sequences, sampled = min(tokens, capacity.max_num_seqs), min(tokens, capacity.max_sampled)
-    sizes = [tokens, tokens * capacity.branching, *[sequences] * 3, sequences * capacity.has_slots]
+    sizes = [
+        tokens,
+        tokens * capacity.branching,
+        *[sequences] * 3,
+        sequences * capacity.is_recurrent,
+    ]
     sizes += [3 * shape.num_updates, NUM_SAMPLED_FIELDS * sampled]
     fields = [slice(*pair) for pair in pairwise(accumulate(sizes, initial=0))]
     view = StepInputs._view(blank := np.zeros(sum(sizes), np.int32), fields)

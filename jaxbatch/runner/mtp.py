@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxbatch.kernels import sampling
-from jaxbatch.models.causal_lm import Ends
+from jaxbatch.layers.embedding import EmbeddingAndHead
 from jaxbatch.records import REJECTED, Decodes, SamplingFlags, SchedulerOutput, Step
 from jaxbatch.runner.buckets import bucket_for, bucket_sizes
 from jaxbatch.runner.compilation import Programs
@@ -111,7 +111,7 @@ def _one_each(output: SchedulerOutput, depth: int) -> SchedulerOutput:
 
 
 def draft_extend(
-    ends: Ends,
+    ends: EmbeddingAndHead,
     stages: Stages,
     pools: Pools,
     tables: Tables,
@@ -141,7 +141,13 @@ def draft_extend(
 
 
 def guess(
-    ends: Ends, tables: Tables, packed: jax.Array, tips: Tips, *, shape: BatchShape, random: bool
+    ends: EmbeddingAndHead,
+    tables: Tables,
+    packed: jax.Array,
+    tips: Tips,
+    *,
+    shape: BatchShape,
+    random: bool,
 ) -> jax.Array:  # [replicas, sequences]
     """A draft for each sequence, with the noise that the model will have at that position."""
     logits = vocabulary.head(ends, tips.hidden[: shape.tokens])
@@ -156,7 +162,7 @@ def guess(
 
 
 def draft_decode(
-    ends: Ends,
+    ends: EmbeddingAndHead,
     stages: Stages,
     pools: Pools,
     tables: Tables,
@@ -177,7 +183,7 @@ def draft_decode(
 
 
 def _predict(
-    ends: Ends,
+    ends: EmbeddingAndHead,
     stages: Stages,
     pools: Pools,
     run: Any,  # from `paged_runs`

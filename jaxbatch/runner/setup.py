@@ -1,6 +1,5 @@
 """Settles what the config leaves open, before the weights are loaded."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -11,8 +10,8 @@ import jax.numpy as jnp
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import PagedAttention
-from jaxbatch.kernels.reference.attention import XlaAttention
 from jaxbatch.kernels.sampling import CutSearch
+from jaxbatch.layers.attention import FullAttention
 from jaxbatch.loader.sharding import Place
 from jaxbatch.loader.source import ModelSource
 from jaxbatch.loader.weights import corner_hash
@@ -21,20 +20,16 @@ from jaxbatch.records import Capacity
 from jaxbatch.runner import memory
 from jaxbatch.runner.buckets import bucket_sizes, thinned
 from jaxbatch.runner.devices import candidate_devices, choose_mesh
-from jaxbatch.runner.forward.hybrid import RecurrentShape
+from jaxbatch.runner.forward.paged_run import RecurrentShape
 from jaxbatch.runner.forward.stages import Stages
 from jaxbatch.runner.kv_cache.layout import PageLayout, RecurrentLayout
 from jaxbatch.runner.mesh import Mesh
-from jaxbatch.runner.platforms.cpu import hold_by_output
-from jaxbatch.runner.platforms.free_memory import free_memory
-from jaxbatch.runner.platforms.gpu import merge_projections
-from jaxbatch.runner.platforms.interface import Platform, platform_of
-from jaxbatch.runner.platforms.kernel_choice import choose_attention, choose_cut_search
+from jaxbatch.runner.platforms import Platform, platform_of
 from jaxbatch.runner.weights.placement import Loader, narrowest_blocks, size_of
 
 WEIGHTS_HASH = "the weights' hash"  # in a fingerprint
 SCORE_ROWS = 64  # prompt tokens scored at a time, which bounds the memory of their logits
-_MOST_SNAPSHOTS = 16  # each takes as much memory as a seat
+_MOST_SNAPSHOTS = 16  # each takes as much memory as a running sequence
 
 
 @dataclass(frozen=True)
@@ -44,6 +39,7 @@ class Setup:
     layers: range  # those that this mesh holds
     described: tuple[Any, Stages]  # what it holds of the model's ends, and its layers
     mesh: Mesh
+    platform: Platform
     dtype: jnp.dtype
     attention: PagedAttention
     cut_search: CutSearch | None  # of top-k and top-p; None: in XLA
@@ -69,10 +65,9 @@ class Setup:
         source = open_model(config)
         candidates, shape = candidate_devices(config), source.config
         platform = platform_of(candidates[0])
-        dtype = _dtype(config, shape, platform)
+        auto = config.dtype == "auto"
+        dtype = jnp.dtype(platform.default_dtype(shape.dtype) if auto else config.dtype)
         model = source.describe(dtype, config.enable_expert_parallel)
-        if not platform.is_gpu:
-            hold_by_output(model)
         layers = choose_layers(model) if choose_layers else range(len(model.layers))
         mesh = choose_mesh(config, candidates, model, len(layers))
         capacity = _capacity(config, model, mesh, platform)
@@ -81,15 +76,18 @@ class Setup:
         own = predictor if samples else None
         stages = _stages(config, [model.layers[i] for i in layers], own, mesh.sizes, platform)
         described = model.ends.part(layers.start == 0 or own is not None, samples), stages
-        attention = _attention(config, model, stages, mesh, dtype, checked=not absent)
+        backend, specs = _attention_needs(config.attention_backend, model, stages, mesh.sizes.shard)
+        attention = platform.attention(
+            backend, mesh.device, dtype, specs, config.page_size, not absent
+        )
 
         # Some layers keep nothing in the pages.
         page_bytes = max(size_of(stages.pool_shapes(1, config.page_size, dtype, mesh.sizes)), 1)
         memory.check_host_pages(config.num_host_pages, page_bytes * len(mesh.local))
 
         working = _working_bytes(shape, mesh.sizes, capacity)
-        working += memory.expert_bytes(model, mesh, capacity.buckets[-1], dtype.itemsize)
-        working += memory.slot_bytes(stages, capacity, platform.grain, dtype, mesh.sizes)
+        working += memory.expert_bytes(model, platform, mesh.sizes, capacity.buckets[-1], dtype)
+        working += memory.recurrent_bytes(stages, capacity, platform.loop_sizes, dtype, mesh.sizes)
         copies = -(-mesh.sizes.replica // len(mesh.local))
 
         def choose_num_pages(weight_bytes: int) -> int:
@@ -97,8 +95,8 @@ class Setup:
                 return 0
             own = weight_bytes, working, page_bytes
             footprint = memory.Footprint(*(a + copies * b for a, b in zip(own, drafter)))
-            free = free_memory(list(mesh.local.values()))
-            return memory.choose_num_pages(config, capacity, footprint, free)
+            free = platform.free_memory(list(mesh.local.values()))
+            return memory.choose_num_pages(config, capacity, footprint, free, platform)
 
         choose_num_pages(size_of(narrowest_blocks(described, mesh.sizes)))  # before any download
         own_stages = {place.stage for place in mesh.local}
@@ -117,9 +115,10 @@ class Setup:
             layers,
             described,
             mesh,
+            platform,
             dtype,
             attention,
-            choose_cut_search(config.attention_backend, mesh.device, checked=not absent),
+            platform.cut_search(config.attention_backend, mesh.device, checked=not absent),
             capacity,
             loader,
             moves,
@@ -147,14 +146,14 @@ class Setup:
         return PageLayout(self.stateful, self.layers.start, stages, self.mesh.sizes, extent)
 
     @property
-    def slot_layout(self) -> RecurrentLayout:
+    def state_layout(self) -> RecurrentLayout:
         stages, extent = self.described[1], self.capacity.max_speculative
         return RecurrentLayout(self.stateful, self.layers.start, stages, self.mesh.sizes, extent)
 
     @property
-    def slot_shape(self) -> RecurrentShape | None:
-        capacity, grain = self.capacity, platform_of(self.mesh.device).grain
-        return RecurrentShape(capacity.num_slots, grain) if capacity.has_slots else None
+    def recurrent_shape(self) -> RecurrentShape | None:
+        capacity, loop_sizes = self.capacity, self.platform.loop_sizes
+        return RecurrentShape(capacity.num_states, loop_sizes) if capacity.is_recurrent else None
 
     def with_num_pages(self, num_pages: int) -> "Setup":
         return replace(self, capacity=replace(self.capacity, num_pages=num_pages))
@@ -181,50 +180,25 @@ def overlap_from(config: EngineConfig) -> int | None:
     return config.prefill_overlap_tokens if overlaps else None
 
 
-def _dtype(config: EngineConfig, shape: Any, platform: Platform) -> jnp.dtype:
-    if config.dtype != "auto":
-        return jnp.dtype(config.dtype)
-    if not platform.is_gpu:
-        return jnp.dtype("float32")
-    if "float32" not in str(shape.dtype):
-        return jnp.dtype("bfloat16")
-    warnings.warn(
-        "config.json names float32, so the GPU runs in float32, which takes twice the memory and "
-        'is several times slower: pass dtype="bfloat16", or dtype="float32" to keep it',
-        stacklevel=2,
-    )
-    return jnp.dtype("float32")
-
-
 def _stages(
     config: EngineConfig, layers: list[Any], predictor: Any, sizes: Place, platform: Platform
 ) -> Stages:
-    if platform.is_gpu:
-        layers = [merge_projections(layer, sizes) for layer in layers]
-        predictor = predictor and merge_projections(predictor, sizes)
+    layers = [platform.lay_out(layer, sizes) for layer in layers]
+    predictor = predictor and platform.lay_out(predictor, sizes)
     unroll = platform.unroll_layers if config.unroll_layers is None else config.unroll_layers
     return Stages.of(layers, sizes.stage, unroll, predictor)
 
 
-def _attention(
-    config: EngineConfig,
-    model: CausalLM,
-    stages: Stages,
-    mesh: Mesh,
-    dtype: jnp.dtype,
-    checked: bool,
-) -> PagedAttention:
-    backend = config.attention_backend
-    if not any("keys" in layer.paged_state() for layer in model.layers):
-        if backend not in ("auto", "xla"):
-            raise InputError(
-                f"attention_backend={backend!r} needs keys and values, which this model does not "
-                "keep: use 'auto'"
-            )
-        return XlaAttention()  # never called
-    specs = [spec.of_shard(mesh.sizes.shard) for spec in stages.attention_specs]
-    backend = backend if specs else "xla"  # a layer from outside: its shapes are not known yet
-    return choose_attention(backend, mesh.device, dtype, specs, config.page_size, checked)
+def _attention_needs(backend: str, model: CausalLM, stages: Stages, shards: int) -> tuple[str, Any]:
+    """The attention back end to ask for, and the specs of a tensor shard that it must serve."""
+    keeps_keys = any("keys" in layer.paged_state() for layer in model.layers)
+    if not keeps_keys and backend not in ("auto", "xla"):
+        raise InputError(
+            f"attention_backend={backend!r} needs keys and values, which this model does not "
+            "keep: use 'auto'"
+        )
+    specs = [b.spec.of_shard(shards) for b in stages.backends if isinstance(b, FullAttention)]
+    return backend if specs else "xla", specs  # a layer from outside may not declare its spec
 
 
 def _predictor(config: EngineConfig, model: CausalLM) -> Any:
@@ -276,13 +250,13 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh, platform: Platf
         num_host_pages=config.num_host_pages,
         max_drafts=len(tree),
         branching=branching,
-        has_slots=has_slots,
+        is_recurrent=has_slots,
         num_snapshots=min(max_num_seqs, _MOST_SNAPSHOTS) if snapshots else 0,
     )
 
 
 def _working_bytes(shape: Any, sizes: Place, capacity: Capacity) -> int:
-    """An upper estimate, in float32: seat tables, logits for two steps, a step's activations."""
+    """An upper estimate, in float32: the sampler's tables, two steps' logits, and activations."""
     vocabulary = shape.vocab_size // (sizes.stage * sizes.shard)
     tables = 10 * capacity.max_num_seqs * vocabulary
     logits = 8 * 4 * max(capacity.max_sampled, SCORE_ROWS) * vocabulary

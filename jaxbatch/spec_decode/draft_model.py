@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxbatch.kernels.sampling import CutSearch
-from jaxbatch.models.causal_lm import Ends
+from jaxbatch.layers.embedding import EmbeddingAndHead
 from jaxbatch.records import NUM_SAMPLING_COLUMNS, Chunk, Draft, SamplingFlags, SchedulerOutput
 from jaxbatch.runner.ahead_of_time import compile_ahead
 from jaxbatch.runner.buckets import bucket_for
@@ -187,7 +187,7 @@ class DraftRunner:
 
 
 def best_candidates(
-    ends: Ends,
+    ends: EmbeddingAndHead,
     activations: jax.Array,  # [largest bucket, *boundary]
     packed: jax.Array,  # [most sampled, fields of SamplingMetadata]
     *,

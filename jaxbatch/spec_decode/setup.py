@@ -94,7 +94,7 @@ def _copies(draft_config: EngineConfig, setup: Setup) -> list[Setup]:
     """For each of the model's replicas: the draft model on one device, with the same pages."""
     devices, count = list(setup.mesh.local.values()), setup.capacity.num_replicas
     capacity = replace(
-        setup.capacity, num_stages=1, num_replicas=1, has_slots=False, num_snapshots=0
+        setup.capacity, num_stages=1, num_replicas=1, is_recurrent=False, num_snapshots=0
     )
     chosen = (devices[replica * len(devices) // count] for replica in range(count))
     configs = (draft_config.model_copy(update={"devices": [device]}) for device in chosen)

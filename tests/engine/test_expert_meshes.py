@@ -17,7 +17,7 @@ from jaxbatch.loader.source import ModelSource
 from jaxbatch.loader.weights import stored_tensors
 from jaxbatch.models.families import FAMILIES
 from jaxbatch.models.qwen3_moe import Qwen3Moe
-from jaxbatch.runner import step as stepping
+from jaxbatch.runner.forward import paged_run
 from jaxbatch.runner.input_batch import BatchShape
 from jaxbatch.runner.setup import Setup
 from tests.conftest import TINY_OPTIONS
@@ -94,7 +94,7 @@ def test_a_model_without_experts_refuses_expert_parallelism(make_llm):
 
 
 def test_padding_chooses_no_expert(make_llm, monkeypatch):
-    pairs, dispatch = [], stepping.dispatch
+    pairs, dispatch = [], paged_run.dispatch
 
     def counted(real, experts, *routed):
         def count(x, choices, shares):
@@ -104,7 +104,7 @@ def test_padding_chooses_no_expert(make_llm, monkeypatch):
         count.is_spread = False
         return dispatch(real, count, *routed)
 
-    monkeypatch.setattr(stepping, "dispatch", counted)
+    monkeypatch.setattr(paged_run, "dispatch", counted)
     with make_llm("mixtral") as llm:
         run(llm, [random_prompt(5)], greedy(2))
         jax.effects_barrier()

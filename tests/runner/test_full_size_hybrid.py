@@ -14,6 +14,7 @@ from jaxbatch.runner import setup
 from jaxbatch.runner.input_batch import BatchShape
 from jaxbatch.runner.mesh import AXES
 from jaxbatch.runner.mtp import draft_extend
+from jaxbatch.runner.platforms import GpuPlatform
 from jaxbatch.runner.platforms.free_memory import FreeMemory
 from jaxbatch.runner.weights.placement import size_of
 from tests.support.helpers import mesh
@@ -48,7 +49,7 @@ def test_the_real_shape_fits_and_lowers_for_cuda(
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     monkeypatch.setattr(setup, "choose_mesh", cards)
     monkeypatch.setattr(setup, "candidate_devices", lambda config: [CARD])
-    monkeypatch.setattr(setup, "free_memory", lambda devices: FreeMemory("", *[80 * GIB] * 3))
+    monkeypatch.setattr(GpuPlatform, "free_memory", lambda *_: FreeMemory("", *[80 * GIB] * 3))
     options = {
         "load_format": "dummy",
         "max_num_seqs": 64,
@@ -63,11 +64,11 @@ def test_the_real_shape_fits_and_lowers_for_cuda(
 
     stages = plan.described[1]
     pages = stages.pool_shapes(capacity.num_pages, capacity.page_size, dtype, sizes)
-    slots = stages.slot_shapes(capacity.num_slots, capacity.max_speculative, dtype, sizes)
+    slots = stages.state_shapes(capacity.num_states, capacity.max_speculative, dtype, sizes)
     tokens = capacity.num_pages * capacity.page_size
     print(
         f"{layout}: GiB a device: weights {plan.footprint.weight_bytes / GIB:.1f}, "
-        f"{capacity.num_slots} slots {size_of(slots) / GIB:.1f}, "
+        f"{capacity.num_states} slots {size_of(slots) / GIB:.1f}, "
         f"to work in {(plan.footprint.working_bytes - size_of(slots)) / GIB:.1f}, "
         f"pages {size_of(pages) / GIB:.1f} for {tokens} tokens"
     )

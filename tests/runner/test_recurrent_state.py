@@ -122,7 +122,7 @@ def exported(runner, end):
     for index, page in enumerate(exports.values()):
         data = setup.page_layout.join(page, min(PAGE, end - index * PAGE))
         moves.append(PageMove("import", 0, pages_of(1)[index], data))
-    return (*moves, PageMove("import_state", 0, 1, setup.slot_layout.join(slot)))
+    return (*moves, PageMove("import_state", 0, 1, setup.state_layout.join(slot)))
 
 
 @pytest.mark.parametrize(("source", "target"), [("one", "divided"), ("divided", "one")])
@@ -146,7 +146,7 @@ def test_nothing_compiles_after_warmup(glm_folder):
     moves = [PageMove(kind, 0, 0) for kind in ("copy_state", "copy", "swap_out", "swap_in")]
     own = chunk(TOKENS, 0, 9)
     launched = launch(runner, own, moves=tuple(moves), exports=(0,), state_exports=(0,))
-    data = runner.setup.slot_layout.join(launched.batches[-1].exported["state_exports", 0, 0])
+    data = runner.setup.state_layout.join(launched.batches[-1].exported["state_exports", 0, 0])
     launch(runner, moves=(PageMove("import_state", 0, 1, data),)).wait()
     assert runner.stats()["compilations"] == before
 

@@ -104,7 +104,7 @@ class Device:
     def move(self, kind, source, target, data):
         size = self.capacity.page_size
         if kind in ("copy_state", "import_state"):
-            assert max(source, target) < self.capacity.num_slots
+            assert max(source, target) < self.capacity.num_states
             self.states[target] = data[0].state if data else self.states[source]
         elif kind == "copy_token":
             self.memory[divmod(target, size)] = self.memory[divmod(source, size)]
@@ -154,7 +154,7 @@ class Device:
         known = end - len(chunk.tree)
         context = self.memory[places[chunk.start - 1]] if chunk.start else ()
         assert all(self.memory[places[i]] == context[: i + 1] for i in range(chunk.start))
-        if self.capacity.has_slots and chunk.start:
+        if self.capacity.is_recurrent and chunk.start:
             seen, committed = self.states[chunk.row]
             assert seen[: chunk.start] == context and committed <= chunk.start
         assert max(chunk.num_predicted, chunk.num_speculative) <= self.capacity.max_speculative
@@ -268,7 +268,7 @@ class Simulation:
                 entries = [prompt[:n] if n <= len(prompt) else None for n in ends]
                 transfer.pages.append((SimpleNamespace(entries=entries, nbytes=1),))
                 continue
-            if self.capacity.has_slots:
+            if self.capacity.is_recurrent:
                 transfer.state = (SimpleNamespace(state=(prompt, len(prompt) - 1), nbytes=1),)
             scores = np.array([[position, 0] for position in range(len(prompt) - 1)]).reshape(-1, 2)
             transfer.result = ModelRunnerOutput(

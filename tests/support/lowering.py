@@ -17,7 +17,7 @@ def forward_blocks(setup, shape):
     capacity, sizes, dtype = shape.capacity, setup.mesh.sizes, setup.dtype
     ends, stages = narrowest_blocks(setup.described, sizes)
     pages = stages.pool_shapes(capacity.num_pages, capacity.page_size, dtype, sizes)
-    states = stages.slot_shapes(capacity.num_slots, capacity.max_speculative, dtype, sizes)
+    states = stages.state_shapes(capacity.num_states, capacity.max_speculative, dtype, sizes)
     widths = NUM_SAMPLING_COLUMNS, capacity.max_model_len // capacity.page_size
     return (
         ends,
@@ -37,6 +37,6 @@ def trace(setup, shape, sharding, function=forward, blocks=None, **backends):
         lambda x: jax.ShapeDtypeStruct((count * x.shape[0], *x.shape[1:]), x.dtype),
         blocks or forward_blocks(setup, shape),
     )
-    backends = {"attention": setup.attention, "slots": setup.slot_shape} | backends
+    backends = {"attention": setup.attention, "recurrent": setup.recurrent_shape} | backends
     function = partial(function, shape=shape, **backends)
     return on_blocks(function, sharding, donate=(2,)).trace(*arrays)

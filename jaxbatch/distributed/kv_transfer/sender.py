@@ -23,7 +23,7 @@ class KVSender:
         self.close = runner.clear  # it stays loaded, for the next session
         self.next_page: dict[int, int] = {}  # by ticket, which is the request's id here
         self._runner, self._scheduler, self._link = runner, scheduler, link
-        self._layouts = {"page": runner.setup.page_layout, "state": runner.setup.slot_layout}
+        self._layouts = {"page": runner.setup.page_layout, "state": runner.setup.state_layout}
 
     def execute(self, step: Step) -> PendingOutput:
         labels: dict[tuple[str, int, int], tuple[str, int, int | None]] = {}  # as `exported` is
@@ -34,7 +34,7 @@ class KVSender:
                 for page, count in self._filled(ticket, chunk):
                     labels["exports", replica, len(pages)] = "page", ticket, count
                     pages.append(page)
-                if chunk.samples and self._runner.capacity.has_slots:
+                if chunk.samples and self._runner.capacity.is_recurrent:
                     labels["state_exports", replica, len(states)] = "state", ticket, None
                     states.append(chunk.row)
         pending = self._runner.execute(step, tag=labels)

@@ -69,7 +69,7 @@ class MosaicAttention(PagedAttention):
             sinks = sinks.astype(jnp.float32).reshape(spec.kv_heads, -1)[:, in_group]
         operands = Operands(
             work.items_for(cache.first_page),
-            work.page_table,
+            work.block_table,
             work.limits,
             jnp.pad(rows, ((0, 0), (0, geometry.tile_rows), (0, 0))),  # a tile reads all its rows
             cache.keys.reshape(-1, spec.dim),

@@ -40,7 +40,7 @@ class Operands(NamedTuple):
     """Arrays outside the kernel, and references to global memory within it."""
 
     items: Any  # these three as in `WorkList`
-    page_table: Any
+    block_table: Any
     limits: Any
     queries: Any  # [kv_heads, tokens * group + tile_rows, dim]
     keys: Any  # [pages * kv_heads * page_size, dim]
@@ -140,7 +140,7 @@ class AttentionKernel:
             ]
             pl.when(step < item.num_blocks)(partial(copies.start, pairs, stage))
 
-        locate = partial(self._locate, operands.page_table, item, head)
+        locate = partial(self._locate, operands.block_table, item, head)
         for step, sources in enumerate([locate(step) for step in range(STAGES)]):
             fetch(jnp.int32(step), sources)
 
@@ -165,7 +165,7 @@ class AttentionKernel:
 
         def one_block(step: Any, earlier: Softmax) -> Softmax:
             stage = lax.rem(step, jnp.int32(STAGES))
-            upcoming = locate(step + STAGES)  # early, so that the page table's latency is hidden
+            upcoming = locate(step + STAGES)  # early, so that the block table's latency is hidden
             copies.wait(stage, step + STAGES <= item.num_blocks)
             logits = self.spec.logits(products.scores(keys.at[stage]), _LOG2_E)
             offsets = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=products.layout)
@@ -199,13 +199,13 @@ class AttentionKernel:
         total = jnp.maximum(total, 1)  # it is at least that, unless the item has no keys
         return weighted * across(1 / total, self.spec.dim), peak + jnp.log2(total)
 
-    def _locate(self, page_table: Ref, item: Item, head: Any, step: Any) -> list[Any]:
+    def _locate(self, block_table: Ref, item: Item, head: Any, step: Any) -> list[Any]:
         """The pool's rows for each copy of a block. They are in bounds even past the context."""
         page_size, sources = jnp.int32(self.page_size), []
         for start in range(0, self.geometry.block_keys, self._copy_keys):
             offset = (item.first_block + step) * self.geometry.block_keys + start
-            column = jnp.minimum(lax.div(offset, page_size), page_table.shape[1] - 1)
-            page = item.first_page + page_table[item.sequence, column]
+            column = jnp.minimum(lax.div(offset, page_size), block_table.shape[1] - 1)
+            page = item.first_page + block_table[item.sequence, column]
             row = (page * self.spec.kv_heads + head) * page_size + lax.rem(offset, page_size)
             sources.append(pl.ds(pl.multiple_of(row, self._copy_keys), self._copy_keys))
         return sources

@@ -60,7 +60,7 @@ class Geometry(NamedTuple):
 
 class WorkList(NamedTuple):
     items: jax.Array  # [items, fields of Item]
-    page_table: jax.Array  # [rows, pages]
+    block_table: jax.Array  # [rows, pages]
     limits: jax.Array  # [tiles, fields of Visibility, tile_rows]
     merges: jax.Array | None  # [merges, fields of Merge]; None if no context is long enough
     num_slots: int
@@ -100,12 +100,12 @@ def make_work_list(
     slots = jnp.where(splits > 1, splits * tiles.num_tokens, 0)
     first_slots = jnp.where(splits > 1, jnp.cumsum(slots) - slots, NOT_SPLIT)
 
-    longest = batch.page_table.shape[1] * page_size
+    longest = batch.block_table.shape[1] * page_size
     may_split = longest > geometry.min_split_blocks * geometry.block_keys
     num_items = len(splits) + geometry.target_items * may_split
     items = _items(tiles, splits, first_slots, num_items)
     merges = _merges(tiles, splits, first_slots, min(num_tokens, num_slots // 2))
-    return WorkList(items, batch.page_table, limits, merges if may_split else None, num_slots)
+    return WorkList(items, batch.block_table, limits, merges if may_split else None, num_slots)
 
 
 def _items(tiles: Tiles, splits: jax.Array, first_slots: jax.Array, size: int) -> jax.Array:

@@ -153,7 +153,7 @@ def _attend(
         tokens = jnp.minimum(tiles.first_token[tile][:, None] + in_tile, num_tokens - 1)
         columns = block[:, None] * block_pages + jnp.arange(block_pages, dtype=jnp.int32)
         table_rows = work.batch.row_of(tiles.sequence[tile])
-        pages = work.batch.page_table.at[table_rows[:, None], columns].get(mode="clip")
+        pages = work.batch.block_table.at[table_rows[:, None], columns].get(mode="clip")
         pages += first_page
 
         q = queries[tokens].reshape(pass_items, tile_tokens, kv_heads, group, dim)

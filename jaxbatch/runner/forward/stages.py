@@ -11,15 +11,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxbatch.kernels.attention import AttentionSpec
-from jaxbatch.layers.decoder import Attention, DecoderLayer
+from jaxbatch.layers.backend import Backend, Paged, Recurrent, SelfAttention
+from jaxbatch.layers.decoder import DecoderLayer
 from jaxbatch.layers.moe import pick_layer
-from jaxbatch.layers.state import Paged, Recurrent
+from jaxbatch.layers.rope import Rope
 from jaxbatch.loader.sharding import Place, block_shape
-from jaxbatch.loader.weights import Tensor
-from jaxbatch.runner.platforms.gpu import Merged
+from jaxbatch.loader.weights import Merged, Tensor
 
-# By the layer's name for it: [layers * pages, heads, rows, dim], or [layers * slots, ...].
+# By the layer's name for it: [layers * pages, heads, rows, dim], or [layers * states, ...].
 Pool = dict[str, jax.Array]
 Pools = list[Pool]  # one for each store
 # Runs (layer, its index in its store, whether it is real, activations, its store's pool).
@@ -50,6 +49,13 @@ class Store(NamedTuple):
     paged_state: tuple[tuple[str, Paged], ...]
     slot_state: tuple[tuple[str, Recurrent], ...]
 
+    def blocks(self, declared: Any, count: int, extent: int, dtype: Any, sizes: Place) -> Any:
+        def block(state: Paged | Recurrent) -> jax.ShapeDtypeStruct:
+            shape = block_shape((self.depth * count, *state.shape(extent)), sizes)
+            return jax.ShapeDtypeStruct(shape, getattr(state, "dtype", None) or dtype)
+
+        return {name: block(state) for name, state in declared}
+
 
 class Kind(NamedTuple):
     """Layers of equal structure share a compiled body."""
@@ -77,7 +83,8 @@ class Stages:
     kinds: tuple[Kind, ...] = static()
     orders: tuple[tuple[Entry, ...], ...] = static()  # by stage
     unrolled: bool = static()
-    attention_specs: tuple[AttentionSpec, ...] = static()  # the distinct ones, before sharding
+    backends: tuple[Backend, ...] = static()  # the distinct ones
+    ropes: tuple[Rope | None, ...] = static()  # the distinct ones; None: the model's
     # A layer of the last stage that only `run_extra` runs.
     extra: Entry | None = field(default=None, metadata={"static": True})
 
@@ -112,42 +119,24 @@ class Stages:
             stacks = [[own[i : i + size] for own in by_stage] for i in range(0, depth, size)]
             weights.append([_stack(stack, len(dimensions), size) for stack in stacks])
         modules = (m for layer in (*layers, extra) if layer for _, m in nnx.iter_modules(layer))
-        specs = dict.fromkeys(m.attention_spec() for m in modules if isinstance(m, Attention))
+        attentions = [module for module in modules if isinstance(module, SelfAttention)]
+        backends = tuple(dict.fromkeys(b for each in attentions for b in each.backends()))
+        ropes = tuple(dict.fromkeys(each.own_rope for each in attentions))
         dealt = tuple(stores), tuple(kinds), tuple(map(tuple, orders))
-        return cls(weights, *dealt, unrolled, tuple(specs), last)
+        return cls(weights, *dealt, unrolled, backends, ropes, last)
 
     def held(self, stage: int) -> list[Entry]:
         """A stage's real layers, in order."""
         extra = [self.extra] if self.extra and stage == len(self.orders) - 1 else []
         return [entry for entry in self.orders[stage] if entry.real] + extra
 
-    def pool_shapes(
-        self, num_pages: int, page_size: int, dtype: jnp.dtype, sizes: Place
-    ) -> list[dict[str, Any]]:
-        """A device's blocks."""
-        return [
-            {
-                name: jax.ShapeDtypeStruct(
-                    block_shape((store.depth * num_pages, *state.shape(page_size)), sizes), dtype
-                )
-                for name, state in store.paged_state
-            }
-            for store in self.stores
-        ]
+    def pool_shapes(self, num_pages: int, page_size: int, dtype: Any, sizes: Place) -> list[Any]:
+        """A device's blocks of the KV cache, by store and name."""
+        return [s.blocks(s.paged_state, num_pages, page_size, dtype, sizes) for s in self.stores]
 
-    def slot_shapes(
-        self, num_slots: int, max_speculative: int, dtype: jnp.dtype, sizes: Place
-    ) -> list[dict[str, Any]]:
-        return [
-            {
-                name: jax.ShapeDtypeStruct(
-                    block_shape((store.depth * num_slots, *state.shape(max_speculative)), sizes),
-                    jnp.dtype(state.dtype or dtype),
-                )
-                for name, state in store.slot_state
-            }
-            for store in self.stores
-        ]
+    def state_shapes(self, count: int, max_speculative: int, dtype: Any, sizes: Place) -> list[Any]:
+        """The same for `count` recurrent states."""
+        return [s.blocks(s.slot_state, count, max_speculative, dtype, sizes) for s in self.stores]
 
     def run(self, run_layer: RunLayer, x: Any, pools: Pools) -> tuple[Any, Pools]:
         """Within a program: the layers of this device's stage."""
@@ -162,7 +151,7 @@ class Stages:
                 branches = [partial(apply, kind, index, real) for kind, index in choices]
                 with jax.named_scope(f"layer_{number}"):
                     x, pools = lax.switch(choice, branches, x, pools)
-                # Or XLA keeps each layer's float32 terms, and adds them up again in later ones.
+                # Without this, XLA keeps each layer's float32 terms and adds them up again later.
                 x = lax.optimization_barrier(x)
             return x, pools
 

@@ -19,9 +19,9 @@ class KVCache:
         capacity, stages, sizes = setup.capacity, setup.described[1], setup.mesh.sizes
         shapes = stages.pool_shapes(capacity.num_pages, capacity.page_size, setup.dtype, sizes)
         self.pages = PagedState(programs, shapes, capacity.num_pages, setup.page_layout)
-        count = capacity.num_slots
-        shapes = stages.slot_shapes(count, capacity.max_speculative, setup.dtype, sizes)
-        self.states = PagedState(programs, shapes, count, setup.slot_layout, _STATES_IN_TRANSIT)
+        count = capacity.num_states
+        shapes = stages.state_shapes(count, capacity.max_speculative, setup.dtype, sizes)
+        self.states = PagedState(programs, shapes, count, setup.state_layout, _STATES_IN_TRANSIT)
 
     @property
     def pools(self) -> Pools:

@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxbatch.kernels import sampling
 from jaxbatch.kernels.sampling import CutSearch
-from jaxbatch.models.causal_lm import Ends
+from jaxbatch.layers.embedding import EmbeddingAndHead
 from jaxbatch.records import NOT_FINITE, REJECTED, SamplingFlags
 from jaxbatch.runner.forward import vocabulary
 from jaxbatch.runner.mesh import from_all_replicas
@@ -28,7 +28,7 @@ class SamplerOptions(NamedTuple):
 
 
 def sample(
-    ends: Ends,
+    ends: EmbeddingAndHead,
     activations: jax.Array,  # [largest bucket, *boundary]
     packed: jax.Array,  # [most sampled, fields of SamplingMetadata]
     last_tokens: jax.Array,  # [rows]
@@ -97,7 +97,7 @@ def logprobs(logits: jax.Array, tokens: jax.Array, *, num_top: int) -> jax.Array
 
 
 def prompt_logprobs(
-    ends: Ends,
+    ends: EmbeddingAndHead,
     activations: jax.Array,  # [largest bucket, *boundary]
     pairs: jax.Array,  # [tokens, 2] an index in the micro-batch, and the token that follows there
     *,

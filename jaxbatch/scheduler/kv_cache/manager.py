@@ -14,7 +14,7 @@ class KVCacheManager:
         self.prefix_hit_tokens = 0
         self._page_size = capacity.page_size
         self._prefix_caching = prefix_caching
-        self._is_recurrent, self._snapshots = capacity.has_slots, Snapshots(capacity)
+        self._is_recurrent, self._snapshots = capacity.is_recurrent, Snapshots(capacity)
 
     def take_rows(self, group: SequenceGroup) -> None:
         for sequence in group.unfinished:

@@ -10,7 +10,7 @@ class Snapshots:
     reference counts, since they are only copied in and out, by moves that run in order."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self._blank = list(range(capacity.max_num_seqs, capacity.num_slots))
+        self._blank = list(range(capacity.max_num_seqs, capacity.num_states))
         self._used: OrderedDict[bytes, int] = OrderedDict()  # the least recently used first
 
     def __contains__(self, digest: bytes) -> bool:

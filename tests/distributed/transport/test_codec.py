@@ -65,7 +65,7 @@ def test_planes_keep_every_nan_infinity_zero_and_subnormal(dtype):
     assert_same(codec.decode(record), matrix)
 
 
-def test_floats_shrink_to_near_their_entropy_and_page_tables_to_almost_nothing():
+def test_floats_shrink_to_near_their_entropy_and_block_tables_to_almost_nothing():
     normal = np.random.default_rng(0).standard_normal((32, 576))
     # The exponent of a normal variable holds 2.55 bits.
     assert len(codec.encode(normal.astype(ml_dtypes.bfloat16))) < normal.size * (8 + 2.7) / 8
