@@ -131,7 +131,7 @@ class EngineConfig(Options):
     max_model_len: Annotated[Annotated[Integer, Field(ge=2)] | None, _IN_TOKENS] = None
     """Most tokens in a prompt and its output together. Default: the model's own limit."""
     max_num_seqs: Integer | None = Field(default=None, ge=1)
-    """Seats: most sequences running at once. Default: 64 on a CPU, else 256."""
+    """Most sequences running at once. Default: 64 on a CPU, else 256."""
     max_num_batched_tokens: Annotated[Annotated[Integer, Field(ge=1)] | None, _IN_TOKENS] = None
     """Most tokens in a step. Default: 512 on a CPU, else 4096."""
     page_size: Integer = Field(default=64, ge=1)
@@ -157,13 +157,13 @@ class EngineConfig(Options):
     compilation_cache: bool = True
     """Turn on JAX's persistent compilation cache."""
     num_host_pages: Integer = Field(default=0, ge=0)
-    """Pages in host memory, where sequences wait while they take turns in the pool."""
+    """Pages in host memory, where sequences wait while they are swapped out."""
     pipeline_parallel_size: Integer = Field(default=1, ge=1)
     """Stages: each holds a range of the layers."""
     tensor_parallel_size: Integer = Field(default=1, ge=1)
     """Devices that share each stage's matrices and heads."""
     data_parallel_size: Integer = Field(default=1, ge=1)
-    """Replicas of the model behind one queue. Each has max_num_seqs seats and num_pages pages."""
+    """Replicas of the model behind one queue. Each has max_num_seqs sequences and num_pages pages."""
     enable_expert_parallel: bool = False
     """Divide whole experts over the tensor and data axes, not each expert over the tensor axis."""
     enable_prefill_overlap: bool = True

@@ -2,11 +2,10 @@
 
 import hashlib
 import struct
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
 from functools import cached_property
-from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -97,6 +96,10 @@ class Request:
     def needs_tokens_on_host(self) -> bool:
         """Its next step depends on the last token's value, so it cannot be scheduled ahead."""
         return self.length_penalty is not None or self.params.is_constrained
+
+    @property
+    def num_logprobs(self) -> int:
+        return -1 if self.params.logprobs is None else self.params.logprobs
 
     @cached_property
     def has_penalties(self) -> bool:
@@ -210,7 +213,7 @@ class PageMove(NamedTuple):
 
 
 NO_DECODES = Decodes(*np.zeros((4, 0), np.intp))
-_NO_UPDATES = np.zeros((0, 3), np.int32)
+NO_UPDATES = np.zeros((0, 3), np.int32)
 
 
 @dataclass(slots=True)
@@ -225,7 +228,7 @@ class SchedulerOutput:
     chunks: list[Chunk] = field(default_factory=list)
     # [changes, 3]: the row, column and new value of each cell of the persistent batch that has
     # changed. A row's columns are its sampling columns, and then its block table.
-    updates: np.ndarray = field(default_factory=lambda: _NO_UPDATES)
+    updates: np.ndarray = field(default_factory=lambda: NO_UPDATES)
     moves: Sequence[PageMove] = ()  # in order, before the forward pass
     sampling_flags: int = 0
     num_logprobs: int = -1  # the most that a sequence asks for; -1 if none asks
@@ -264,33 +267,15 @@ class ModelRunnerOutput(NamedTuple):
 
 @dataclass(slots=True)
 class EngineOutput:
-    """What requests have gained in one step."""
+    """What requests have gained."""
 
-    sequence_ids: list[int] = field(default_factory=list)  # whose each token is
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[tuple[list[int], LogprobRows]] = field(default_factory=list)  # with their ids
+    tokens: list[tuple[int, list[int]]] = field(default_factory=list)  # by sequence id
+    logprobs: list[tuple[list[int], LogprobRows]] = field(
+        default_factory=list
+    )  # with whose each is
     prompt_logprobs: list[tuple[int, LogprobRows]] = field(default_factory=list)  # by request id
     finished: list[int] = field(default_factory=list)  # sequence ids
-
-    def add(self, number: int, tokens: list[int], logprobs: LogprobRows | None) -> None:
-        """Tokens of the sequence with this id."""
-        self.sequence_ids += (ids := [number] * len(tokens))
-        self.tokens += tokens
-        if logprobs is not None:
-            self.logprobs.append((ids, logprobs))
-
-    def only_for(self, request_ids: Container[int]) -> "EngineOutput":
-        def kept(ids: list[int]) -> list[bool]:
-            return [number // MAX_SAMPLES in request_ids for number in ids]
-
-        own = kept(self.sequence_ids)
-        return EngineOutput(
-            list(compress(self.sequence_ids, own)),
-            list(compress(self.tokens, own)),
-            [(list(compress(ids, kept(ids))), rows[kept(ids)]) for ids, rows in self.logprobs],
-            [pair for pair in self.prompt_logprobs if pair[0] in request_ids],
-            list(compress(self.finished, kept(self.finished))),
-        )
+    num_sampled: int = 0  # tokens, some of which will be in a later output's `tokens`
 
 
 class Draft(NamedTuple):

@@ -75,12 +75,12 @@ def decode_results(values: list[Any], arrays: Iterable[Any]) -> list[ModelRunner
 def encode_gains(gains: EngineOutput) -> Encoded:
     owners = [[owner for owner, _ in pairs] for pairs in (gains.logprobs, gains.prompt_logprobs)]
     arrays = [rows for _, rows in (*gains.logprobs, *gains.prompt_logprobs)]
-    return [gains.sequence_ids, gains.tokens, *owners, gains.finished], arrays
+    return [gains.tokens, *owners, gains.finished], arrays
 
 
 def decode_gains(values: list[Any], arrays: Iterable[Any]) -> EngineOutput:
-    (ids, tokens, sequences, requests, finished), data = values, iter(arrays)
-    return EngineOutput(ids, tokens, [*zip(sequences, data)], [*zip(requests, data)], finished)
+    (tokens, sequences, requests, finished), data = values, iter(arrays)
+    return EngineOutput(tokens, [*zip(sequences, data)], [*zip(requests, data)], finished)
 
 
 def encode_request(request: Request) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import numpy as np
 from jaxbatch.engine.input.tokenizer import Tokenizer
 from jaxbatch.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from jaxbatch.records import (
-    EngineOutput,
     Fork,
     LogprobRows,
     Request,
@@ -77,8 +76,9 @@ class BeamSearches:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self.open = scheduler, dict[int, BeamSearch]()  # by request id
 
-    def advance(self, step: Step, gains: EngineOutput) -> None:
+    def advance(self, step: Step) -> None:
         """Once a step is committed: branch the searches whose beams have all sampled."""
+        gains = self._scheduler.gains
         chunks = (chunk for output in step for chunk in output.chunks)
         ids = dict.fromkeys(split_sequence_id(chunk.sequence_id)[0] for chunk in chunks)
         for request_id in filter(self.open.__contains__, ids):
@@ -87,12 +87,15 @@ class BeamSearches:
             found = [s.candidates for s in group.unfinished if s.candidates is not None]
             if len(found) < len(group.sequences):
                 continue
+            gains.num_sampled += len(found)
             search, width = self.open[request_id], 2 + 2 * (group.request.params.logprobs or 0)
             if forks := search.advance(np.concatenate([rows[:, :width] for rows in found])):
                 self._scheduler.branch(group, forks)
                 continue
             for index, (_, beam) in enumerate(search.ended):
-                gains.add(sequence_id(request_id, index), *beam.output())
+                number, (tokens, rows) = sequence_id(request_id, index), beam.output()
+                gains.tokens.append((number, tokens))
+                gains.logprobs.append(([number] * len(tokens), rows))
             self._scheduler.abort(request_id)
 
 

@@ -11,7 +11,7 @@ from jaxbatch.engine.output.collector import OutputCollector
 from jaxbatch.engine.output.processor import OutputProcessor
 from jaxbatch.engine.structured_output.masks import Masked, make_masks
 from jaxbatch.engine.trace import Trace
-from jaxbatch.records import EngineOutput, SchedulerOutput, split_sequence_id
+from jaxbatch.records import SchedulerOutput, split_sequence_id
 from jaxbatch.scheduler.scheduler import Scheduler
 from jaxbatch.spec_decode.speculator import Speculator
 
@@ -61,6 +61,8 @@ class EngineCore:
 
     def end(self, request_id: int, num_cached_tokens: int) -> None:
         """Once the scheduler is done with a request."""
+        if self.scheduler.gains.tokens:  # the last of a sequence that was ended from outside
+            self._publish()
         self._beams.open.pop(request_id, None)
         self.outputs.end(request_id, num_cached_tokens)
 
@@ -69,9 +71,9 @@ class EngineCore:
         if self.connector is None:
             return False
         self.reject(self.connector.exchange())
-        if (gains := self.scheduler.receive()).tokens:
-            self._publish(gains)
-        return bool(gains.tokens)
+        if done := self.scheduler.receive():
+            self._publish()
+        return done
 
     def restart(self) -> None:
         """Drop all pages and all steps in flight. Requests keep their committed tokens."""
@@ -97,13 +99,13 @@ class EngineCore:
         if self.speculator:
             compilations = self.executor.stats()["compilations"]
             self.speculator.observe(pending.time, pending.bucket, compilations)
-        gains = self.scheduler.commit(step, results)
+        self.scheduler.commit(step, results, self.outputs.wanted_at_once)
         if self._beams.open:
-            self._beams.advance(step, gains)
-        self._publish(gains)
+            self._beams.advance(step)
+        self._publish()
 
-    def _publish(self, gains: EngineOutput) -> None:
-        stopped, failed = self.outputs.process(gains)
+    def _publish(self) -> None:
+        stopped, failed = self.outputs.process(self.scheduler.take_gains())
         for sequence_id in stopped:
             self.scheduler.finish(sequence_id)
         for request_id in failed:

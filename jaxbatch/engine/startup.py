@@ -149,7 +149,7 @@ def _over_links(
         cluster.gather(asdict(hosts.capacity))
 
     def start(runner: ModelRunner) -> tuple[Executor, list[Replace]]:
-        pipeline = PipelineExecutor(runner, hosts.roster, remotes, config)
+        pipeline = PipelineExecutor(runner, hosts.group, remotes, config)
         return pipeline, [pipeline.replacing]
 
     return Layers(hosts.setup, hosts.capacity, start)

@@ -26,13 +26,13 @@ def compile_step(
 ) -> list[CompiledProgram]:
     """With the pipeline full: every stage of every replica runs `output`. The forward
     pass is the first program."""
-    with tempfile.TemporaryDirectory() as folder, AheadOfTime(setup) as rehearsal:
-        rehearsal.options = rehearsal.options | {"xla_dump_to": folder}
-        runner = ModelRunner(rehearsal.setup, config, rehearsal)
+    with tempfile.TemporaryDirectory() as folder, AheadOfTime(setup) as ahead:
+        ahead.options = ahead.options | {"xla_dump_to": folder}
+        runner = ModelRunner(ahead.setup, config, ahead)
         for _ in range(setup.capacity.num_stages):
-            rehearsal.launched.clear()
+            ahead.launched.clear()
             runner.execute((output,) * setup.capacity.num_replicas)
-        programs = [(rehearsal.programs[key], n) for key, n in rehearsal.launched.items()]
+        programs = [(ahead.programs[key], n) for key, n in ahead.launched.items()]
         return [_read(p.name, p.compiled.result(), n, Path(folder)) for p, n in programs]
 
 

@@ -84,21 +84,21 @@ class AheadOfTime(Programs):
 
 
 def compile_ahead(
-    setup: Setup, programs: Programs, rehearse: Callable[[AheadOfTime], Iterator[None]]
+    setup: Setup, programs: Programs, launch_all: Callable[[AheadOfTime], Iterator[None]]
 ) -> Iterator[None]:
-    """Gives `programs` all that `rehearse` launches. All processes yield equally often."""
+    """Gives `programs` all that `launch_all` launches. All processes yield equally often."""
     bar = tqdm(desc="Compiling", unit="program", total=0, leave=False, disable=None)
-    with bar, AheadOfTime(setup, programs.compiled) as rehearsal:
+    with bar, AheadOfTime(setup, programs.compiled) as ahead:
 
         def show_progress() -> None:
-            bar.total = len(rehearsal.programs)
-            bar.n = sum(program.compiled.done() for program in rehearsal.programs.values())
+            bar.total = len(ahead.programs)
+            bar.n = sum(program.compiled.done() for program in ahead.programs.values())
             bar.refresh()
 
-        for _ in rehearse(rehearsal):
+        for _ in launch_all(ahead):
             show_progress()
             yield
-        for key, program in rehearsal.programs.items():
+        for key, program in ahead.programs.items():
             programs.compiled[key] = program.compiled.result()
             show_progress()
             yield

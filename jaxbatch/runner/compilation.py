@@ -51,8 +51,8 @@ class Programs:
         owner: str | None = None,
         **static: Any,
     ) -> Any:
-        """The shapes of `args` must follow from `owner`, `static` and the bare arrays' shapes."""
-        key = (function, owner, *static.values(), *map(_signature, args))
+        """The shapes of `args` must follow from `owner` and `static`."""
+        key = (function, owner, *static.values(), *[a.types for a in args if type(a) is Flat])
         arrays = [arg.leaves if isinstance(arg, Flat) else arg for arg in args]
 
         def lower() -> jax.stages.Lowered:
@@ -66,10 +66,6 @@ class Programs:
         if key not in self.compiled:
             self.compiled[key] = lower().compile(self.options)
         return self.compiled[key](*arrays)
-
-
-def _signature(arg: Any) -> Any:
-    return arg.types if isinstance(arg, Flat) else getattr(arg, "shape", None)
 
 
 @contextmanager

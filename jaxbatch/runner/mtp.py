@@ -84,7 +84,7 @@ class MtpProposer:
     def _layer(self, program: Any, shape: BatchShape, *inputs: Any) -> Tips:
         forward = self._forward
         held = forward.ends, forward.stages, forward.kv_cache.pools, forward.batch.tables
-        forward.kv_cache.pools, tips = self._run(
+        forward.kv_cache.pools[:], tips = self._run(
             program, *held, *inputs, donate=(2,), shape=shape, **forward.backends
         )
         return tips

@@ -226,9 +226,9 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh, platform: Platf
                 f"page_size={config.page_size} would split the model's pools of {state.tokens} "
                 f"tokens: use a multiple of {state.tokens}"
             )
-    has_slots = model.has_slots()
+    is_recurrent = model.has_slots()
     branching = len(set(tree)) < len(tree)
-    if has_slots and branching:
+    if is_recurrent and branching:
         raise InputError(
             "speculative_config's tree branches, but this model's recurrent layers can follow "
             "only a chain: give num_speculative_tokens instead"
@@ -238,7 +238,7 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh, platform: Platf
     buckets = bucket_sizes(largest, platform.smallest_bucket)
     if platform.most_step_programs:
         buckets = thinned(buckets, overlap_from(config), platform.most_step_programs)
-    snapshots = has_slots and config.enable_prefix_caching
+    snapshots = is_recurrent and config.enable_prefix_caching
     return Capacity(
         max_num_seqs=max_num_seqs,
         num_pages=0,
@@ -250,7 +250,7 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh, platform: Platf
         num_host_pages=config.num_host_pages,
         max_drafts=len(tree),
         branching=branching,
-        is_recurrent=has_slots,
+        is_recurrent=is_recurrent,
         num_snapshots=min(max_num_seqs, _MOST_SNAPSHOTS) if snapshots else 0,
     )
 

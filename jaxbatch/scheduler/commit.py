@@ -1,5 +1,7 @@
 """Gives sequences the tokens that a step has sampled, and tests whether they have ended."""
 
+from collections.abc import Container
+
 import numpy as np
 
 from jaxbatch.records import (
@@ -11,13 +13,18 @@ from jaxbatch.records import (
     ModelRunnerOutput,
     SchedulerOutput,
 )
+from jaxbatch.sampling_params import MAX_SAMPLES
 from jaxbatch.scheduler.drafts import Drafts
 from jaxbatch.scheduler.replica import Replica
 from jaxbatch.scheduler.sequence import Sequence
 
 
 def commit_decodes(
-    replica: Replica, decodes: Decodes, result: ModelRunnerOutput, gains: EngineOutput
+    replica: Replica,
+    decodes: Decodes,
+    result: ModelRunnerOutput,
+    watched: Container[int] | None,
+    gains: EngineOutput,
 ) -> None:
     if result.tokens is None or not len(rows := decodes.rows):
         return
@@ -27,17 +34,28 @@ def commit_decodes(
         going = ~table.is_finished[rows]
         rows, positions, tokens = rows[going], positions[going], tokens[going]
         logprobs = None if logprobs is None else logprobs[going]
-    ids = table.sequence_id[rows]
-    gains.sequence_ids += ids.tolist()
-    gains.tokens += tokens.tolist()
+    gains.num_sampled += len(rows)
     if logprobs is not None:
-        wanted = table.num_logprobs[rows]
+        ids, wanted = table.sequence_id[rows], table.num_logprobs[rows]
         for num_top in set(wanted.tolist()) - {-1}:
             own = wanted == num_top
             gains.logprobs.append((ids[own].tolist(), logprobs[own, : 2 + 2 * num_top]))
-    for row in table.commit(rows, positions, tokens):
-        if _has_ended(sequence := table.owners[row][1]):
+    due = table.commit(rows, positions, tokens)
+    if watched:
+        request_ids = (table.sequence_id[rows] // MAX_SAMPLES).tolist()
+        due |= np.fromiter(map(watched.__contains__, request_ids), bool, len(rows))
+    for row in rows[due].tolist():
+        publish(sequence := table.owners[row][1], gains)
+        if _has_ended(sequence):
             gains.finished.append(sequence.id)
+
+
+def publish(sequence: Sequence, gains: EngineOutput) -> None:
+    """The tokens that the output processor lacks. A search publishes only its best beams."""
+    new = sequence.tokens[len(sequence.request.prompt) + sequence.num_published :]
+    if new and (not sequence.request.searches_beams or new[-1] == NOT_FINITE):
+        sequence.num_published += len(new)
+        gains.tokens.append((sequence.id, new))
 
 
 def commit_chunks(
@@ -75,25 +93,25 @@ def commit_chunks(
 
 
 def append(
-    sequence: Sequence, tokens: list[int], logprobs: np.ndarray | None, gains: EngineOutput
+    sequence: Sequence, tokens: list[int], logprobs: LogprobRows | None, gains: EngineOutput
 ) -> None:
     """Up to the first token that ends the sequence."""
     assert sequence.table is not None
-    before = len(sequence.tokens)
+    before = len(known := sequence.tokens)
     for token in tokens:
-        sequence.tokens.append(token)
+        known.append(token)
         if _has_ended(sequence):
             gains.finished.append(sequence.id)
             break
-    sequence.table.last_token[sequence.row] = sequence.tokens[-1]
-    count, num_top = len(sequence.tokens) - before, sequence.request.params.logprobs
-    own: LogprobRows | None = None
+    sequence.table.last_token[sequence.row] = known[-1]
+    count, num_top = len(known) - before, sequence.request.params.logprobs
     if logprobs is not None and num_top is not None:
-        own = logprobs[:count, : 2 + 2 * num_top]
-    gains.add(sequence.id, tokens[:count], own)
+        gains.logprobs.append(([sequence.id] * count, logprobs[:count, : 2 + 2 * num_top]))
+    gains.num_sampled += count
+    publish(sequence, gains)
 
 
 def _has_ended(sequence: Sequence) -> bool:
-    last, request = sequence.tokens[-1], sequence.request
-    is_full = len(sequence.tokens) >= request.max_length
-    return is_full or last in request.stop_token_ids or last == NOT_FINITE
+    tokens, request = sequence.collected, sequence.request
+    is_full = len(tokens) >= request.max_length
+    return is_full or tokens[-1] in request.stop_token_ids or tokens[-1] == NOT_FINITE

@@ -62,7 +62,8 @@ class Drafts:
         for (group, sequence, _), draft in zip(granted, drafts):
             kv_cache = decodes[group.replica][0]
             if draft.tokens:
-                sequence.draft, kv_cache.table.waits[sequence.row] = draft, True
+                sequence.draft = draft
+                kv_cache.table.waiting_rows.add(sequence.row)
             self.num_drafted += len(draft.tokens)
             totals[group.replica] += len(draft.tokens)
             kv_cache.trim(group, sequence, len(draft.tokens))
@@ -86,7 +87,8 @@ class Drafts:
         self._speculator.learn(sequence.draft.tree, path)
         self.num_accepted += len(path) - 1
         sequence.draft = None
-        kv_cache.table.waits[sequence.row] = group.request.needs_tokens_on_host
+        if not group.request.needs_tokens_on_host:
+            kv_cache.table.waiting_rows.remove(sequence.row)
         kv_cache.keep(sequence, path[1:])
         kv_cache.trim(group, sequence, 0)
 

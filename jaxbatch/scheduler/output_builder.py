@@ -17,14 +17,13 @@ class OutputBuilder:
     def add_decodes(self, rows: np.ndarray) -> None:
         """Call it first. Drafts, beams and grammars get chunks, and all others are columns."""
         table, output = self._replica.table, self._output
-        as_chunk = table.waits[rows]
+        others: list[int] = []
         if self._drafts and self._drafts.needs_predictions:
-            as_chunk |= ~table.is_pending(rows)
-        others = rows[as_chunk].tolist()
-        if len(rows := rows[~as_chunk] if others else rows):
+            others = rows[~table.is_pending(rows)].tolist()
+        elif table.waiting_rows:
+            others = sorted(table.waiting_rows.intersection(rows.tolist()))
+        if len(rows := np.setdiff1d(rows, others, assume_unique=True) if others else rows):
             output.decodes = table.schedule(rows, output.step)
-            output.sampling_flags = int(np.bitwise_or.reduce(table.sampling_flags[rows]))
-            output.num_logprobs = int(np.maximum.reduce(table.num_logprobs[rows]))
             self.room -= len(rows)
         for row in others:
             self.add_chunk(*table.owners[row])
@@ -41,8 +40,6 @@ class OutputBuilder:
         if not sequence.has_sampled:
             self._prefilled.append((group, sequence))
         if samples := end == len(sequence.tokens):
-            output.sampling_flags |= request.sampling_flags
-            output.num_logprobs = max(output.num_logprobs, table.num_logprobs.item(sequence.row))
             if self._drafts and self._drafts.needs_predictions:
                 num_predicted = self._drafts.reserve_predictions(kv_cache, group, sequence)
             if request.has_penalties and not sequence.has_sampled:
@@ -59,14 +56,15 @@ class OutputBuilder:
         self.num_recomputed += max(min(end, sequence.num_computed_before) - start, 0)
         self.room -= end - start + len(drafts)
         sequence.num_computed, table.last_step[sequence.row] = end, output.step
-        kv_cache.cache_full_pages(sequence)
+        if is_prefill := end - start > 1 or start < len(request.prompt):
+            kv_cache.cache_full_pages(sequence)
         chunk = Chunk(
             sequence.id,
             sequence.row,
             start,
             [*sequence.tokens[start:end], *drafts],
             samples,
-            is_prefill=end - start > 1 or start < len(request.prompt),
+            is_prefill,
             num_speculative=len(drafts) + (end == len(request.prompt)),
             following=0 if samples else sequence.tokens[end],
             num_predicted=num_predicted,
@@ -79,6 +77,9 @@ class OutputBuilder:
     def build(self) -> SchedulerOutput:
         output, table, kv_cache = self._output, self._replica.table, self._replica.kv_cache
         output.moves = kv_cache.take_moves()
+        for flags, num_logprobs in table.samplings:
+            output.sampling_flags |= flags
+            output.num_logprobs = max(output.num_logprobs, num_logprobs)
         if output.num_sequences:  # the forward pass applies them
             output.updates = table.take_updates()
         for group, sequence in self._prefilled:

@@ -63,24 +63,27 @@ class Replica:
             self.swapper.advance()
         table, prefills = self.table, self.running.prefills()
         ready = table.num_computed < table.decode_limit
-        num_decoding = np.count_nonzero(ready)
+        num_decoding = num_arrived = int(np.count_nonzero(ready))
         if self._num_stages > 1:
             ready &= table.last_step <= step - self._num_stages
-        late = ready & (table.last_step > table.last_committed)
-        if not all_wait:
-            late &= table.waits
-        ready ^= late
+            num_arrived = int(np.count_nonzero(ready))
+        if all_wait:
+            ready &= table.last_step <= table.last_committed
+        elif waiting := list(table.waiting_rows):
+            ready[waiting] &= table.last_step[waiting] <= table.last_committed
+        rows = ready.nonzero()[0]
+        num_late = num_arrived - len(rows)
         at_page_end = (ready & (table.num_computed >= table.page_end)).nonzero()[0].tolist()
+        if not (at_page_end or prefills):
+            return Ready(rows, prefills, num_decoding, False, num_late)
 
+        num_running = len(self.running.groups)
         blocked = self._reserve(prefills + [table.owners[row] for row in at_page_end])
-        if at_page_end or prefills:  # groups may have been preempted or swapped out for them
-            ready &= table.decode_limit > 0
-            prefills = [work for work in prefills if work[0] in self.running]
-        for group in blocked:
-            ready[[sequence.row for sequence in group.sequences if sequence.table]] = False
-            prefills = [work for work in prefills if work[0] is not group]
-        num_late = np.count_nonzero(late)
-        return Ready(ready.nonzero()[0], prefills, int(num_decoding), bool(blocked), int(num_late))
+        if blocked or len(self.running.groups) < num_running:  # some are preempted or swapped out
+            prefills = [(g, s) for g, s in prefills if g in self.running and g not in blocked]
+            ready[[s.row for group in blocked for s in group.sequences if s.table]] = False
+            rows = (ready & (table.decode_limit > 0)).nonzero()[0]
+        return Ready(rows, prefills, num_decoding, bool(blocked), num_late)
 
     def branch(self, group: SequenceGroup, forks: list[Fork]) -> None:
         """Each beam takes over its parent's tokens and pages. A parent must be its own child."""
@@ -90,7 +93,7 @@ class Replica:
                 if self.swapper:
                     self.swapper.host.pool.share(parent.host_pages)
                     self.swapper.host.forget(sequence)
-                sequence.tokens[:], sequence.digests = parent.tokens, list(parent.digests)
+                sequence.collected, sequence.digests = list(parent.tokens), list(parent.digests)
                 sequence.host_pages = parent.host_pages
                 sequence.num_cached_pages = parent.num_cached_pages
         for sequence, fork in zip(group.sequences, forks):
@@ -126,7 +129,6 @@ class Replica:
         return blocked
 
     def _extend(self, group: SequenceGroup, sequence: Sequence) -> bool:
-        self.kv_cache.cache_full_pages(sequence)
         while group in self.running:
             if self.kv_cache.extend(group, sequence):
                 return True

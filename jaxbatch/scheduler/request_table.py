@@ -1,16 +1,17 @@
 """The scheduler's half of the persistent batch: a row for each running sequence, as columns."""
 
-from collections import deque
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxbatch.records import NOT_FINITE, NUM_SAMPLING_COLUMNS, Decodes
+from jaxbatch.records import NO_UPDATES, NOT_FINITE, NUM_SAMPLING_COLUMNS, Decodes
 
 if TYPE_CHECKING:
     from jaxbatch.scheduler.sequence import Sequence, SequenceGroup
 
 _STOP_COLUMNS = 8  # a sequence with more stop tokens is tested in Python
+_RECENT = 256  # tokens of a row, after which they have to be moved to its sequence
 _NEVER = -(2**40)  # a step
 
 
@@ -31,33 +32,42 @@ class RequestTable:
         self.page_end = column()  # it may compute so many tokens before it needs the KV manager
         self.slice_end = column()  # with swapping: from so many on, it may be swapped out
         self.age = column()  # lower for a group that has been running for longer
-        self.waits = column(bool)  # it cannot be scheduled until the host has its last token
+        self.waiting_rows: set[int] = set()  # cannot be scheduled until the host has their token
+        self.samplings = Counter[tuple[int, int]]()  # rows, by `sampling_flags` and `num_logprobs`
         self.is_finished = column(bool)
-        self.last_token = column()
-        self.sequence_id, self.sampling_flags, self.num_logprobs = column(), column(), column()
-        self._tokens = column(object)  # each sequence's own list
-        self._last_position = column()  # the token that is sampled from there ends the sequence
+        self.last_token = column(np.int32)
+        self.sequence_id, self.num_logprobs = column(), column()
+        self._num_known = column()  # tokens that the host has, if more than the sequence's list
+        self._recent = np.zeros((_RECENT, size), np.int32)  # the nth of them is at n % _RECENT
+        self._check_from = column()  # from this many tokens on, each needs Python
         self._stop_tokens = np.zeros((_STOP_COLUMNS, size), np.int32)
-        self._updates: dict[tuple[int, int], int] = {}  # that the device lacks, by row and column
+        self._updates: dict[
+            tuple[int, int], tuple[int, int, int]
+        ] = {}  # that the device lacks, by row and column
 
     def add(self, group: "SequenceGroup", sequence: "Sequence") -> None:
         request, row = sequence.request, self.free_rows.pop()
         sequence.table, sequence.row = self, row
-        self.owners[row], self._tokens[row] = (group, sequence), sequence.tokens
-        self.num_computed[row], self.last_step[row] = 0, _NEVER
-        self.waits[row], self.is_finished[row] = request.needs_tokens_on_host, False
-        self.sequence_id[row], self.sampling_flags[row] = sequence.id, request.sampling_flags
-        self.num_logprobs[row] = -1 if request.params.logprobs is None else request.params.logprobs
+        self.owners[row], self.last_step[row] = (group, sequence), _NEVER
+        self.num_computed[row] = self._num_known[row] = 0
+        self.sequence_id[row], self.num_logprobs[row] = sequence.id, request.num_logprobs
+        self.is_finished[row] = False
+        self.samplings[request.sampling_flags, request.num_logprobs] += 1
+        if request.needs_tokens_on_host:
+            self.waiting_rows.add(row)
         stops = [*request.stop_token_ids, *[NOT_FINITE] * _STOP_COLUMNS]
         self._stop_tokens[:, row] = stops[:_STOP_COLUMNS]
-        fits = len(request.stop_token_ids) < _STOP_COLUMNS
-        self._last_position[row] = request.max_length - 2 if fits else 0
         self._write(row, 0, request.sampling_columns(sequence.index))
 
     def remove(self, sequence: "Sequence") -> None:
+        self.collect(sequence)
         self.free_rows.append(row := sequence.row)
-        self.owners[row] = self._tokens[row] = sequence.table = None  # type: ignore[call-overload]
+        self.owners[row] = sequence.table = None  # type: ignore[call-overload]
         self.decode_limit[row] = 0
+        self.waiting_rows.discard(row)
+        self.samplings[key := (sequence.request.sampling_flags, sequence.request.num_logprobs)] -= 1
+        if not self.samplings[key]:
+            del self.samplings[key]
 
     def write_pages(self, row: int, first: int, pages: list[int]) -> None:
         """Change the device's block table."""
@@ -65,14 +75,23 @@ class RequestTable:
 
     def take_updates(self) -> np.ndarray:
         """See `SchedulerOutput.updates`."""
-        updates, self._updates = self._updates, {}
-        cells = [number for (row, at), value in updates.items() for number in (row, at, value)]
-        return np.array(cells, np.int32).reshape(-1, 3)
+        if not (updates := self._updates):
+            return NO_UPDATES
+        self._updates = {}
+        return np.array(list(updates.values()), np.int32)
 
     def start_decoding(self, sequence: "Sequence") -> None:
         row = sequence.row
         self.decode_limit[row], self.page_end[row] = sequence.request.max_length - 1, 0
         self.last_token[row] = sequence.tokens[-1]
+        self._check_from[row] = _next_check(sequence)
+
+    def collect(self, sequence: "Sequence") -> None:
+        """Move a row's recent tokens to its sequence's list."""
+        row, known = sequence.row, sequence.collected
+        if len(known) < (end := self._num_known.item(row)):
+            known += self._recent[np.arange(len(known) + 1, end + 1) % _RECENT, row].tolist()
+            self._check_from[row] = _next_check(sequence)
 
     def oldest_first(self, rows: np.ndarray) -> np.ndarray:
         return rows[self.age[rows].argsort(kind="stable")]
@@ -87,17 +106,20 @@ class RequestTable:
         self.num_computed[rows], self.last_step[rows] = positions + 1, step
         return decodes
 
-    def commit(self, rows: np.ndarray, positions: np.ndarray, tokens: np.ndarray) -> list[int]:
-        """Append a token to each row. Returns the rows that it may have ended."""
-        self.last_token[rows] = tokens
-        append_each(self._tokens[rows].tolist(), tokens.tolist())
-        stops = (self._stop_tokens.take(rows, axis=1) == tokens).any(0)
-        return rows[stops | (positions >= self._last_position[rows])].tolist()
+    def commit(self, rows: np.ndarray, positions: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Give each row the token after its position. Returns a mask of those that need Python:
+        they may have ended, or their ring is full."""
+        self._num_known[rows] = lengths = positions + 2
+        self.last_token[rows] = self._recent[lengths % _RECENT, rows] = tokens
+        stops = np.logical_or.reduce(self._stop_tokens.take(rows, axis=1) == tokens)
+        return stops | (lengths >= self._check_from[rows])
 
     def _write(self, row: int, first: int, values: Any) -> None:
-        self._updates |= {(row, at): value for at, value in enumerate(values, first)}
+        for column, value in enumerate(values, first):
+            self._updates[row, column] = row, column, value
 
 
-def append_each(lists: Any, items: Any) -> None:
-    """A scatter into lists. The loop runs in C."""
-    deque(map(list.append, lists, items), maxlen=0)
+def _next_check(sequence: "Sequence") -> int:
+    if len((request := sequence.request).stop_token_ids) >= _STOP_COLUMNS:
+        return 0
+    return min(request.max_length, len(sequence.collected) + _RECENT)

@@ -1,6 +1,7 @@
 """Schedules steps: each lets sequences' computed tokens catch up with their known tokens."""
 
 from collections import OrderedDict
+from collections.abc import Container
 from functools import partial
 from itertools import islice
 
@@ -15,7 +16,7 @@ from jaxbatch.records import (
     Step,
     split_sequence_id,
 )
-from jaxbatch.scheduler.commit import commit_chunks, commit_decodes
+from jaxbatch.scheduler.commit import commit_chunks, commit_decodes, publish
 from jaxbatch.scheduler.drafts import Drafts, Speculator
 from jaxbatch.scheduler.kv_transfer import KVTransfers
 from jaxbatch.scheduler.output_builder import OutputBuilder
@@ -40,7 +41,7 @@ class Scheduler:
         transfers: KVTransfers | None = None,
         speculator: Speculator | None = None,
     ) -> None:
-        self.transfers = transfers
+        self.transfers, self.gains = transfers, EngineOutput()
         self._drafts = Drafts(capacity, speculator) if speculator else None
         self.groups: dict[int, SequenceGroup] = {}  # by request id, until it holds nothing
         self.waiting: OrderedDict[int, SequenceGroup] = OrderedDict()  # oldest first
@@ -88,25 +89,32 @@ class Scheduler:
             self._admit(builders, [i for i, r in enumerate(ready) if not r.short_of_pages])
         return self._seal(builders, budget)
 
-    def commit(self, step: Step, results: list[ModelRunnerOutput]) -> EngineOutput:
-        """Record what a step has sampled, and finish the sequences that this ends."""
-        gains = EngineOutput()
+    def commit(
+        self, step: Step, results: list[ModelRunnerOutput], watched: Container[int] | None = None
+    ) -> None:
+        """Record what a step has sampled, and finish the sequences that this ends. Only the
+        `watched` requests are sure to have their new tokens in `gains` before they end."""
         for replica, output, result in zip(self.replicas, step, results):
             replica.table.last_committed = output.step
-            commit_decodes(replica, output.decodes, result, gains)
-            commit_chunks(replica, output, result, self._drafts, gains)
+            commit_decodes(replica, output.decodes, result, watched, self.gains)
+            if output.chunks:
+                commit_chunks(replica, output, result, self._drafts, self.gains)
             for sequence, group in list(replica.leaving.items()):
                 self._release(group, sequence)
         if step[0].step >= self._last_busy:
             self._last_busy = -1
-        return self._finish_all(gains)
+        self._finish_all()
 
-    def receive(self) -> EngineOutput:
-        """Take in what prefill workers have computed."""
-        gains = EngineOutput()
+    def receive(self) -> bool:
+        """Take in what prefill workers have computed. True if a prompt is done."""
         if self.transfers:
-            self.transfers.receive([replica.kv_cache for replica in self.replicas], gains)
-        return self._finish_all(gains)
+            self.transfers.receive([replica.kv_cache for replica in self.replicas], self.gains)
+        self._finish_all()
+        return self.gains.num_sampled > 0
+
+    def take_gains(self) -> EngineOutput:
+        gains, self.gains = self.gains, EngineOutput()
+        return gains
 
     def branch(self, group: SequenceGroup, forks: list[Fork]) -> None:
         """Once every beam of a search has its `candidates`."""
@@ -238,15 +246,15 @@ class Scheduler:
         if self.transfers:
             self.transfers.cancel(group)
 
-    def _finish_all(self, gains: EngineOutput) -> EngineOutput:
-        for sequence_id in gains.finished:
+    def _finish_all(self) -> None:
+        for sequence_id in self.gains.finished:
             self.finish(sequence_id)
-        return gains
 
     def _finish(self, group: SequenceGroup, sequence: Sequence) -> None:
         if sequence.finished:
             return
         sequence.finished = True
+        publish(sequence, self.gains)
         if self.transfers:
             self.transfers.cancel(group)
         if all(s.finished for s in group.sequences) and not self.waiting.pop(group.request.id, 0):

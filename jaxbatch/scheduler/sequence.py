@@ -14,10 +14,11 @@ class Sequence:
 
     request: Request
     index: int
-    tokens: list[int]  # the prompt, and the output that the host has read
+    collected: list[int]  # `tokens`, but for the latest, which may still be in the table
     salt: bytes = b""  # begins its digests
     table: RequestTable | None = None
     row: int = -1
+    num_published: int = 0  # of its output tokens, those that the output processor has
     num_computed_before: int = 0  # the most that it had computed when it was preempted
     pages: list[int] = field(default_factory=list)  # empty until the sequence starts or forks
     host_pages: tuple[int, ...] = ()  # copies of `pages` as they were when it was last swapped out
@@ -33,6 +34,13 @@ class Sequence:
     @property
     def id(self) -> int:
         return sequence_id(self.request.id, self.request.first_sample + self.index)
+
+    @property
+    def tokens(self) -> list[int]:
+        """The prompt, and the output that has been committed."""
+        if self.table:
+            self.table.collect(self)
+        return self.collected
 
     @property
     def num_computed(self) -> int:
@@ -51,7 +59,7 @@ class Sequence:
     @property
     def length(self) -> int:
         """With the tokens that are being sampled: the last token is never a computed one."""
-        return max(len(self.tokens), self.num_computed + 1)
+        return max(len(self.collected), self.num_computed + 1)
 
     def digest(self, page: int, page_size: int) -> bytes:
         """Names all tokens up to the end of a full page."""
@@ -106,7 +114,7 @@ class SequenceGroup:
         """With only what has been committed, and holding nothing."""
         sequences = [Sequence(s.request, s.index, s.tokens, s.salt) for s in self.sequences]
         for new, old in zip(sequences, self.sequences):
-            new.finished = old.finished
+            new.finished, new.num_published = old.finished, old.num_published
             new.num_computed_before = max(old.num_computed_before, old.num_computed)
         return replace(self, sequences=sequences, spare_pages=[], num_scored=self.num_reported)
 

@@ -38,7 +38,7 @@ MODEL = {
     "vocab_size": 512,
     "hidden_size": 16,
     "intermediate_size": 16,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 1,
     "num_key_value_heads": 1,
     "head_dim": 4,
@@ -127,7 +127,8 @@ def measure(folder: str, case: str, steps: int) -> str:
     with ExitStack() as stack:
         workers = [start_worker(stack, folder)] if traffic["worker"] else []
         # Each micro-batch, and so each step, has that many sequences.
-        traffic["running"] *= engine.get("pipeline_parallel_size", 1) + len(workers)
+        traffic["running"] *= (stages := engine.get("pipeline_parallel_size", 1) + len(workers))
+        engine["hf_overrides"] = {"num_hidden_layers": stages}
         options = engine | {"max_num_seqs": traffic["running"], "workers": workers}
         llm = stack.enter_context(LLM(folder, num_pages=128 * traffic["running"], **options))
         run = Traffic(llm, traffic, params).run

@@ -221,7 +221,8 @@ class Simulation:
         self.in_flight = deque()
         self.steps = []  # by step and replica: the output, and its chunks with ids and pages
         self.requests, self.ended = [], []
-        self.outputs, self.aborted, self.scored = {}, set(), {}
+        self.outputs, self.aborted, self.scored, self.logprobs = {}, set(), {}, {}
+        self.watched, self.num_sampled = set(), 0
 
     @property
     def batches(self):
@@ -244,6 +245,7 @@ class Simulation:
         self.requests.append(request := Request(len(self.requests), *fields))
         self.outputs |= {(request.id, index): [] for index in range(n)}
         self.scored[request.id] = []
+        self.watched |= {request.id} if max_tokens % 3 == 0 else set()
         self.scheduler.add(request)
 
     def abort(self, request):
@@ -276,19 +278,21 @@ class Simulation:
                 np.array([[fingerprint(prompt), 0]]),
                 None if request.params.prompt_logprobs is None else scores,
             )
-        self.record(self.scheduler.receive())
+        self.scheduler.receive()
+        self.record()
 
-    def record(self, gains):
-        logprobs = {}
+    def record(self):
+        gains = self.scheduler.take_gains()
         for ids, rows in gains.logprobs:
             for number, row in zip(ids, rows, strict=True):
-                logprobs.setdefault(number, []).append(row[0])
-        for number, token in zip(gains.sequence_ids, gains.tokens, strict=True):
+                self.logprobs.setdefault(number, []).append(row[0])
+        for number, tokens in gains.tokens:
             output = self.outputs[key := split_sequence_id(number)]
-            if (request := self.requests[key[0]]).params.logprobs is not None:
-                assert logprobs[number].pop(0) == fingerprint([*request.prompt, *output])
-            output.append(token)
-        assert not any(logprobs.values())
+            for token in tokens:
+                if (request := self.requests[key[0]]).params.logprobs is not None:
+                    assert self.logprobs[number].pop(0) == fingerprint([*request.prompt, *output])
+                output.append(token)
+        self.num_sampled += gains.num_sampled
         for request_id, rows in gains.prompt_logprobs:
             self.scored[request_id] += rows[:, 0].tolist()
 
@@ -316,7 +320,8 @@ class Simulation:
         if len(self.in_flight) >= (self.depth if step else 1) and (
             done := self.in_flight.popleft()
         ):
-            self.record(self.scheduler.commit(*done[:2]))
+            self.scheduler.commit(*done[:2], self.watched)
+            self.record()
             for group in list(self.scheduler.groups.values()):
                 if all(s.candidates is not None and not s.finished for s in group.sequences):
                     self.branch(group)
@@ -378,6 +383,11 @@ class Simulation:
                 break
             self.step()
         self.audit()
+        self.record()
+        sampled = (
+            own for (i, _), own in self.outputs.items() if not self.requests[i].searches_beams
+        )
+        assert sum(map(len, sampled)) == self.num_sampled and not any(self.logprobs.values())
         assert sorted(self.ended) == list(range(len(self.requests)))
         stats = self.scheduler.stats()
         assert stats["pages_in_use"] == stats["host_pages_in_use"] == 0

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxbatch.scheduler import swapping
+from jaxbatch.scheduler import request_table, swapping
 from jaxbatch.scheduler.sequence import pages_needed
 from tests.scheduler.simulation import Simulation
 
@@ -58,7 +58,8 @@ def test_any_traffic_ends_with_the_right_tokens_and_no_page_lost(long_run):
         time_slice=st.sampled_from([1, 2, 5]),
     )
     def check(time_slice, **drawn):
-        with patch.multiple(swapping, TIME_SLICE_TOKENS=time_slice, SWAP_IN_TOKENS=time_slice):
+        short = patch.multiple(swapping, TIME_SLICE_TOKENS=time_slice, SWAP_IN_TOKENS=time_slice)
+        with short, patch.object(request_table, "_RECENT", time_slice):
             play(**drawn)
 
     check()
@@ -88,7 +89,7 @@ def python_lines(rows, prompt_length, **sizes):
     simulation = Simulation(rows, **pages, **sizes)
     for index in range(rows):
         simulation.add([index] * prompt_length, 100)
-    while len(simulation.outputs[rows - 1, 0]) < 5:
+    while len(simulation.scheduler.groups[rows - 1].sequences[0].tokens) < prompt_length + 5:
         simulation.step()
     scheduler, lines, count = simulation.scheduler, [], simulation.micro_batches
 

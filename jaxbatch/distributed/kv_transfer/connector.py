@@ -10,7 +10,7 @@ from functools import partial
 from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.kv_transfer.session import PrefillSession
 from jaxbatch.distributed.workers import weight_transfer
-from jaxbatch.distributed.workers.config import Roster, configure, prefill_terms
+from jaxbatch.distributed.workers.config import WorkerGroup, configure, prefill_config
 from jaxbatch.distributed.workers.rejoining import MOST_LOSSES, Rejoining, Unreachable
 from jaxbatch.distributed.workers.remote import Dialer, Remote
 from jaxbatch.errors import EngineError
@@ -27,8 +27,8 @@ class KVConnector:
     ) -> None:
         self.news = threading.Event()
         self._config, self._dialer, self._remotes = config, dialer, remotes
-        self._terms = prefill_terms(config, setup, remotes)
-        self._num_pages = min(configure(remote, self._terms) for remote in remotes)
+        self._asked = prefill_config(config, setup, remotes)
+        self._num_pages = min(configure(remote, self._asked) for remote in remotes)
         self.transfers = KVTransfers(config.page_size, self._num_pages)
         self._hosts: list[Rejoining[PrefillSession]] = []
 
@@ -37,9 +37,9 @@ class KVConnector:
             return PrefillSession(remotes[0], self.news.set)
 
         for remote in self._remotes:
-            terms, timeout = {remote.address: self._terms}, self._config.worker_timeout
-            roster = Roster(self._dialer, terms, self._num_pages, timeout)
-            self._hosts.append(Rejoining(roster, start, [remote]))
+            asked, timeout = {remote.address: self._asked}, self._config.worker_timeout
+            group = WorkerGroup(self._dialer, asked, self._num_pages, timeout)
+            self._hosts.append(Rejoining(group, start, [remote]))
 
     def replacers(self) -> list[Callable[[NewWeights], AbstractContextManager[Callable[[], None]]]]:
         """For each worker, what replaces its weights."""

@@ -19,7 +19,7 @@ from jaxbatch.distributed.pipeline.worker import Report
 from jaxbatch.distributed.protocol import decode_results
 from jaxbatch.distributed.transport.link import LinkError
 from jaxbatch.distributed.workers import weight_transfer
-from jaxbatch.distributed.workers.config import Roster, configure, layer_terms
+from jaxbatch.distributed.workers.config import WorkerGroup, configure, layer_config
 from jaxbatch.distributed.workers.rejoining import Rejoining
 from jaxbatch.distributed.workers.remote import Dialer, Remote
 from jaxbatch.errors import EngineError
@@ -37,7 +37,7 @@ class PipelineSetup:
 
     setup: Setup  # of this host
     capacity: Capacity  # for the scheduler, which sees one stage
-    roster: Roster
+    group: WorkerGroup
 
     @classmethod
     def of(
@@ -52,15 +52,15 @@ class PipelineSetup:
             return split_layers(layers, head // 2, meshes, config.layers_per_host)
 
         setup = Setup.of(config, lambda model: ranges(model)[0], drafter)
-        terms = {
-            remote.address: layer_terms(config, setup, remote, layers)
+        asked = {
+            remote.address: layer_config(config, setup, remote, layers)
             for remote, layers in zip(remotes, ranges(setup.model)[1:])
         }
-        pages = [configure(remote, terms[remote.address]) for remote in remotes]
+        pages = [configure(remote, asked[remote.address]) for remote in remotes]
         setup = setup.with_num_pages(min(setup.capacity.num_pages, *pages))
         capacity = replace(setup.capacity, num_stages=1, samples_elsewhere=True)
-        roster = Roster(dialer, terms, capacity.num_pages, config.worker_timeout)
-        return cls(setup, capacity, roster)
+        group = WorkerGroup(dialer, asked, capacity.num_pages, config.worker_timeout)
+        return cls(setup, capacity, group)
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ class RoundTrip:
 
 class PipelineExecutor:
     def __init__(
-        self, runner: ModelRunner, roster: Roster, remotes: list[Remote], config: EngineConfig
+        self, runner: ModelRunner, group: WorkerGroup, remotes: list[Remote], config: EngineConfig
     ) -> None:
-        self._runner, self._dialer = runner, roster.dialer
+        self._runner, self._dialer = runner, group.dialer
         self._fixed_depth = config.num_micro_batches
         self._depth = Depth(runner.capacity.num_stages + sum(r.num_stages for r in remotes))
         self._compilations = [0] * len(remotes)
@@ -85,7 +85,7 @@ class PipelineExecutor:
         self._earlier = Counter[str]()
         self._loss: BaseException | None = None  # that the loop has yet to hear of
         self._hosts = Rejoining(
-            roster, partial(PipelineSession, runner, config.step_timeout), remotes
+            group, partial(PipelineSession, runner, config.step_timeout), remotes
         )
 
     @property

@@ -12,7 +12,7 @@ from jaxbatch.runner.setup import Setup
 WorkerConfig = dict[str, Any]  # as JSON
 
 
-def prefill_terms(config: EngineConfig, setup: Setup, remotes: list[Remote]) -> WorkerConfig:
+def prefill_config(config: EngineConfig, setup: Setup, remotes: list[Remote]) -> WorkerConfig:
     """It has a scheduler of its own, so it may size its steps itself."""
     return {
         "required": _required(config, setup),
@@ -23,7 +23,7 @@ def prefill_terms(config: EngineConfig, setup: Setup, remotes: list[Remote]) -> 
     }
 
 
-def layer_terms(config: EngineConfig, setup: Setup, remote: Remote, layers: range) -> WorkerConfig:
+def layer_config(config: EngineConfig, setup: Setup, remote: Remote, layers: range) -> WorkerConfig:
     """It runs the engine's steps, so it needs room for whatever they name."""
     planned = config.model_dump(include={"data_parallel_size", "num_host_pages"})
     return {
@@ -56,31 +56,31 @@ def _step_sizes(setup: Setup) -> dict[str, int]:
     return {"max_num_seqs": capacity.max_num_seqs, "max_num_batched_tokens": capacity.buckets[-1]}
 
 
-def configure(remote: Remote, terms: WorkerConfig) -> int:
+def configure(remote: Remote, asked: WorkerConfig) -> int:
     """For the first time. Returns the worker's pages."""
-    remote.send("configure", **terms, weights=None)
+    remote.send("configure", **asked, weights=None)
     return remote.expect("accepted")["num_pages"]
 
 
 @dataclass
-class Roster:
+class WorkerGroup:
     """Workers that serve together, and what they must have in every later session."""
 
     dialer: Dialer
-    terms: dict[str, WorkerConfig]  # by address
+    asked: dict[str, WorkerConfig]  # by address
     num_pages: int
     timeout: float
     version: str | None = None  # names the weights of the last update
 
     def dial(self, timeout: float) -> list[Remote]:
-        return self.dialer.dial(self.terms, timeout)
+        return self.dialer.dial(self.asked, timeout)
 
     def configure(self, remotes: list[Remote], next_version: str | None = None) -> None:
         """With a `next_version`, whatever weights they hold are about to be replaced."""
         for remote in remotes:
-            terms = self.terms[remote.address]
-            terms = terms | {"offered": terms["offered"] | {"num_pages": self.num_pages}}
-            remote.send("configure", **terms, weights=next_version or self.version)
+            asked = self.asked[remote.address]
+            asked = asked | {"offered": asked["offered"] | {"num_pages": self.num_pages}}
+            remote.send("configure", **asked, weights=next_version or self.version)
             held, name = remote.expect("accepted"), f"worker {remote.address}"
             if (pages := held["num_pages"]) < self.num_pages:
                 raise InputError(f"{name} came back with {pages} of {self.num_pages} pages")

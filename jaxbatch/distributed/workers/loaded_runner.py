@@ -32,23 +32,23 @@ class LoadedRunner:
         self._runner: ModelRunner | None = None
         self._loaded_for: Any = None
 
-    def config_for(self, terms: WorkerConfig) -> EngineConfig:
+    def config_for(self, asked: WorkerConfig) -> EngineConfig:
         own = self._config.model_dump(exclude_defaults=True, exclude=_ENGINE_OPTIONS)
-        required = terms["required"]
+        required = asked["required"]
         stated = {name: own[name] for name in required if name in own}
         refuse_differences(
             {name: required[name] for name in stated}, stated, "the engine", "the worker"
         )
         local = {"devices": list(range(jax.local_device_count()))}
-        return EngineConfig(**local | terms["offered"] | own | required)
+        return EngineConfig(**local | asked["offered"] | own | required)
 
     def load(
-        self, config: EngineConfig, terms: WorkerConfig, accept: Callable[[int], None]
+        self, config: EngineConfig, asked: WorkerConfig, accept: Callable[[int], None]
     ) -> ModelRunner:
         """Calls `accept` with the pool's pages once nothing is refused, before it loads."""
-        offered = terms["offered"] | dict.fromkeys(("num_pages", "compression", "step_timeout"))
-        wanted = terms | {"offered": offered, "weights": None}
-        if self.version and not terms["weights"]:  # this engine wants the checkpoint's
+        offered = asked["offered"] | dict.fromkeys(("num_pages", "compression", "step_timeout"))
+        wanted = asked | {"offered": offered, "weights": None}
+        if self.version and not asked["weights"]:  # this engine wants the checkpoint's
             self.unload()
         runner, (loaded_for, asked_pages) = self._runner, self._loaded_for or (None, None)
         # A larger pool will do, unless this engine wants as much as fits.
@@ -59,15 +59,15 @@ class LoadedRunner:
         self.unload()
         # The config first: the layers that are asked for may not exist in another model.
         shape = open_model(config).fingerprint()
-        theirs = {name: terms["fingerprint"].get(name) for name in shape}
+        theirs = {name: asked["fingerprint"].get(name) for name in shape}
         refuse_differences(theirs, shape, "the engine", "the worker")
-        setup = Setup.of(config, terms["layers"] and (lambda _: range(*terms["layers"])))
-        own = setup.fingerprint([terms["fingerprint"][WEIGHTS_HASH]])
-        if terms["weights"]:  # they will be replaced, and a trainer may have saved over the files
-            own[WEIGHTS_HASH], self.version = terms["fingerprint"][WEIGHTS_HASH], "unchecked"
-        refuse_differences(terms["fingerprint"], own, "the engine", "the worker")
+        setup = Setup.of(config, asked["layers"] and (lambda _: range(*asked["layers"])))
+        own = setup.fingerprint([asked["fingerprint"][WEIGHTS_HASH]])
+        if asked["weights"]:  # they will be replaced, and a trainer may have saved over the files
+            own[WEIGHTS_HASH], self.version = asked["fingerprint"][WEIGHTS_HASH], "unchecked"
+        refuse_differences(asked["fingerprint"], own, "the engine", "the worker")
         accept(setup.capacity.num_pages)
-        self._runner = ModelRunner(replace(setup, moves_pages=terms["moves_pages"]), config)
+        self._runner = ModelRunner(replace(setup, moves_pages=asked["moves_pages"]), config)
         self._loaded_for = wanted, config.num_pages
         return self._runner
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from jaxbatch.distributed.workers.config import Roster
+from jaxbatch.distributed.workers.config import WorkerGroup
 from jaxbatch.distributed.workers.remote import Remote
 from jaxbatch.errors import EngineError
 
@@ -32,11 +32,11 @@ class Session(Protocol):
 
 class Rejoining[S: Session]:
     def __init__(
-        self, roster: Roster, start: Callable[[list[Remote]], S], remotes: list[Remote]
+        self, group: WorkerGroup, start: Callable[[list[Remote]], S], remotes: list[Remote]
     ) -> None:
         self.session: S | None = start(remotes)
-        self.roster, self.rejoins = roster, 0
-        self._start, self._timeout = start, roster.timeout
+        self.group, self.rejoins = group, 0
+        self._start, self._timeout = start, group.timeout
         self._problem: BaseException | None = None
         self._loss: BaseException | None = None  # of the last session
         self._loading: list[Remote] = []  # back, and not yet ready: that is not timed
@@ -110,10 +110,10 @@ class Rejoining[S: Session]:
 
     def _open(self, rejoining: bool = False) -> bool:
         try:
-            self._loading, back = self.roster.dial(_DIAL_SECONDS), time.monotonic()
+            self._loading, back = self.group.dial(_DIAL_SECONDS), time.monotonic()
             if self._closed.is_set():
                 raise EngineError("the engine is closed")
-            self.roster.configure(self._loading)
+            self.group.configure(self._loading)
             self.session = self._start(self._loading)
             self.rejoins += rejoining
             return True

@@ -36,19 +36,19 @@ _PIECE_BYTES = 1 << 25
 @contextmanager
 def replacing(hosts: Rejoining, new: NewWeights) -> Iterator[Callable[[], None]]:
     """See `weight_manager.Replace`."""
-    roster, version = hosts.roster, secrets.token_hex(8)
+    group, version = hosts.group, secrets.token_hex(8)
     with hosts.suspended(), ExitStack() as links:
-        remotes = roster.dial(roster.timeout)
+        remotes = group.dial(group.timeout)
         for remote in remotes:
             links.callback(remote.link.close, 1)
-        roster.configure(remotes, version)
+        group.configure(remotes, version)
         for remote in remotes:
             _send_weights(remote, new)
         for remote in remotes:
             remote.expect("loaded")
 
         def commit() -> None:
-            roster.version = version  # a worker that is lost now cannot rejoin without it
+            group.version = version  # a worker that is lost now cannot rejoin without it
             lost = []
             for remote in remotes:
                 try:

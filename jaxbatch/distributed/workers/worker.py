@@ -94,19 +94,19 @@ class Worker:
     def _serve(self, link: Link) -> None:
         stages, shards = self._config.pipeline_parallel_size, self._config.tensor_parallel_size
         link.send(Message("hello", {"stages": stages, "shards": shards, "commit": self._commit}))
-        terms = link.receive().fields
-        config = self.loaded_runner.config_for(terms)
+        asked = link.receive().fields
+        config = self.loaded_runner.config_for(asked)
         link.compression = config.compression
 
         def accept(num_pages: int) -> None:
             held = {"num_pages": num_pages, "weights": self.loaded_runner.version}
             link.send(Message("accepted", held))
 
-        runner = self.loaded_runner.load(config, terms, accept)
+        runner = self.loaded_runner.load(config, asked, accept)
         kind, start, _ = link.receive()
         if kind == "update":
-            return self._update(runner, link, terms["weights"])
-        logger.info("serving %s for %s", _role_name(terms["layers"]), link.peer)
+            return self._update(runner, link, asked["weights"])
+        logger.info("serving %s for %s", _role_name(asked["layers"]), link.peer)
 
         def fail(error: BaseException) -> None:
             if not isinstance(error, LinkError):
@@ -117,7 +117,7 @@ class Worker:
                 self.broken = error  # only a new process resets a card
                 self._listener.close()
 
-        if terms["layers"] is None:
+        if asked["layers"] is None:
             self._serve_prefills(runner, config, link, fail)
         else:
             self._role = PipelineServer(runner, link, start, fail, config.step_timeout)

@@ -173,7 +173,7 @@ class Follower:
     def _replay(self, note: list[Any], arrays: list[Any]) -> None:
         match note:
             case ["gains", fields]:
-                self._outputs.process(decode_gains(fields, arrays).only_for(self._collectors))
+                self._outputs.process(decode_gains(fields, arrays))
             case ["end", request_id, stats, num_cached_tokens, reason]:
                 self._stats = stats
                 self._collectors[request_id].failure = reason and reported(*reason)

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from queue import SimpleQueue
 
 from jaxbatch.distributed.cluster import WIND_DOWN_SECONDS, Cluster, Peer
@@ -35,10 +35,15 @@ class Relay(OutputProcessor):
             self._waiting.update(peers)
         return collector
 
+    @property
+    def wanted_at_once(self) -> Container[int]:
+        """Another process may be streaming any of its requests."""
+        return self.collectors if self._peers else super().wanted_at_once
+
     def process(self, gains: EngineOutput) -> Verdicts:
         with self._lock:
             peers = list(+self._waiting)
-        if peers and (gains.tokens or gains.prompt_logprobs):
+        if peers and (gains.tokens or gains.logprobs or gains.prompt_logprobs):
             fields, arrays = encode_gains(gains)
             for peer in peers:
                 peer.post("gains", fields, arrays=arrays)

@@ -1,21 +1,19 @@
-"""Hands each step's tokens to their requests' collectors."""
+"""Hands the scheduler's tokens to their requests' collectors."""
 
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
-from operator import attrgetter
 from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxbatch.engine.output.collector import OutputCollector
-from jaxbatch.engine.output.sample import Sample
 from jaxbatch.errors import EngineError, InputError, RequestFailed
 from jaxbatch.records import NOT_FINITE, EngineOutput, sequence_id, split_sequence_id
-from jaxbatch.scheduler.request_table import append_each
 
-_TOKENS, _LOGPROBS = attrgetter("tokens"), attrgetter("logprobs")
+Grown = dict[OutputCollector, list[int]]  # the indices of the samples that have new tokens
 
 
 class Verdicts(NamedTuple):
@@ -25,28 +23,30 @@ class Verdicts(NamedTuple):
     failed: list[int]  # request ids
 
 
-class _Samples(dict[int, Sample]):
-    """By sequence id. They are looked up once, so that a step needs no Python for each token."""
+class _LogprobLists(dict[int, list[bytes]]):
+    """By sequence id. Each is looked up once, so that a step needs no Python for each token."""
 
-    def __init__(self, find: Callable[[int], Sample]) -> None:
-        self._find = find
+    def __init__(self, collectors: dict[int, OutputCollector]) -> None:
+        self._collectors = collectors
 
-    def __missing__(self, number: int) -> Sample:
-        return self.setdefault(number, self._find(number))
+    def __missing__(self, number: int) -> list[bytes]:
+        request_id, index = split_sequence_id(number)
+        if collector := self._collectors.get(request_id):
+            return self.setdefault(number, collector.samples[index].logprobs)
+        return []
 
 
 class OutputProcessor:
     """One thread calls it. Stop strings and streams need Python for each token, so a second thread
     *watches* those requests. Its verdicts are awaited one step later, which makes the steps the
-    same in every run."""
+    same in every run. Gains of requests that it does not know are another process's."""
 
     def __init__(self) -> None:
         self.collectors: dict[int, OutputCollector] = {}  # by request id, until it has ended
-        self._samples = _Samples(self._find)
-        self._with_stop_strings: set[int] = set()  # sequence ids
         self._watched: dict[int, OutputCollector] = {}
-        self._jobs: SimpleQueue[list[int] | None] | None = None  # while the second thread lives
-        self._verdicts: SimpleQueue[Verdicts] | None = None  # while it owes one
+        self._logprobs = _LogprobLists(self.collectors)
+        self._jobs: SimpleQueue[Grown | None] | None = None  # while the second thread lives
+        self._await: Callable[[], Verdicts] | None = None  # while it owes any
         # Tokens count once they are known not to follow a stop string. Each thread has a counter.
         self._num_tokens = self._num_watched_tokens = 0
 
@@ -54,29 +54,39 @@ class OutputProcessor:
     def generated_tokens(self) -> int:
         return self._num_tokens + self._num_watched_tokens
 
+    @property
+    def wanted_at_once(self) -> Container[int]:
+        """The requests whose tokens should not wait for their end."""
+        return self._watched
+
     def add(self, collector: OutputCollector) -> None:
         self.collectors[collector.request.id] = collector
         collector.attach(self._watched)
 
     def process(self, gains: EngineOutput) -> Verdicts:
-        verdicts, self._verdicts = (
-            self._verdicts.get() if self._verdicts else Verdicts([], []),
-            None,
-        )
-        find, ids = self._samples.__getitem__, gains.sequence_ids
+        verdicts, self._await = self._await() if self._await else Verdicts([], []), None
         for request_id, rows in gains.prompt_logprobs:
-            self.collectors[request_id].prompt_logprobs.append(rows)
-        for owners, rows in gains.logprobs:  # first, since a reader goes by the tokens
-            each = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}")
-            append_each(map(_LOGPROBS, map(find, owners)), each.ravel().tolist())
-        append_each(map(_TOKENS, map(find, ids)), gains.tokens)
-        self._num_tokens += len(ids)
-        if self._with_stop_strings:
-            self._num_tokens -= sum(map(self._with_stop_strings.__contains__, ids))
+            if collector := self.collectors.get(request_id):
+                collector.prompt_logprobs.append(rows)
+        for ids, rows in gains.logprobs:  # first, since a reader goes by the tokens
+            each = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
+            deque(map(list.append, map(self._logprobs.__getitem__, ids), each.tolist()), maxlen=0)
+        count, grown = gains.num_sampled, Grown()
+        for number, tokens in gains.tokens:
+            request_id, index = split_sequence_id(number)
+            if collector := self.collectors.get(request_id):
+                collector.samples[index].tokens += tokens
+                if request_id in self._watched:
+                    grown.setdefault(collector, []).append(index)
+                if collector.has_stop_strings:
+                    count -= len(tokens)
+                elif tokens[-1] == NOT_FINITE:
+                    count -= 1
         for number in gains.finished:
-            self._on_finish(number, verdicts)
-        if self._watched and ids:
-            self._watch_later(ids)
+            count += self._on_finish(*split_sequence_id(number), verdicts)
+        self._num_tokens += count
+        if grown:
+            self._watch_later(grown)
         return verdicts
 
     def reject(self, collector: OutputCollector, failure: Exception) -> None:
@@ -95,13 +105,12 @@ class OutputProcessor:
 
     def end(self, request_id: int, num_cached_tokens: int) -> None:
         collector = self.collectors[request_id]
-        collector.num_cached_tokens, first = num_cached_tokens, sequence_id(request_id, 0)
-        for number in range(first, first + len(collector.samples)):
-            self._samples.pop(number, None)
-            self._with_stop_strings.discard(number)
+        collector.num_cached_tokens, indices = num_cached_tokens, range(len(collector.samples))
+        for index in indices if self._logprobs else ():
+            self._logprobs.pop(sequence_id(request_id, index), None)
         if collector.has_stop_strings:
             with collector.lock:
-                self._num_tokens += self._check(collector, range(len(collector.samples)), None)
+                self._num_tokens += self._check(collector, indices, Verdicts([], []))
         del self.collectors[request_id]
         self.close(collector)
         if not self.collectors:
@@ -114,42 +123,30 @@ class OutputProcessor:
     def stop_watching(self) -> None:
         if jobs := self._jobs:
             jobs.put(None)
-        self._jobs = self._verdicts = None
+        self._jobs = self._await = None
 
-    def _find(self, number: int) -> Sample:
-        request_id, index = split_sequence_id(number)
-        if (collector := self.collectors[request_id]).has_stop_strings:
-            self._with_stop_strings.add(number)
-        return collector.samples[index]
-
-    def _on_finish(self, number: int, verdicts: Verdicts) -> None:
-        request_id, index = split_sequence_id(number)
-        collector = self.collectors[request_id]
+    def _on_finish(self, request_id: int, index: int, verdicts: Verdicts) -> int:
+        """Returns the tokens that it has counted."""
+        if not (collector := self.collectors.get(request_id)):
+            return 0
         if collector.constraint:
             collector.constraint.release(index)
-        if collector.samples[index].tokens[-1] == NOT_FINITE:
-            self._num_tokens -= not collector.has_stop_strings
-            with collector.lock:  # it fails, unless a stop string came first
-                count = self._check(collector, [index], verdicts)
-                self._num_tokens += count * collector.has_stop_strings
+        if collector.samples[index].tokens[-1] != NOT_FINITE:
+            return 0
+        with collector.lock:  # it fails, unless a stop string came first
+            return self._check(collector, [index], verdicts) * collector.has_stop_strings
 
-    def _watch_later(self, ids: list[int]) -> None:
-        if self._jobs is None:
-            self._jobs, self._answers = SimpleQueue(), SimpleQueue[Verdicts]()
-            queues = self._jobs, self._answers
-            threading.Thread(
-                target=self._watch, args=queues, name="jaxbatch-output", daemon=True
-            ).start()
-        self._jobs.put(ids)
-        self._verdicts = self._answers
+    def _watch_later(self, grown: Grown) -> None:
+        if (jobs := self._jobs) is None:
+            queues = jobs, self._answers = SimpleQueue[Grown | None](), SimpleQueue[Verdicts]()
+            threading.Thread(target=self._watch, args=queues, daemon=True).start()
+        jobs.put(grown)
+        self._jobs, self._await = jobs, self._answers.get
 
-    def _watch(self, jobs: SimpleQueue[list[int] | None], answers: SimpleQueue[Verdicts]) -> None:
-        while ids := jobs.get():
-            verdicts, grown = Verdicts([], []), dict[OutputCollector, list[int]]()
+    def _watch(self, jobs: SimpleQueue[Grown | None], answers: SimpleQueue[Verdicts]) -> None:
+        while grown := jobs.get():
+            verdicts = Verdicts([], [])
             try:
-                for request_id, index in map(split_sequence_id, dict.fromkeys(ids)):
-                    if collector := self._watched.get(request_id):
-                        grown.setdefault(collector, []).append(index)
                 for collector, indices in grown.items():
                     with collector.lock:
                         if collector.has_stop_strings:
@@ -158,12 +155,9 @@ class OutputProcessor:
             finally:
                 answers.put(verdicts)
 
-    def _check(
-        self, collector: OutputCollector, indices: range | list[int], verdicts: Verdicts | None
-    ) -> int:
-        """Advances these samples. Returns the tokens that their outputs have gained since the last
-        call."""
-        verdicts, request_id, count = verdicts or Verdicts([], []), collector.request.id, 0
+    def _check(self, collector: OutputCollector, indices: Iterable[int], verdicts: Verdicts) -> int:
+        """Advances these samples. Returns the tokens that they have gained since the last call."""
+        request_id, count = collector.request.id, 0
         for index in indices:
             sample = collector.samples[index]
             try:

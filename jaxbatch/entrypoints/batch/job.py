@@ -32,7 +32,7 @@ class OpenRow:
 class Job:
     def __init__(self, llm: LLM, calls: Calls, source: Input, output: Output) -> None:
         capacity = llm._engine.checker.capacity
-        # A request for every seat, and another that waits for it. Stages share their seats.
+        # A request for every row of the batch, and another that waits for it.
         self._window = max(2 * capacity.max_num_seqs * capacity.num_replicas, _LEAST_WINDOW)
         self._llm, self._calls, self._output = llm, calls, output
         self._entries = (entry for entry in source if entry not in output)

@@ -54,7 +54,7 @@ class Monitor:
         self._num_samples += count * n
 
     def require_room_for_samples(self, num_prompts: int, n: int) -> None:
-        """Any thread may call this. Prompts with no more samples than seats always have room."""
+        """Any thread may call this. Prompts with no more samples than max_num_seqs always have room."""
         full = self._num_samples and self._num_samples + num_prompts * n > _MOST_SAMPLES
         if full and n > self._max_num_seqs:
             raise Busy(f"the queue of {_MOST_SAMPLES} choices is full: try again later")

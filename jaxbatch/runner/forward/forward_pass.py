@@ -70,7 +70,7 @@ class ForwardPass:
         self.activations.delete()
         self.sampling_metadata = None
         if weights_too:
-            self.weights.park()
+            self.weights.offload()
 
     def wake_up(self) -> None:
         """With empty pools."""
@@ -103,7 +103,7 @@ class ForwardPass:
                 padded[replica, 0, : len(rows)] = rows
             entering = setup.mesh.spread(padded)
         upload = self.batch.upload(stages, shape)
-        self.kv_cache.pools, activations, self.batch.tables, done = self._programs.run(
+        self.kv_cache.pools[:], activations, self.batch.tables, done = self._programs.run(
             forward,
             self.ends,
             self.stages,

@@ -11,27 +11,18 @@ from jaxbatch.runner.setup import Setup
 
 # A recurrent state moves as a page does, in pools of its own.
 _STATE_MOVES: dict[str, Any] = {"copy_state": "copy", "import_state": "import"}
-_STATES_IN_TRANSIT = 2  # each is as large as hundreds of pages
 
 
 class KVCache:
     def __init__(self, setup: Setup, programs: Programs) -> None:
         capacity, stages, sizes = setup.capacity, setup.described[1], setup.mesh.sizes
         shapes = stages.pool_shapes(capacity.num_pages, capacity.page_size, setup.dtype, sizes)
-        self.pages = PagedState(programs, shapes, capacity.num_pages, setup.page_layout)
+        # Both kinds, by name. The list stays the same object, whatever becomes of its arrays.
+        self.pools: Pools = [{} for _ in shapes]
+        self.pages = PagedState(programs, self.pools, shapes, capacity.num_pages, setup.page_layout)
         count = capacity.num_states
         shapes = stages.state_shapes(count, capacity.max_speculative, setup.dtype, sizes)
-        self.states = PagedState(programs, shapes, count, setup.state_layout, _STATES_IN_TRANSIT)
-
-    @property
-    def pools(self) -> Pools:
-        """For the forward pass, which tells the two kinds apart by name."""
-        return [pages | states for pages, states in zip(self.pages.pools, self.states.pools)]
-
-    @pools.setter
-    def pools(self, pools: Pools) -> None:
-        for part in (self.pages, self.states):
-            part.pools = [{name: new[name] for name in old} for old, new in zip(part.pools, pools)]
+        self.states = PagedState(programs, self.pools, shapes, count, setup.state_layout)
 
     def move(self, moves: dict[Lane, Sequence[PageMove]]) -> None:
         pages, states = {}, {}

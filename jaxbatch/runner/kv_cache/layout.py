@@ -28,6 +28,7 @@ class PageLayout:
     """A `PageData` has an array for each distinct declaration, in the order of the whole model."""
 
     _declared: Literal["paged_state", "slot_state"] = "paged_state"
+    most_in_transit = 16  # each takes device memory outside the pool, so the host then waits
 
     def __init__(
         self,
@@ -91,6 +92,7 @@ class PageLayout:
 
 class RecurrentLayout(PageLayout):
     _declared = "slot_state"
+    most_in_transit = 2  # each is as large as hundreds of pages
 
     def split(self, data: PageData, place: Place, like: list[Any]) -> list[np.ndarray]:
         """Refuses rings of another length, whose entries would stand for other positions."""

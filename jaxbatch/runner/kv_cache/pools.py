@@ -20,8 +20,6 @@ from jaxbatch.runner.mesh import Mesh
 Lane = tuple[int, int]  # replica, stage
 Page = dict[Place, list[jax.Array]]  # in host memory: for each device, a block of each pool
 NO_PAGE = -1
-# A page in transit takes device memory outside the pool, so the host waits once there are more.
-_MOST_IN_TRANSIT = 16
 _TOKENS_AT_ONCE = 32
 
 
@@ -36,12 +34,12 @@ class PagedState:
     def __init__(
         self,
         programs: Programs,
+        shared: Pools,  # in which it has the arrays that `shapes` names
         shapes: list[dict[str, Any]],
         num_pages: int,
         layout: PageLayout,
-        most_in_transit: int = _MOST_IN_TRANSIT,
     ) -> None:
-        self._most_in_transit = most_in_transit
+        self._shared, self._most_in_transit = shared, layout.most_in_transit
         self._mesh: Mesh = programs.mesh
         self._run, self._num_pages, self._layout = programs.run, num_pages, layout
         self._shapes = shapes
@@ -54,8 +52,17 @@ class PagedState:
         self._lane_bytes = block_bytes * self._mesh.sizes.shard
         self.allocate()
 
+    @property
+    def pools(self) -> Pools:
+        return [{name: all_[name] for name in own} for all_, own in zip(self._shared, self._shapes)]
+
+    @pools.setter
+    def pools(self, pools: Pools) -> None:
+        for all_, own in zip(self._shared, pools):
+            all_.update(own)
+
     def allocate(self) -> None:
-        self.pools: Pools = jax.tree.map(self._mesh.zeros, self._shapes)
+        self.pools = jax.tree.map(self._mesh.zeros, self._shapes)
         self._host: dict[Place, dict[int, list[jax.Array]]] = {p: {} for p in self._mesh.local}
         self._in_transit: deque[Any] = deque()
         self._filler: Page = {}  # on the devices, for those that take no page in

@@ -91,9 +91,9 @@ def with_noise(logits: jax.Array, metadata: SamplingMetadata) -> jax.Array:
     return logits + jnp.where(metadata.temperature[:, None] > 0, noise, 0)
 
 
-def logprobs(logits: jax.Array, tokens: jax.Array, *, num_top: int) -> jax.Array:
+def logprobs(logits: jax.Array, tokens: jax.Array, *, size: int, num_top: int) -> jax.Array:
     """Of what `sample` has returned: [replicas, *LogprobRows]."""
-    return _logprob_rows(logits, tokens[lax.axis_index("data"), : len(logits)], num_top)
+    return _logprob_rows(logits, tokens[lax.axis_index("data"), :size], num_top)
 
 
 def prompt_logprobs(

@@ -72,7 +72,7 @@ class Sampler:
             masks = self._masks(step, size) if flags & _ADJUST else None
             result.tokens, logits = self._sample(size, flags, masks)
             if (num_top := max([output.num_logprobs for output in step])) >= 0:
-                result.logprobs = self._logprobs(logits, result.tokens, num_top)
+                result.logprobs = self._logprobs(logits, result.tokens, size, num_top)
         if any(chunk.scored for output in step for chunk in output.chunks):
             result.prompt_logprobs = self._score_prompts(step)
         return result
@@ -88,7 +88,9 @@ class Sampler:
                 masks = self._masks((), size) if flags & _ADJUST else None
                 tokens, logits = jax.block_until_ready(self._sample(size, flags, masks))
                 yield
-            jax.block_until_ready([self._logprobs(logits, tokens, n) for n in self._top_sizes])
+            jax.block_until_ready(
+                [self._logprobs(logits, tokens, size, n) for n in self._top_sizes]
+            )
 
     def _sample(self, size: int, flags: int, masks: Any) -> tuple[jax.Array, jax.Array]:
         forward, adjusts = self._forward, masks is not None
@@ -108,8 +110,8 @@ class Sampler:
         self._penalties = penalties or self._penalties
         return tokens, logits
 
-    def _logprobs(self, logits: jax.Array, tokens: jax.Array, num_top: int) -> jax.Array:
-        return self._run(ops.logprobs, logits, tokens, num_top=self._top_size(num_top))
+    def _logprobs(self, logits: jax.Array, tokens: jax.Array, size: int, num_top: int) -> jax.Array:
+        return self._run(ops.logprobs, logits, tokens, size=size, num_top=self._top_size(num_top))
 
     def _masks(self, step: Step, size: int) -> Any:
         """A sampled token without a mask has no bit set."""

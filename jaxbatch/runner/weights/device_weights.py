@@ -21,17 +21,17 @@ class DeviceWeights:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self.ends, self.stages = map(Flat.of, setup.loader.load(setup.described))
-        self._parked: list[dict[Place, np.ndarray]] | None = None
+        self._offloaded: list[dict[Place, np.ndarray]] | None = None
 
-    def park(self) -> None:
-        if self._parked is None:
+    def offload(self) -> None:
+        if self._offloaded is None:
             by_leaf = map(self._setup.mesh.blocks, self._arrays)
-            self._parked = [{p: np.array(block) for p, block in own.items()} for own in by_leaf]
+            self._offloaded = [{p: np.array(block) for p, block in own.items()} for own in by_leaf]
             _delete(self._arrays)
 
     def restore(self) -> None:
-        if self._parked is not None:
-            arrays = [self._setup.mesh.put(blocks.__getitem__) for blocks in self._parked]
+        if self._offloaded is not None:
+            arrays = [self._setup.mesh.put(blocks.__getitem__) for blocks in self._offloaded]
             self._hold(jax.block_until_ready(arrays))
 
     @contextmanager
@@ -43,7 +43,7 @@ class DeviceWeights:
 
         def commit() -> None:
             old = self._arrays
-            if self._parked is None and all(a.dtype == b.dtype for a, b in zip(old, new)):
+            if self._offloaded is None and all(a.dtype == b.dtype for a, b in zip(old, new)):
                 with without_tracebacks():
                     self._hold(jax.block_until_ready(list(map(_overwrite, old, new))))
             else:
@@ -57,7 +57,7 @@ class DeviceWeights:
             _delete(new)
 
     def close(self) -> None:
-        self._parked = None
+        self._offloaded = None
         _delete(self._arrays)
 
     @property
@@ -65,7 +65,7 @@ class DeviceWeights:
         return [*self.ends.leaves, *self.stages.leaves]
 
     def _hold(self, arrays: list[jax.Array]) -> None:
-        count, self._parked = len(self.ends.leaves), None
+        count, self._offloaded = len(self.ends.leaves), None
         self.ends.hold(arrays[:count])
         self.stages.hold(arrays[count:])
 

@@ -145,7 +145,8 @@ class KVCacheManager:
         self.copy_state(parent.row, child.row)
 
     def cache_full_pages(self, sequence: Sequence) -> None:
-        """Steps run in order, so a page may be offered as soon as its last token is scheduled."""
+        """Steps run in order, so a prompt's page may be offered as soon as its last token is
+        scheduled. The pages of an output are offered when the sequence gives them up."""
         if self._prefix_caching and sequence.pages:
             full = min(sequence.num_computed, len(sequence.tokens)) // self._page_size
             for index in range(sequence.num_cached_pages, full):
