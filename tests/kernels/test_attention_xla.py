@@ -7,20 +7,32 @@ from jaxbatch.kernels.attention import AttentionSpec, LayerCache, RaggedBatch
 from jaxbatch.kernels.reference.attention import GpuXlaAttention, XlaAttention
 from tests.kernels.reference import TREE, Case, error_against_reference
 
+# Each case is a program to compile, so it holds all the sequences that can share one.
+CHUNKS = [(1, 70), (130, 130), (1, 5), (2, 2), (70, 600)]
 CASES = {
     "one decode": Case([(1, 333)], 1, 16),
     "decodes over many passes": Case([(1, 1), (1, 2500), (1, 32), (1, 33), (1, 900)], 6, 32),
-    "chunks beside decodes": Case([(1, 70), (130, 130), (1, 5), (2, 2), (70, 600)], 256, 16),
-    "long chunks beside short": Case([(200, 900), (1, 600), (127, 700), (128, 512)], 512, 16),
-    "a long chunk in a window": Case([(len(TREE), 40), (200, 800)], 256, 8, window=300, trees=(0,)),
-    "decodes with a large group": Case([(1, 70), (1, 5)], 2, 16, heads=12, kv_heads=1),
+    "long chunks beside short ones and decodes": Case(
+        [*CHUNKS, (200, 900), (1, 600), (127, 700), (128, 512)], 672, 16
+    ),
+    "a window of several blocks": Case(
+        [(len(TREE), 40), (200, 800), (1, 500), (40, 400), (3, 3)], 256, 8, window=300, trees=(0,)
+    ),
+    "a window that cuts a tree": Case(
+        [(len(TREE), 133), (1, 500), (100, 400), (3, 3)], 128, 4, window=4, trees=(0,)
+    ),
     "odd pages": Case([(9, 50), (1, 49), (6, 6)], 16, 7, heads=3, kv_heads=3, dim=24),
-    "pages longer than a block": Case([(1, 700), (40, 530)], 48, 512),
-    "a window": Case([(1, 500), (100, 400), (3, 3)], 128, 8, window=37),
-    "draft trees": Case([(len(TREE), 130), (40, 50), (len(TREE), 11)], 64, 4, trees=(0, 2)),
-    "a tree in a window": Case([(len(TREE), 133)], 16, 4, window=4, trees=(0,)),
-    "a scale, a soft cap and sinks": Case(
-        [(1, 333), (40, 90)], 48, 16, scale=0.2, soft_cap=2, sinks=True
+    "pages longer than a block, and a large group": Case(
+        [(1, 700), (40, 530), (1, 5)], 48, 512, heads=12, kv_heads=1
+    ),
+    "draft trees, a scale, a soft cap and sinks": Case(
+        [(len(TREE), 130), (40, 90), (len(TREE), 11), (1, 333)],
+        64,
+        4,
+        trees=(0, 2),
+        scale=0.2,
+        soft_cap=2,
+        sinks=True,
     ),
 }
 
@@ -32,7 +44,7 @@ def test_float32_matches_float64(attention, name):
 
 
 def test_bfloat16_is_within_its_rounding():
-    case = CASES["chunks beside decodes"]
+    case = Case(CHUNKS, 208, 16)
     assert error_against_reference(XlaAttention(), case, jnp.bfloat16) < 2 * 4 * 2**-9
 
 
