@@ -7,16 +7,16 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from flax import nnx
-from transformers import LlamaConfig
+from transformers import AutoTokenizer, LlamaConfig
 
 import jaxbatch
 from jaxbatch import LLM, InputError, load_model, register_model
 from scripts.examples import score
 from tests.conftest import TINY_OPTIONS
-from tests.support import tiny_models
+from tests.support import gradients, tiny_models
 from tests.support.helpers import greedy, mesh, prompt_logprobs, run
-from tests.support.tiny_models import random_prompt
+from tests.support.quick_script import QUICKLY
+from tests.support.tiny_models import SMOL, random_prompt
 
 
 class HalvedConfig(LlamaConfig):
@@ -43,9 +43,10 @@ class Halved(jaxbatch.CausalLM):
         return jaxbatch.DecoderLayer(config, jaxbatch.Attention(config), ScaledMLP(config))
 
 
-def logprobs_of(model, tokens):
-    logprobs = jax.nn.log_softmax(model(np.array(tokens[:-1])))
-    return np.asarray(logprobs)[np.arange(len(tokens) - 1), tokens[1:]]
+def logprobs_of(model, tokens, length=None):
+    """Padded to `length`, so that all the windows of a text take one program."""
+    padded = np.pad(tokens, (0, (length or len(tokens)) - len(tokens)))
+    return np.asarray(jax.jit(gradients.logprobs_of)(model, padded))[: len(tokens) - 1]
 
 
 def test_a_family_from_outside_runs_on_a_mesh_and_as_a_module(tiny_folder, tmp_path):
@@ -73,21 +74,6 @@ def test_a_family_that_cannot_work_is_refused():
             register_model(family)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mixtral", "glm"])
-def test_the_gradient_of_a_module_predicts_its_loss(tiny_folder, glm_folder, name):
-    model = load_model(glm_folder if name == "glm" else tiny_folder(name))
-    tokens = np.array([random_prompt(12, seed) for seed in range(2)]) % 100
-
-    def loss(model):
-        return -jax.nn.log_softmax(model(tokens))[..., 5].mean()
-
-    evaluate = jax.jit(jax.value_and_grad(loss))
-    before, gradients = evaluate(model)
-    step = 1e-3 / sum(float((g**2).sum()) for g in jax.tree.leaves(nnx.state(gradients)))
-    after, _ = evaluate(jax.tree.map(lambda w, g: w - step * g, model, gradients))
-    assert before - after == pytest.approx(1e-3, rel=0.05)
-
-
 @pytest.fixture(scope="module")
 def spelt_folder(tmp_path_factory):
     folder = tiny_models.write_model(tmp_path_factory.mktemp("spelt"), "llama")
@@ -99,32 +85,38 @@ def lines_of(process):
     return [json.loads(line) for line in process.output.splitlines() if line.startswith("{")]
 
 
-def test_in_the_rl_loop_the_reward_rises_and_the_logprobs_agree(start, spelt_folder):
-    flags = ["--model", spelt_folder, "--rounds", 20, "--learning-rate", 0.003]
-    rounds = lines_of(start(["scripts/examples/train_rl.py", *flags]))
+def test_in_the_rl_loop_the_reward_rises_and_the_logprobs_agree(start, tmp_path):
+    # Stored in float32, or the first update would have every program compiled again.
+    folder = tiny_models.write_model(tmp_path / "model", "qwen3", num_hidden_layers=1, head_dim=8)
+    flags = [
+        "--model",
+        tiny_models.write_tokenizer(folder),
+        "--rounds",
+        20,
+        "--learning-rate",
+        0.003,
+    ]
+    rounds = lines_of(start([*QUICKLY, "scripts/examples/train_rl.py", *flags]))
     print(rounds)
     assert rounds[-1]["reward"] > rounds[0]["reward"] + 0.3
     assert max(report["logprob_gap"] for report in rounds) < 1e-3
 
 
 def test_the_scoring_script_scores_each_token_once(start, spelt_folder, tmp_path):
-    from transformers import AutoTokenizer
-
     (path := tmp_path / "text").write_text("It is not so, as it seems. </s> " * 8)
     tokenizer, model = AutoTokenizer.from_pretrained(spelt_folder), load_model(spelt_folder)
     tokens = tokenizer.encode(path.read_text(), split_special_tokens=True)
     expected = [*logprobs_of(model, tokens[:64])]
     for first in range(32, len(tokens) - 32, 32):
-        expected += [*logprobs_of(model, tokens[first : first + 64])[31:]]
-    (report,) = lines_of(
-        start(["scripts/examples/score.py", "--model", spelt_folder, "--window", 64, path])
-    )
+        expected += [*logprobs_of(model, tokens[first : first + 64], 64)[31:]]
+    flags = ["--model", spelt_folder, "--window", 64]
+    (report,) = lines_of(start([*QUICKLY, "scripts/examples/score.py", *flags, path]))
     assert report["tokens"] == len(expected) == len(tokens) - 1
     assert report["perplexity"] == pytest.approx(math.exp(-np.mean(expected)), rel=1e-4)
 
 
-def test_reading_a_text_in_pieces_changes_no_token(smol, monkeypatch):
+def test_reading_a_text_in_pieces_changes_no_token(monkeypatch):
     monkeypatch.setattr(score, "PIECE", 300)
-    path, tokenizer = Path(__file__), smol.get_tokenizer()
+    path, tokenizer = Path(__file__), AutoTokenizer.from_pretrained(SMOL)
     whole = tokenizer.encode(path.read_text(), split_special_tokens=True)
     assert list(score.read_tokens(path, tokenizer)) == whole

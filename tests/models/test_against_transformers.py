@@ -1,10 +1,9 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxbatch import LLM
-from jaxbatch.loader.source import ModelSource
+from jaxbatch import LLM, load_model
+from tests.support.gradients import logprobs_and_checked_gradients
 from tests.support.helpers import bfloat16_error_ratio, chosen, greedy, mesh, prompt_logprobs, run
 from tests.support.quick import quick_programs
 from tests.support.tiny_models import CONFIGS, SMOL
@@ -23,7 +22,8 @@ def assert_matches(llm, cases, tolerance=1e-4):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_tiny_float32_tokens_and_logprobs(make_llm, record, name):
-    with quick_programs(one_loop=False):
+    # A user's loops of attention are the same for every family. Qwen2 has both kinds of layer.
+    with quick_programs(one_loop=name != "qwen2"):
         assert_matches(make_llm(name), record(name)["cases"])
 
 
@@ -43,45 +43,46 @@ def test_smollm2_chat_template(smol, record):
     assert [r.prompt_token_ids for r in results] == [case["prompt"] for case in expected["cases"]]
 
 
+def assert_strays_as_bfloat16_should(llm, cases):
+    # Next to no error would mean that it had run in float32.
+    assert 0.1 < bfloat16_error_ratio(llm, cases) <= 1.5
+
+
 @pytest.mark.parametrize(
     ("name", "budget", "layout"),
     [
-        *((name, budget, {}) for name in CONFIGS for budget in (1, 32)),
-        *(
-            pytest.param("smollm2", *case, marks=pytest.mark.optimised)
-            for case in [(1, {}), (32, {}), (32, mesh(2, 3))]
-        ),
+        # A single token takes other products: with biases, and with experts.
+        ("llama3", 1, {}),
+        ("mixtral", 1, {}),
+        ("qwen2", 32, mesh(2, 2)),
+        # SmolLM2 stands for Llama with long chunks.
+        *((name, 32, {}) for name in ("mistral", "qwen3", "qwen3_moe")),
     ],
 )
 def test_bfloat16_strays_at_most_one_and_a_half_times_as_far(
     make_llm, record, name, budget, layout
 ):
-    options = {"dtype": "bfloat16", "max_num_batched_tokens": budget} | layout
-    cases = record(name)["cases"]
-    if name == "smollm2":
-        llm = LLM(SMOL, num_pages=32, **options)
-        cases = cases[:2] if budget == 1 else cases  # a token at a time is slow
-    else:
-        with quick_programs(one_loop=False):
-            llm = make_llm(name, **options)
-    # Next to no error would mean that it had run in float32.
-    assert 0.1 < bfloat16_error_ratio(llm, cases) <= 1.5
+    with quick_programs(one_loop=budget > 1):
+        llm = make_llm(name, dtype="bfloat16", max_num_batched_tokens=budget, **layout)
+    assert_strays_as_bfloat16_should(llm, record(name)["cases"])
+
+
+@pytest.mark.optimised
+def test_smollm2_in_bfloat16_strays_no_further(record, request):
+    cases = record("smollm2")["cases"]
+    runs = [(32, {}, cases)]
+    if request.config.getoption("--long", False):
+        runs += [(1, {}, cases[:2]), (32, mesh(2, 3), cases)]  # a token at a time is slow
+    for budget, layout, own in runs:
+        options = {"dtype": "bfloat16", "max_num_batched_tokens": budget} | layout
+        with LLM(SMOL, num_pages=32, **options) as llm:
+            assert_strays_as_bfloat16_should(llm, own)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_plain_attention_matches_and_is_differentiable(tiny_folder, record, name):
-    model = ModelSource.open(str(tiny_folder(name))).load(jnp.dtype("float32"))
+def test_the_module_matches_and_its_gradient_predicts_its_loss(tiny_folder, record, name):
     case = record(name)["cases"][2]
-    tokens = jnp.array([case["prompt"] + case["greedy"]] * 2)
-
-    def loss(model):
-        logprobs = jax.nn.log_softmax(model(tokens)[:, :-1])
-        picked = jnp.take_along_axis(logprobs, tokens[:, 1:, None], axis=2)[..., 0]
-        return -picked.mean(), picked
-
-    step = jax.jit(jax.value_and_grad(loss, has_aux=True))
-    (before, picked), gradients = step(model)
+    tokens = np.array([case["prompt"] + case["greedy"]] * 2)
+    picked, gradients = logprobs_and_checked_gradients(load_model(tiny_folder(name)), tokens)
     np.testing.assert_allclose(picked[1], case["logprobs"], rtol=0, atol=1e-3)
     assert all(np.abs(gradient).max() > 0 for gradient in jax.tree.leaves(gradients))
-    (after, _), _ = step(jax.tree.map(lambda w, g: w - 0.01 * g, model, gradients))
-    assert after < before

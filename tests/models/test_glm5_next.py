@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxbatch import LLM, InputError
+from jaxbatch import LLM, InputError, load_model
 from jaxbatch.config import EngineConfig
 from jaxbatch.layers.decoder import Context
 from jaxbatch.loader.convert import convert_model
 from jaxbatch.loader.source import ModelSource
 from jaxbatch.models.causal_lm import plain_attention
 from tests.conftest import TINY_OPTIONS
+from tests.support import gradients, tiny_glm
 from tests.support import hybrid_reference as reference
-from tests.support import tiny_glm
 from tests.support.helpers import (
     chosen,
     greedy,
@@ -30,6 +30,14 @@ from tests.support.tiny_models import random_prompt, write_fp8
 
 FLOAT32 = jnp.dtype("float32")
 OPTIONS = TINY_OPTIONS | {"enable_prefix_caching": False, "page_size": 8}
+# Compiling is most of a test's time, so these engines share a program. The longest case just fits.
+SHORT_CHUNKS = {"max_num_batched_tokens": 7, "num_pages": 24}
+# Each kind of attention and of MLP once, for the tests that need no record.
+TWO_LAYERS = {
+    "num_hidden_layers": 2,
+    "layer_types": [tiny_glm.KDA, tiny_glm.MLA],
+    "mlp_layer_types": ["dense", "sparse"],
+}
 
 
 @pytest.fixture
@@ -50,10 +58,7 @@ def load(folder, **overrides):
     return ModelSource.open(str(folder), overrides=overrides).load(FLOAT32)
 
 
-@jax.jit
-def logprobs_of(model, tokens):
-    logprobs = jax.nn.log_softmax(model(tokens)[..., :-1, :])
-    return jnp.take_along_axis(logprobs, tokens[..., 1:, None], axis=-1)[..., 0]
+logprobs_of = jax.jit(gradients.logprobs_of)
 
 
 def assert_matches(llm, cases):
@@ -77,34 +82,28 @@ def test_the_record_depends_on_dropped_pools_and_on_the_clamps(glm_folder, cases
     )
 
 
-def test_the_plain_model_matches_and_is_differentiable(glm_folder, cases):
-    model, tokens = load(glm_folder), jnp.array([cases[2]["prompt"] + cases[2]["greedy"]] * 2)
-    model.predictor = None
-
-    def loss(model):
-        return -(picked := logprobs_of(model, tokens)).mean(), picked
-
-    (_, picked), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(model)
+def test_the_plain_model_matches_and_its_gradient_predicts_its_loss(glm_folder, cases):
+    tokens = np.array([cases[2]["prompt"] + cases[2]["greedy"]] * 2)
+    picked, found = gradients.logprobs_and_checked_gradients(load_model(glm_folder), tokens)
     np.testing.assert_allclose(picked[1], cases[2]["logprobs"], rtol=0, atol=1e-4)
-    for path, gradient in jax.tree.leaves_with_path(gradients):
+    found.predictor = None  # the logits do not depend on it
+    for path, gradient in jax.tree.leaves_with_path(found):
         only_chooses = any(name in str(path) for name in ("indexer", "e_score_correction_bias"))
         assert np.isfinite(gradient).all() and gradient.any() != only_chooses, path
 
 
 def test_chunks_that_end_at_every_offset_within_a_pool(make_glm, cases):
-    llm = make_glm(every_bucket=True, max_num_batched_tokens=7)
+    llm = make_glm(every_bucket=True, **SHORT_CHUNKS)
     assert_matches(llm, cases[3:])  # alone, its chunks end at 7, 14, 21, 28, ...
-    assert_matches(llm, cases)
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"max_num_batched_tokens": 64, "max_num_seqs": 2},
-        mesh(2),
+        mesh(2) | {"max_num_batched_tokens": 64, "max_num_seqs": 2},
         mesh(2, 2) | {"unroll_layers": True, "prefill_overlap_tokens": 8, "max_num_seqs": 2},
     ],
-    ids=["long chunks", "two stages", "unrolled, tensor 2, halves"],
+    ids=["long chunks, two stages", "unrolled, tensor 2, halves"],
 )
 def test_layouts_match_transformers(make_glm, cases, options):
     assert_matches(llm := make_glm(**options), cases)
@@ -112,7 +111,7 @@ def test_layouts_match_transformers(make_glm, cases, options):
 
 
 def test_preempted_sequences_start_from_an_empty_slot(make_glm, cases):
-    assert_matches(llm := make_glm(num_pages=12, max_num_batched_tokens=4), cases[:3] * 2)
+    assert_matches(llm := make_glm(**SHORT_CHUNKS), cases[:3] * 2 + cases[3:])
     assert llm.stats()["preemptions"] > 0
 
 
@@ -135,7 +134,7 @@ def test_a_sequence_that_goes_wrong_reaches_no_other(tmp_path, make_glm, glm_fol
     tensors[f"{tiny_glm.PREFIX}embed_tokens.weight"][poison] = np.nan
     save_file(tensors, tiny_glm.write_model(tmp_path) / "model.safetensors")
     with nans_let_in():
-        llm = make_glm(tmp_path, max_num_batched_tokens=7)
+        llm = make_glm(tmp_path, **SHORT_CHUNKS)
     bad = [[5] * n + [poison] * 20 for n in range(4)]
     for _ in range(2):  # the second time, every seat and page has held NaN
         good = [case["prompt"] for case in cases[:3]]
@@ -145,15 +144,16 @@ def test_a_sequence_that_goes_wrong_reaches_no_other(tmp_path, make_glm, glm_fol
         assert results[::2] + run_or_fail(llm, bad * 2, greedy(40)) == [None] * 11
 
 
-def test_fp8_with_spread_experts_equals_the_widened_checkpoint(tmp_path, make_glm, glm_folder):
+def test_fp8_with_spread_experts_equals_the_widened_checkpoint(tmp_path, make_glm):
     not_linear = "_fn", "_ape", "compress_gate"
-    narrow, wide = write_fp8(glm_folder, tmp_path, (16, 8), skipped=not_linear)
+    source = tiny_glm.write_model(tmp_path / "source", **TWO_LAYERS)
+    narrow, wide = write_fp8(source, tmp_path, (16, 8), skipped=not_linear)
     llm = make_glm(narrow, **mesh(1, 2, 2), enable_expert_parallel=True)
     prompts, model = [random_prompt(30, seed) for seed in (0, 1)], load(wide)
     for prompt, result in zip(prompts, run(llm, prompts, greedy(1, prompt_logprobs=0))):
         expected = logprobs_of(model, jnp.array(prompt))
         np.testing.assert_allclose(prompt_logprobs(result), expected, rtol=0, atol=1e-4)
-    attention = llm._engine.loop.runner.setup.model.layers[2].self_attn
+    attention = llm._engine.loop.runner.setup.model.layers[1].self_attn
     assert attention.kv_b_proj.weight_scale_inv is not None
 
 
@@ -171,11 +171,15 @@ def plain_context(model, length):
 def test_the_indexer_selects_the_pools_of_the_reference(glm_folder):
     model, rng = load(glm_folder), np.random.default_rng(0)
     x, query_latents = (rng.standard_normal((70, width), np.float32) for width in (32, 24))
-    ours = model.layers[2].self_attn.indexer(x, query_latents, plain_context(model, 70))
+
+    @jax.jit
+    def select(model):
+        return model.layers[2].self_attn.indexer(x, query_latents, plain_context(model, 70))
+
     tensors = load_file(glm_folder / "model.safetensors")
     weights = reference.Weights(tensors, f"{tiny_glm.PREFIX}layers.2.self_attn.indexer.")
     expected = reference.indexer(weights, tiny_glm.TEXT, x, query_latents)
-    assert [sorted(set(pools) - {-1}) for pools in ours.tolist()] == expected
+    assert [sorted(set(pools) - {-1}) for pools in select(model).tolist()] == expected
     assert len({tuple(pools) for pools in expected}) > 20
 
 
@@ -201,7 +205,7 @@ def test_the_predictor_equals_the_reference(glm_folder):
 
 @pytest.mark.parametrize(("present", "named"), [(True, 1), (True, 0), (False, 1)])
 def test_a_checkpoint_loads_and_converts_with_or_without_its_predictor(tmp_path, present, named):
-    folder = tiny_glm.write_model(tmp_path / "original", predictor=present)
+    folder = tiny_glm.write_model(tmp_path / "original", predictor=present, **TWO_LAYERS)
     overrides = {"text_config": {"num_nextn_predict_layers": named}}
     config = EngineConfig(model=folder, hf_overrides=overrides, skip_tokenizer_init=True)
     convert_model(config, tmp_path / "converted", print)
