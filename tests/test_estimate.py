@@ -1,7 +1,5 @@
 """What `estimate` reads from HLO, and what it refuses. `tests/compiled` compiles for cards."""
 
-import subprocess
-import sys
 from importlib.util import find_spec
 from typing import get_args
 
@@ -17,6 +15,7 @@ from jaxbatch.estimate.report import estimate
 from jaxbatch.estimate.workload import Workload, floors_of, plan_of
 from jaxbatch.runner.setup import Setup
 from tests.support.helpers import mesh
+from tests.support.processes import PATIENCE
 
 HLO = """HloModule jit_step
 
@@ -125,8 +124,7 @@ def test_other_hosts_and_models_are_refused(options):
 
 
 @pytest.mark.skipif(find_spec("jax_plugins") is not None, reason="a CUDA extra is installed")
-def test_without_a_cuda_extra_the_command_names_it(tiny_folder):
-    command = [sys.executable, "-m", "jaxbatch", "estimate", "--model", tiny_folder("llama")]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 2
-    assert done.stderr.startswith("error: ") and "cuda12" in done.stderr
+def test_without_a_cuda_extra_the_command_names_it(tiny_folder, start):
+    process = start(["-m", "jaxbatch", "estimate", "--model", tiny_folder("llama")])
+    assert process.popen.wait(PATIENCE) == 2
+    assert process.output.startswith("error: ") and "cuda12" in process.output

@@ -19,9 +19,13 @@ from jaxbatch.entrypoints.cli import app
 from jaxbatch.models.families import FAMILIES
 from tests.support import tiny_models
 from tests.support.processes import PATIENCE, ROOT, Process
+from tests.support.quick_script import QUICKLY
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CONFIGS = sorted((ROOT / "configs").iterdir())
+# The shipped budgets are too large for one bucket.
+LAUNCHER = *QUICKLY, "--every-bucket"
+JAXBATCH = "-m", "tests.support.quick"
 HUB_NAME = re.compile(r"""(?:(?<!Path\()"|model: |--model )([\w-]+/[\w.-]+)(?=["\s])""")
 
 
@@ -46,7 +50,8 @@ def stand_in(tmp_path_factory):
     shape = {"num_attention_heads": 8, "head_dim": 4, "max_position_embeddings": 32768}
     shape |= tiny_models.MANY_EOS  # for short answers
     folder = tiny_models.write_model(tmp_path_factory.mktemp("stand-in"), "llama", **shape)
-    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    # One token for any conversation, so that its prompt and its answer take the same bucket.
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].role[0] }}")
     return tiny_models.write_tokenizer(folder)
 
 
@@ -92,18 +97,22 @@ def test_a_pages_python_examples_run_in_order(path, run, monkeypatch):
     examples = "\n".join(blocks(text, "python"))
     for command in commands(text[: text.rindex("```python")]):
         if command[0] == "serve":
-            address = address_of(run("-m", "jaxbatch", *command, "--port", 0, "--no-warmup"))
+            address = address_of(run(*JAXBATCH, *command, "--port", 0, "--no-warmup"))
             examples = re.sub(r"http://[^/]+", f"http://{address}", examples)
             monkeypatch.setenv("no_proxy", "127.0.0.1")
         elif command[0] == "convert":
-            process = run("-m", "jaxbatch", *command)
+            process = run(*JAXBATCH, *command)
             assert process.popen.wait(PATIENCE) == 0, process.output
     monkeypatch.setattr("jaxbatch.models.families.FAMILIES", dict(FAMILIES))
     exec(compile(examples, path.name, "exec"), {"__name__": "__main__"})
 
 
-@each(CONFIGS)
+SLURM_SCRIPTS = "".join(path.read_text() for path in CONFIGS if path.suffix == ".sbatch")
+
+
+@each([path for path in CONFIGS if f"launch.py configs/{path.name}" not in SLURM_SCRIPTS])
 def test_a_shipped_config_answers(path, run, tmp_path):
+    """A config that a SLURM script launches is run by that script."""
     if path.suffix == ".sbatch":
         return check_slurm_script(path, tmp_path)
     options = read_config_file(path)
@@ -112,7 +121,7 @@ def test_a_shipped_config_answers(path, run, tmp_path):
         options[role] = [address_of(run(*worker)) for _ in options[role]]
     (own := tmp_path / path.name).write_text(yaml.safe_dump(options))
     devices = str(EngineConfig(**options).num_devices)
-    process = run(ROOT / "scripts" / "launch.py", own, "Hello", JAX_NUM_CPU_DEVICES=devices)
+    process = run(*LAUNCHER, ROOT / "scripts/launch.py", own, "Hello", JAX_NUM_CPU_DEVICES=devices)
     assert process.popen.wait(PATIENCE) == 0, process.output
     assert num_answers(process.output) == 1
 
@@ -123,9 +132,9 @@ def check_slurm_script(path, folder):
     spawn = f"{ROOT}/scripts/tools/spawn.py -n {asked['nodes']} --devices {asked['gpus-per-node']}"
     (folder / "scripts").mkdir()
     for name, body in {
-        "srun": f'while [[ $1 == -* ]]; do shift; done; exec python {spawn} "$@"',
+        "srun": f'while [[ $1 == -* ]]; do shift; done; exec {sys.executable} {spawn} "$@"',
         "run": 'exec "$@"',
-        "python": f'exec {sys.executable} "$@"',
+        "python": f'exec {sys.executable} {shlex.join(LAUNCHER)} "$@"',
     }.items():
         (script := folder / "scripts" / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
         script.chmod(0o755)
@@ -136,6 +145,8 @@ def check_slurm_script(path, folder):
         ["bash", path], env=os.environ | own, text=True, timeout=2 * PATIENCE
     )
     assert num_answers(output) == int(asked["nodes"])
+    marks = re.findall(r"^\[(\d)\] > What is the capital", output, re.MULTILINE)
+    assert sorted(map(int, marks)) == list(range(int(asked["nodes"])))
 
 
 @each([page for page in PAGES if commands(page.read_text())])
