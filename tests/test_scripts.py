@@ -1,13 +1,16 @@
+import importlib
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.support.processes import ROOT
+from tests.support.quick_script import QUICKLY
 
 
 def python(*arguments):
@@ -15,32 +18,41 @@ def python(*arguments):
 
 
 @pytest.mark.optimised
-def test_the_launch_script_answers_from_a_shipped_config():
-    out = python("scripts/launch.py", "configs/smollm2-135m.yaml", "What is the capital of France?")
-    assert "Paris" in out
-
-
-@pytest.mark.optimised
-def test_the_same_script_answers_in_two_local_processes_that_share_the_model():
-    launch = [
-        "scripts/launch.py",
-        "configs/smollm2-135m-stages.yaml",
-        "What is the capital of France?",
-    ]
-    out = python("scripts/tools/spawn.py", "-n", "2", sys.executable, *launch)
-    assert sorted(re.findall(r"^\[(\d)\] .*Paris", out, re.MULTILINE)) == ["0", "1"]
-
-
-@pytest.mark.optimised
-def test_the_readme_example_runs():
+def test_the_first_things_that_a_user_tries_answer_with_the_real_model(capsys, request):
+    """`test_manual.py` runs the launch script and `spawn.py` too, on a tiny model."""
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert "Paris" in python("-c", example)
+    exec(example, names := {})
+    names["llm"].close()
+    assert "Paris" in capsys.readouterr().out
+    if request.config.getoption("--long", False):
+        launch, question = "scripts/launch.py", "What is the capital of France?"
+        assert "Paris" in python(launch, "configs/smollm2-135m.yaml", question)
+        spawn = "scripts/tools/spawn.py", "-n", "2", sys.executable
+        out = python(*spawn, launch, "configs/smollm2-135m-stages.yaml", question)
+        assert sorted(re.findall(r"^\[(\d)\] .*Paris", out, re.MULTILINE)) == ["0", "1"]
 
 
-def test_the_gpu_check_reports_and_saves_every_figure(tmp_path):
-    out = python(
-        "scripts/benchmarks/gpu_check.py", "--tiny", "--output", saved := tmp_path / "saved.jsonl"
-    )
+def test_the_gpu_check_reports_and_saves_every_figure(tmp_path, start, monkeypatch, capfd):
+    script, saved = ROOT / "scripts/benchmarks/gpu_check.py", tmp_path / "saved.jsonl"
+    popen, forked = subprocess.Popen, []
+
+    def start_part(command, **options):
+        """The parts that need JAX are forked. The peers' start as they do for a user."""
+        if {"pytorch", "vllm", "sglang"} & set(command):
+            return popen(command, **options)
+        forked.append(start([*QUICKLY, *command[command.index(str(script)) :]]))
+        return forked[-1].popen
+
+    monkeypatch.syspath_prepend(script.parent)
+    monkeypatch.setattr(sys, "argv", [script.name, "--tiny", "--output", str(saved)])
+    with patch.dict(os.environ):  # which the script changes as it is imported
+        check = importlib.import_module(script.stem)
+        try:
+            with patch.object(subprocess, "Popen", start_part):
+                check.main()
+        finally:
+            print(*(process.output for process in forked))
+    print(out := capfd.readouterr().out)
     for figure in [
         r"attention, portable, .*: error 0\.0",
         r"top-k and top-p: 0 tokens differ",

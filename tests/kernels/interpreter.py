@@ -61,5 +61,5 @@ def cpus_as_gpus(form=None, **options):
         yield
 
 
-def cut_search():
-    return MosaicCutSearch(2, parameters(detect_races=True))
+def cut_search(detect_races=True):
+    return MosaicCutSearch(2, parameters(detect_races))

@@ -1,5 +1,6 @@
 """Times the choices that compiling cannot settle. In each, the first is the engine's default."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -40,6 +41,8 @@ def _seconds(run: Run, function: Callable[..., Any], *operands: Any, **options: 
 
 
 def _noise(*shape: int) -> jax.Array:
+    if math.prod(shape) < 2**16:  # not worth compiling a generator for
+        return jnp.asarray(np.random.default_rng(0).standard_normal(shape).astype(jnp.bfloat16))
     return jax.random.normal(jax.random.key(len(shape)), shape, jnp.bfloat16)
 
 

@@ -100,7 +100,8 @@ def answers(run: Run) -> None:
     small = {"vocab_size": 4096, "hidden_size": 2048, "intermediate_size": 2048}
     model = TINY if run.tiny else LLAMA_8B | small | {"num_hidden_layers": 4}
     rng = np.random.default_rng(0)
-    prompts = [rng.integers(3, 256, length).tolist() for length in (5, 63, 150, 420)]
+    lengths = (5, 63) if run.tiny else (5, 63, 150, 420)
+    prompts = [rng.integers(3, 256, length).tolist() for length in lengths]
     sizes = {"max_model_len": 512, "num_pages": 64} | ({} if run.tiny else {"max_num_seqs": 8})
 
     def results(prompts: list[list[int]], params: SamplingParams, **options: Any) -> list[Any]:

@@ -35,7 +35,8 @@ def our_kernels(run: Run) -> Iterator[tuple[dict[str, Any], Any]]:
             from tests.kernels import interpreter
 
             stack.enter_context(interpreter.stand_ins())
-            yield {"portable": interpreter.attention("portable")}, interpreter.cut_search()
+            search = interpreter.cut_search(detect_races=False)  # the kernel's tests look for them
+            yield {"portable": interpreter.attention("portable")}, search
         else:
             sys.exit(NO_GPU)
 
