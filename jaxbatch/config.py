@@ -163,7 +163,7 @@ class EngineConfig(Options):
     tensor_parallel_size: Integer = Field(default=1, ge=1)
     """Devices that share each stage's matrices and heads."""
     data_parallel_size: Integer = Field(default=1, ge=1)
-    """Replicas of the model behind one queue. Each has max_num_seqs sequences and num_pages pages."""
+    """Replicas of the model behind one queue. max_num_seqs and num_pages are for each."""
     enable_expert_parallel: bool = False
     """Divide whole experts over the tensor and data axes, not each expert over the tensor axis."""
     enable_prefill_overlap: bool = True

@@ -12,7 +12,7 @@ from jaxbatch.scheduler import swapping
 from tests.support import tiny_glm, tiny_models
 from tests.support.helpers import configured, mesh, run
 from tests.support.processes import Process, Workers
-from tests.support.quick import quick_programs, tune_process, usual_programs
+from tests.support.quick import quick_programs, shared_programs, tune_process, usual_programs
 from tests.support.traffic import PARAMS, PROMPTS
 
 # An engine in one test must not take the whole card from the next.
@@ -66,6 +66,8 @@ def as_in_production(request):
     """Undoes that as the test's markers ask. A real model would crawl without LLVM's work."""
     real = "smol" in request.fixturenames or request.node.get_closest_marker("optimised")
     with ExitStack() as stack:
+        if not ("monkeypatch" in request.fixturenames or real):  # it may change what is traced
+            stack.enter_context(shared_programs())
         if real:
             stack.enter_context(configured(jax_disable_most_optimizations=False))
         if real or request.node.get_closest_marker("usual_programs"):

@@ -6,12 +6,23 @@ As a program, it is `jaxbatch` with them.
 import gc
 import os
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from unittest.mock import patch
+
+import jax
 
 from jaxbatch.kernels.cpu.page_products import GATHERED
 from jaxbatch.kernels.reference.attention import Tiling, XlaAttention
+from jaxbatch.records import SamplingFlags
+from jaxbatch.runner.compilation import Flat, Programs
+from jaxbatch.runner.model_runner import ModelRunner
 from jaxbatch.runner.platforms import CPU, cpu
+from jaxbatch.runner.sample.sampler import Sampler
+
+_SAMPLER_INIT, _RUNNER_INIT, _RUN = Sampler.__init__, ModelRunner.__init__, Programs.run
+_SHARED, _MOST_SHARED = {}, 300  # the least recently used first
+_sharing = []  # not empty while programs are shared
 
 
 @dataclass(frozen=True)
@@ -29,8 +40,65 @@ def quick_programs(one_bucket=True, one_loop=True):
     with (
         patch.object(CPU, "smallest_bucket", smallest),
         patch.object(cpu, "XlaAttention", OneLoop if one_loop else XlaAttention),
+        patch.object(Sampler, "__init__", _two_samplers if one_loop else _SAMPLER_INIT),
+        patch.object(ModelRunner, "__init__", _roomy_runner if one_loop else _RUNNER_INIT),
     ):
         yield
+
+
+def _two_samplers(sampler, *arguments):
+    """One is greedy, and the other has every op."""
+    _SAMPLER_INIT(sampler, *arguments)
+    sampler.program_flags = lambda flags: flags and sum(SamplingFlags)
+
+
+def _roomy_runner(runner, setup, *arguments):
+    """Its arrays are at least of the usual sizes, so that more engines have the same programs.
+    The scheduler still uses only what the test has asked for."""
+    own = setup.capacity
+    sizes = {"num_pages": max(own.num_pages, 256), "max_num_seqs": max(own.max_num_seqs, 8)}
+    sizes |= {"num_snapshots": own.is_recurrent * max(own.num_snapshots, 8), "num_host_pages": 0}
+    _RUNNER_INIT(runner, replace(setup, capacity=replace(own, **sizes)), *arguments)
+    runner.capacity = own
+
+
+@contextmanager
+def shared_programs():
+    """Engines take a program from an earlier engine of this process, without tracing it again."""
+
+    def run(programs, function, *args, donate=(), **static):
+        launch = programs._launch
+
+        def look_up_first(key, lower, arrays):
+            if key in programs.compiled:
+                return launch(key, lower, arrays)
+            leaves, structure = jax.tree.flatten(arrays)
+            whole = (
+                key,
+                programs.mesh.sharding,
+                str(programs.options),
+                jax.config.values["jax_disable_most_optimizations"],
+                structure,
+                *(arg.structure for arg in args if isinstance(arg, Flat)),
+                *((leaf.shape, leaf.dtype) for leaf in leaves),
+            )
+            _SHARED[whole] = _SHARED.pop(whole, None) or lower().compile(programs.options)
+            programs.compiled[key] = _SHARED[whole]
+            if len(_SHARED) > _MOST_SHARED:
+                del _SHARED[next(iter(_SHARED))]
+            return launch(key, lower, arrays)
+
+        if type(programs) is not Programs or not _sharing:
+            return _RUN(programs, function, *args, donate=donate, **static)
+        own = SimpleNamespace(mesh=programs.mesh, _launch=look_up_first)
+        return _RUN(own, function, *args, donate=donate, **static)
+
+    Programs.run = run
+    _sharing.append(True)
+    try:
+        yield
+    finally:
+        _sharing.pop()
 
 
 def usual_programs():

@@ -23,11 +23,6 @@ _RANDOM, _TOP_P, _TOP_K, _ADJUST = map(int, SamplingFlags)
 CUT_FLAGS = (0, _RANDOM, _RANDOM | _TOP_P, _RANDOM | _TOP_P | _TOP_K)
 
 
-def program_flags(flags: int) -> int:
-    """Those of the program that serves a step. Top-k always comes with top-p, to save programs."""
-    return flags | _TOP_P if flags & _TOP_K else flags
-
-
 def sample_sizes(capacity: Capacity) -> tuple[int, ...]:
     """The numbers of sampled tokens that have programs."""
     return bucket_sizes(capacity.max_sampled, capacity.buckets[0])
@@ -58,6 +53,10 @@ class Sampler:
         for array in (self.last_tokens, *self._penalties, *self._no_masks.values()):
             array.delete()
 
+    def program_flags(self, flags: int) -> int:
+        """Those of the program that serves a step. To save programs, top-k comes with top-p."""
+        return flags | _TOP_P if flags & _TOP_K else flags
+
     def sample(self, step: Step) -> DeviceOutput:
         """Queue the work for the micro-batches that the last stage has just run."""
         result, flags = DeviceOutput(), 0
@@ -68,7 +67,7 @@ class Sampler:
                     own = PenaltyTables.one_row(chunk.penalties, self._vocab_size)
                     self._set_penalties({replica: chunk.row}, own)
         if count := max([output.num_sampled for output in step]):
-            size, flags = bucket_for(count, self._sizes), program_flags(flags)
+            size, flags = bucket_for(count, self._sizes), self.program_flags(flags)
             masks = self._masks(step, size) if flags & _ADJUST else None
             result.tokens, logits = self._sample(size, flags, masks)
             if (num_top := max([output.num_logprobs for output in step])) >= 0:
@@ -82,7 +81,7 @@ class Sampler:
         self._set_penalties({}, PenaltyTables.empty(1, self._vocab_size))
         for num_top in self._top_sizes:
             self._score_block(np.zeros((1, SCORE_ROWS, 2), np.int32), num_top)
-        variants = {program_flags(cuts | more) for cuts in CUT_FLAGS for more in (0, _ADJUST)}
+        variants = {self.program_flags(cuts | more) for cuts in CUT_FLAGS for more in (0, _ADJUST)}
         for size in self._sizes:
             for flags in sorted(variants):
                 masks = self._masks((), size) if flags & _ADJUST else None
