@@ -6,7 +6,8 @@ random, so this needs no network.
 A case is some of the names below, joined by "+", such as `stages+8` or `churn+waiting`. Without
 any, 256 sequences decode greedily on one device, without text, and none of them ends.
 
-The time is that of all Python threads but this script's, plus this script's time in `submit`.
+The time is that of all Python threads but this script's, plus this script's time in `submit`
+and `result`, which builds the text and the logprobs: `churn+text` shows their cost.
 Waiting costs no CPU time. XLA's own threads are left out: on a CPU they are the device. Also left
 out are windows in which a program compiles, and taking in the first requests.
 """
@@ -23,6 +24,7 @@ import tempfile
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -58,6 +60,7 @@ CASES: dict[str, dict[str, dict[str, Any]]] = {
     "host-pages": {"engine": {"num_host_pages": 40_000}},
     "worker": {"traffic": {"worker": True}, "engine": {"num_micro_batches": 2}},
     "text": {"engine": {"skip_tokenizer_init": False}},
+    "stream": {"traffic": {"stream": True}},  # a thread reads every request's deltas
     "stop": {"engine": {"skip_tokenizer_init": False}, "params": {"stop": "never seen"}},
     "top-p": {"params": {"temperature": 1, "top_p": 0.9}},
     "logprobs": {"params": {"logprobs": 5}},
@@ -78,12 +81,14 @@ class Traffic:
 
     def __init__(self, llm: LLM, traffic: dict[str, Any], params: dict[str, Any]) -> None:
         self._llm, self._traffic, self._params, self._rng = llm, traffic, params, random.Random(0)
-        self._submit_seconds = 0.0
+        self._own_seconds = 0.0
         llm._engine.loop.hold()
         self._handles = deque(
             self._submit() for _ in range(traffic["running"] + traffic["waiting"])
         )
         llm._engine.loop.release()
+        if traffic["stream"]:
+            threading.Thread(target=deque, args=(zip(*self._handles), 0), daemon=True).start()
 
     def run(self, steps: int) -> dict[str, float]:
         """What the counters and the clocks gain in about so many steps."""
@@ -91,6 +96,7 @@ class Traffic:
         while self._llm.stats()["steps"] < before["steps"] + steps:
             time.sleep(0.02)
             for handle in [h for h in islice(self._handles, oldest) if h.done()]:
+                self._timed(handle.result)
                 self._handles.remove(handle)
                 self._handles.append(self._submit())
         return {name: value - before[name] for name, value in self._read().items()}
@@ -98,16 +104,19 @@ class Traffic:
     def _read(self) -> dict[str, float]:
         others = (t.ident for t in threading.enumerate() if t is not threading.current_thread())
         seconds = sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in others)
-        return self._llm.stats() | {"seconds": seconds + self._submit_seconds}
+        return self._llm.stats() | {"seconds": seconds + self._own_seconds}
 
     def _submit(self) -> RequestHandle:
         prompt = self._rng.choices(range(MODEL["vocab_size"]), k=self._traffic["prompt"])
         length = self._rng.randint(32, 480) if self._traffic["churn"] else 5000
         params = SamplingParams(max_tokens=length, ignore_eos=True, **self._params)
+        return self._timed(self._llm.submit, {"prompt_token_ids": prompt}, params)
+
+    def _timed(self, function: Callable[..., Any], *arguments: Any) -> Any:
         start = time.thread_time()
-        handle = self._llm.submit({"prompt_token_ids": prompt}, params)
-        self._submit_seconds += time.thread_time() - start
-        return handle
+        result = function(*arguments)
+        self._own_seconds += time.thread_time() - start
+        return result
 
 
 def start_worker(stack: ExitStack, folder: str) -> str:
@@ -120,7 +129,8 @@ def start_worker(stack: ExitStack, folder: str) -> str:
 
 def measure(folder: str, case: str, steps: int) -> str:
     engine, params = ENGINE | {"skip_tokenizer_init": True}, {"temperature": 0}
-    traffic = {"running": 256, "waiting": 0, "prompt": 32, "churn": False, "worker": False}
+    traffic = {"running": 256, "waiting": 0, "prompt": 32}
+    traffic |= dict.fromkeys(("churn", "stream", "worker"), False)
     for name in case.split("+"):
         for part, own in (("engine", engine), ("params", params), ("traffic", traffic)):
             own |= CASES[name].get(part, {})

@@ -1,4 +1,4 @@
-"""A model with slots, under every feature of the engine, against the model without a cache."""
+"""A model with recurrent state, under every feature of the engine, against the model without a cache."""
 
 from itertools import cycle
 
@@ -100,13 +100,12 @@ def test_each_beam_has_the_state_of_its_own_tokens(glm, model):
 def assert_predicted(model, tokens, predicted):
     """Each draft comes from the one before, and from the predictor's own output."""
     hidden, following = np.array(plain(model, np.resize(tokens, LENGTH))[0]), tokens[1:]
-    for token, confidence in predicted:
+    for token in predicted:
         out, chances = map(
             np.asarray, plain_prediction(model, np.resize(following, LENGTH), hidden)
         )
         tip = len(following) - 1
         assert token == chances[tip].argmax()
-        assert confidence == pytest.approx(chances[tip, token], abs=1e-4)
         hidden[tip + 1], following = out[tip], [*following, token]
 
 
@@ -119,8 +118,11 @@ class Listener(Oracle):
         super().__init__(*arguments)
         self.heard = []
 
-    def hear(self, replica, seat, result):
-        self.heard.append(result)
+    def propose(self, wanted):
+        for sequence, _ in wanted:
+            length, predicted = sequence.predicted
+            self.heard.append((list(sequence.tokens), predicted * (length == len(sequence.tokens))))
+        return super().propose(wanted)
 
 
 def check_predictor(llm, glm, model, prompt, depth):
@@ -128,11 +130,12 @@ def check_predictor(llm, glm, model, prompt, depth):
     expected, turns = run(glm, [prompt], params), cycle([depth, 0, depth // 2, 1])
     oracle = Listener(expected, [params], lambda tree: min(next(turns), len(tree))).install(llm)
     assert_same(run(llm, [prompt], params), expected)
-    assert {0, depth // 2, depth} <= {len(result.tokens) - 1 for result in oracle.heard}
-    tokens = list(prompt)
-    for result in oracle.heard:
-        assert_predicted(model, tokens := tokens + result.tokens, result.predicted)
-    assert max(len(result.predicted) for result in oracle.heard) == depth
+    gained = np.diff([len(tokens) for tokens, _ in oracle.heard])
+    assert {0, depth // 2, depth} <= set(gained - 1)
+    for tokens, predicted in oracle.heard:
+        assert predicted
+        assert_predicted(model, tokens, predicted)
+    assert max(len(predicted) for _, predicted in oracle.heard) == depth
 
 
 @pytest.mark.parametrize(("depth", "layout"), [(1, {}), (3, mesh(2)), (6, {})], ids=str)
@@ -171,18 +174,22 @@ def test_all_state_crosses_a_link(make_glm, glm, model, glm_folder, workers, rol
         expected = run(glm, [prompt := random_prompt(22)], params)
         oracle = Listener(expected, [params], len).install(llm)
         assert tokens_of(run(llm, [prompt], params)) == tokens_of(expected)
-    later = [token for result in oracle.heard[2:] for token in result.tokens]
-    tokens = prompt + expected[0].outputs[0].token_ids[: 8 - len(later)]
-    assert oracle.heard[1].predicted
-    assert_predicted(model, tokens, oracle.heard[1].predicted)
+    tokens, predicted = oracle.heard[-1]
+    assert predicted
+    assert_predicted(model, tokens, predicted)
 
 
 def test_adaptive_drafting_with_the_predictor(make_glm, alone):
+    """The policy is made to pause and resume, whatever the clock says."""
     llm = make_glm(speculative_config={"method": "mtp", "num_speculative_tokens": 1})
+    speculator, sizes = llm._engine.loop.core.speculator, cycle([0, 0, 1, 1, 1, 1])
+    own = speculator.size
+    speculator.size = lambda *arguments: max(own(*arguments), next(sizes))
     assert_same(run(llm, PROMPTS * 2, PARAMS * 2), alone * 2)
+    assert llm.stats()["draft_tokens"] > 0
 
 
-def test_what_slots_cannot_do_is_refused(make_glm, make_llm, glm_folder, tmp_path):
+def test_what_recurrent_state_cannot_do_is_refused(make_glm, make_llm, glm_folder, tmp_path):
     with pytest.raises(InputError, match="only a chain"):
         make_glm(**fixed(tree=[2, 1]))
     with pytest.raises(InputError, match=r"method='mtp' needs.*has none"):

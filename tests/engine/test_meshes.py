@@ -77,8 +77,10 @@ def test_aborts_in_every_micro_batch_of_four_stages_return_every_page(make_deep,
 
     def abort_one_in_each_stage(launch):
         assert submitted.wait(60)
-        if not aborted and all(len(plans[0].chunks) == 2 for plans in launch.stages):
-            aborted.extend(plans[0].chunks[0].request.prompt for plans in launch.stages)
+        if not aborted and all(len(step[0].decodes.rows) == 2 for step in launch.stages):
+            owners = llm._engine.loop.core.scheduler.replicas[0].table.owners
+            rows = (step[0].decodes.rows[0] for step in launch.stages)
+            aborted.extend(owners[row][0].request.prompt for row in rows)
             for prompt in aborted:
                 handles[prompt].abort()
         return read(launch)
