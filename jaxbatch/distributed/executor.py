@@ -1,24 +1,22 @@
 """What the engine needs of whatever runs its steps: a model runner here, or several hosts."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 from jaxbatch.records import ModelRunnerOutput, Step
+from jaxbatch.runner.pending import PendingOutput
 
 
-class Pending(Protocol):
-    """See `runner.pending.PendingOutput`."""
+class RoundTrip(NamedTuple):
+    """A micro-batch on its way through other hosts. It stands in for a `PendingOutput`."""
 
-    @property
-    def time(self) -> float: ...
+    time: float
+    stages: tuple[Step, ...]
+    bucket: int
+    read: Callable[[], list[ModelRunnerOutput]]
 
-    @property
-    def stages(self) -> Sequence[Step]: ...
 
-    @property
-    def bucket(self) -> int: ...
-
-    def read(self) -> list[ModelRunnerOutput]: ...
+Pending = PendingOutput | RoundTrip
 
 
 class Executor(Protocol):
@@ -31,7 +29,7 @@ class Executor(Protocol):
 
     @property
     def micro_batches(self) -> int:
-        """How many to deal the sequences into."""
+        """Into how many micro-batches the running sequences are divided."""
 
     def ready(self) -> bool:
         """False while a host is missing. Raises `Unreachable` if it has been for too long."""

@@ -30,16 +30,7 @@ def encode_step(step: Step) -> Encoded:
         arrays += np.array(output.decodes, np.int32), output.updates
         arrays += [chunk.allowed for chunk in output.chunks if chunk.allowed is not None]
         arrays += [array for move in output.moves for array in move.data]
-        chunks = [
-            (
-                *chunk[:-3],
-                chunk.scored.start,
-                chunk.scored.stop,
-                chunk.penalties,
-                chunk.allowed is not None,
-            )
-            for chunk in output.chunks
-        ]
+        chunks = list(map(_encode_chunk, output.chunks))
         moves = [(*move[:-1], len(move.data)) for move in output.moves]
         wanted = output.sampling_flags, output.num_logprobs, output.num_prompt_logprobs
         values.append([output.step, chunks, moves, *wanted])
@@ -54,6 +45,11 @@ def decode_step(values: list[Any], arrays: Iterable[Any]) -> Step:
         moves = [PageMove._make([*move, tuple(islice(data, count))]) for *move, count in moves]
         step.append(SchedulerOutput(number, decodes, chunks, updates, moves, *wanted))
     return tuple(step)
+
+
+def _encode_chunk(chunk: Chunk) -> list[Any]:
+    first, end = chunk.scored.start, chunk.scored.stop
+    return [*chunk[:-3], first, end, chunk.penalties, chunk.allowed is not None]
 
 
 def _decode_chunk(values: list[Any], data: Iterator[Any]) -> Chunk:

@@ -12,10 +12,11 @@ from jaxbatch.runner.pending import PendingOutput
 
 
 class SpmdExecutor:
-    """On process 0."""
+    """The executor of process 0. It sends each step to the others, and then runs it itself."""
 
     def __init__(self, runner: ModelRunner, cluster: Cluster) -> None:
         self.depth, self.micro_batches = runner.depth, runner.micro_batches
+        self.ready, self.stats, self.close = runner.ready, runner.stats, runner.close
         self._runner, self._cluster = runner, cluster
 
     def execute(self, step: Step) -> PendingOutput:
@@ -30,18 +31,9 @@ class SpmdExecutor:
             yield
             self._cluster.tell("warm", False)
 
-    def ready(self) -> bool:
-        return True
-
-    def stats(self) -> dict[str, int]:
-        return self._runner.stats()
-
-    def close(self) -> None:
-        self._runner.close()
-
 
 class SpmdWorker:
-    """On the others."""
+    """On each other process, runs the steps and the warm-up that process 0 sends."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
@@ -57,9 +49,6 @@ class SpmdWorker:
         next(self._warming, None)
 
     def wait(self, most: int = 0) -> None:
-        """Until so many steps are in flight. Raises if one has failed."""
+        """Waits until at most so many steps are in flight. Raises if one has failed."""
         while len(self._in_flight) > most:
             self._in_flight.popleft().wait()
-
-    def close(self) -> None:
-        self._runner.close()

@@ -16,9 +16,7 @@ _clock = 0.0  # counts the watch's own ticks, so it stands still while the job i
 
 
 class Hang(EngineError):
-    @classmethod
-    def of(cls, seconds: float) -> "Hang":
-        return cls(f"a step has not ended within step_timeout={seconds:g} s: a device may hang")
+    """A step has outlasted `step_timeout`."""
 
 
 @contextmanager
@@ -29,8 +27,9 @@ def watching(seconds: float, on_hang: Callable[[Hang], None]) -> Iterator[None]:
         return
     _start()
     key = object()
+    message = f"a step has not ended within step_timeout={seconds:g} s: a device may hang"
     try:
-        _deadlines[key] = _clock + seconds, lambda: on_hang(Hang.of(seconds))
+        _deadlines[key] = _clock + seconds, lambda: on_hang(Hang(message))
         _wanted.set()
         yield
     finally:

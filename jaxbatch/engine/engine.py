@@ -5,25 +5,25 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.joining import join_cluster
 from jaxbatch.distributed.transport.link import LinkError
 from jaxbatch.engine.cluster.follower import Follower
-from jaxbatch.engine.cluster.leader import Leader
+from jaxbatch.engine.cluster.leader import CollectorOf, Leader
 from jaxbatch.engine.forks import is_forked, refuse_if_forked
 from jaxbatch.engine.input.processor import CheckedRequest, InputProcessor, fingerprint
-from jaxbatch.engine.input.sampling_defaults import sampling_defaults
 from jaxbatch.engine.input.tokenizer import Tokenizer
 from jaxbatch.engine.output.collector import OutputCollector
 from jaxbatch.engine.output.detokenizer import TextRules, TokenBytes
 from jaxbatch.engine.output.handle import RequestHandle
 from jaxbatch.engine.reply_form import PLAIN
-from jaxbatch.engine.startup import Settled, settle
+from jaxbatch.engine.startup import start
 from jaxbatch.engine.structured_output.masks import Constraint, Constraints
 from jaxbatch.engine.weight_manager import WeightManager
 from jaxbatch.errors import EngineError, InputError
-from jaxbatch.records import Request
+from jaxbatch.records import Capacity, Request
 
 
 class Engine:
@@ -33,15 +33,12 @@ class Engine:
         self.leads = cluster is None or cluster.index == 0
         with ExitStack() as on_failure, cluster.failing_together() if cluster else nullcontext():
             try:
-                settled = settle(config, cluster, on_failure)
-                self._read_tokenizer(config, settled)
-                self.sampling_defaults = sampling_defaults(config, settled.source.folder)
-                loaded = settled.load(self._collector_of)
+                started = start(config, cluster, partial(self._prepare, config), on_failure)
             except LinkError as error:
                 raise EngineError(str(error)) from error
             on_failure.pop_all()
-        self.source, self.weights_hash = settled.source, settled.weights_hash
-        self.loop, self.weight_manager = loaded.loop, WeightManager(config, settled.source, *loaded)
+        self.loop, sleepers, replacers, self.weights_hash = started
+        self.weight_manager = WeightManager(config, self.source, self.loop, sleepers, replacers)
         self._seed = config.seed
         self._num_submitted = 0
         self._lock = threading.Lock()
@@ -52,12 +49,12 @@ class Engine:
         return [RequestHandle(collector, self.loop.abort) for collector in collectors]
 
     def open(self, requests: list[CheckedRequest]) -> list[OutputCollector]:
-        """Requests of this process alone."""
+        """Makes collectors for requests that only this process submits."""
         self.weight_manager.check_awake()
         return self._open(requests, None)
 
     def open_together(self, check: Callable[[], list[CheckedRequest]]) -> list[OutputCollector]:
-        """Requests that every process makes. If one refuses its own, all raise."""
+        """The same for requests that every process makes. If one refuses its own, all raise."""
         refuse_if_forked()
         if not isinstance(self.loop, Leader | Follower):
             return self.open(check())
@@ -97,8 +94,8 @@ class Engine:
             if grammars := self.checker.constraints.grammars:
                 grammars.close()
 
-    def _read_tokenizer(self, config: EngineConfig, settled: Settled) -> None:
-        source, capacity = settled.source, settled.capacity
+    def _prepare(self, config: EngineConfig, source: Any, capacity: Capacity) -> CollectorOf:
+        """Reads the tokenizer and the sampling defaults, and builds what checks requests."""
         vocab_size, eos = source.config.vocab_size, source.eos_token_ids()
         tokenizer = token_bytes = None
         if not config.skip_tokenizer_init:
@@ -110,10 +107,12 @@ class Engine:
         self.checker = InputProcessor(
             capacity, vocab_size, config.most_logprobs(vocab_size), eos, tokenizer, constraints
         )
+        self.source, self.sampling_defaults = source, source.sampling_defaults(config)
         self._collector_of = partial(_open_collector, token_bytes, constraints)
+        return self._collector_of
 
     def _open(self, requests: list[CheckedRequest], first_id: int | None) -> list[OutputCollector]:
-        """`first_id`: that which process 0 gave to the first of the same requests."""
+        """In a collective call, `first_id` is the id that process 0 gave the first request."""
         with self._lock:
             first = self._num_submitted
             self._num_submitted += len(requests)
@@ -123,9 +122,8 @@ class Engine:
             if first_id is not None:
                 request = replace(request, id=first_id + offset)
             elif self._cluster and not self.leads:  # negative, and unlike any other process's
-                request = replace(
-                    request, id=~(request.id * self._cluster.size + self._cluster.index)
-                )
+                number = request.id * self._cluster.size + self._cluster.index
+                request = replace(request, id=~number)
             collectors.append(self._collector_of(request, checked))
         return collectors
 

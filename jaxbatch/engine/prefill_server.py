@@ -34,9 +34,8 @@ class Reply(OutputCollector):
         if failure:
             return self._fail(failure)
         if (sample := self.samples[0]).tokens:  # unless it was aborted
-            logprobs = (
-                np.frombuffer(sample.logprobs[0], np.int32)[None] if sample.logprobs else None
-            )
+            rows = sample.logprobs
+            logprobs = np.frombuffer(rows[0], np.int32)[None] if rows else None
             scores = np.concatenate(self.prompt_logprobs) if self.prompt_logprobs else None
             results = [ModelRunnerOutput(np.array(sample.tokens), logprobs, scores)]
             values, arrays = encode_results(results)
@@ -45,7 +44,7 @@ class Reply(OutputCollector):
 
 
 def serve_prefills(runner: ModelRunner, config: EngineConfig, link: Link, fail: Fail) -> None:
-    """Until the link ends."""
+    """Computes the prompts that come over the link, until it ends."""
     scheduler = Scheduler(runner.capacity, config.enable_prefix_caching)
     sender = KVSender(runner, scheduler, link)
     loop = EngineLoop(EngineCore(scheduler, sender), config.step_timeout)

@@ -1,13 +1,13 @@
 """Brings up this process's part of an engine, whatever other hosts it has.
 
-Each way has two phases, so that whatever will be refused is refused before any weight is loaded.
+Whatever will be refused is refused before any weight is loaded.
 """
 
 import math
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from jaxbatch.distributed.agreement import refuse_differences
 from jaxbatch.distributed.cluster import Cluster
 from jaxbatch.distributed.executor import Executor
 from jaxbatch.distributed.kv_transfer.connector import KVConnector
-from jaxbatch.distributed.pipeline.executor import PipelineExecutor, PipelineSetup
+from jaxbatch.distributed.pipeline.executor import PipelineExecutor, split_over_workers
 from jaxbatch.distributed.spmd_executor import SpmdExecutor, SpmdWorker
 from jaxbatch.distributed.workers.remote import Dialer, Remote
 from jaxbatch.distributed.workers.worker import Worker
@@ -30,7 +30,7 @@ from jaxbatch.engine.prefill_server import serve_prefills
 from jaxbatch.engine.trace import Trace
 from jaxbatch.engine.weight_manager import Replace, Sleeper
 from jaxbatch.records import Capacity
-from jaxbatch.runner.memory import NOTHING, Footprint
+from jaxbatch.runner.memory import NOTHING
 from jaxbatch.runner.model_runner import ModelRunner
 from jaxbatch.runner.setup import Setup
 from jaxbatch.scheduler.scheduler import Scheduler
@@ -56,103 +56,77 @@ _LOCAL_OPTIONS = {
 }
 
 
-class Loaded(NamedTuple):
+# Is given the model's source and the scheduler's capacity, just before the weights are loaded.
+Prepare = Callable[[Any, Capacity], CollectorOf]
+
+
+class Started(NamedTuple):
     loop: EngineLoop | Follower
     sleepers: list[Sleeper]
     replacers: list[Replace]
-
-
-class Settled(NamedTuple):
-    source: Any  # the model's folder and config
-    capacity: Capacity
-    load: Callable[[CollectorOf], Loaded]
     weights_hash: Callable[[], str] = str  # only process 0 has one
 
 
-class Layers(NamedTuple):
-    """Where the model's layers run."""
-
-    setup: Setup  # of this process's mesh
-    capacity: Capacity  # for the scheduler
-    # What runs steps through all of them, and what replaces the weights of other hosts.
-    start: Callable[[ModelRunner], tuple[Executor, list[Replace]]]
-
-
-def settle(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) -> Settled:
-    if cluster and cluster.index:
-        return (_work if config.workers else _share_mesh)(config, cluster, on_failure)
-    return _lead(config, cluster, on_failure)
+def start(
+    config: EngineConfig, cluster: Cluster | None, prepare: Prepare, on_failure: ExitStack
+) -> Started:
+    if cluster is None or cluster.index == 0:
+        return _lead(config, cluster, prepare, on_failure)
+    return (_work if config.workers else _share_mesh)(config, cluster, prepare, on_failure)
 
 
-def _lead(config: EngineConfig, cluster: Cluster | None, on_failure: ExitStack) -> Settled:
+def _lead(
+    config: EngineConfig, cluster: Cluster | None, prepare: Prepare, on_failure: ExitStack
+) -> Started:
     """This process schedules."""
     speculation = SpeculationSetup.of(config, read_vocabulary)
     drafter = speculation.footprint if speculation else NOTHING
-    if config.workers:
-        setup, capacity, start = _over_links(config, cluster, drafter, on_failure)
+    if config.workers:  # in a cluster they are its other processes, which are in `_work`
+        secret = cluster.secret if cluster else config.secret
+        addresses = cluster.addresses() if cluster else config.workers
+        dialer, remotes = _dial(config, secret, addresses, on_failure)
+        setup, workers = split_over_workers(config, dialer, remotes, drafter)
+        capacity = replace(setup.capacity, num_stages=1, samples_elsewhere=True)
+        if cluster:
+            cluster.gather(asdict(capacity))
     else:
-        setup, capacity, start = _on_one_mesh(config, cluster, drafter)
-    connector = trace = None
+        setup = Setup.of(config, drafter=drafter)
+        setup = _agreed_setup(config, cluster, setup) if cluster else setup
+        capacity = setup.capacity
+    connector = transfers = speculator = trace = None
     if config.prefill_workers:
         dialed = _dial(config, config.secret, config.prefill_workers, on_failure)
         connector = KVConnector(config, setup, *dialed)
     if config.trace_file:
         trace = Trace(config.trace_file, capacity.num_replicas, capacity.num_stages)
         on_failure.callback(trace.close)
+    collector_of = prepare(setup.source, capacity)
 
-    def load(collector_of: CollectorOf) -> Loaded:
-        runner = ModelRunner(setup, config)
-        executor, elsewhere = start(runner)
-        on_failure.callback(executor.close)
-        sleepers: list[Sleeper] = [runner]
-        replacers = [_replacer(runner), *elsewhere]
-        transfers = speculator = None
-        if connector:
-            connector.start()
-            transfers = connector.transfers
-            replacers += connector.replacers()
-        if speculation:
-            speculator = speculation.load(setup, capacity)
-            on_failure.callback(speculator.close)
-            sleepers.append(speculator.drafter)
-        scheduler = Scheduler(capacity, config.enable_prefix_caching, transfers, speculator)
-        # Over links each host watches its own steps, and so its error names it.
-        timeout = config.step_timeout * (len(config.workers) + 2 if config.workers else 1)
-        if not (cluster or config.workers):
-            timeout = math.inf
-        core = EngineCore(scheduler, executor, connector, speculator, trace)
-        loop = (
-            Leader(core, timeout, cluster, collector_of) if cluster else EngineLoop(core, timeout)
-        )
-        return Loaded(loop, sleepers, replacers)
-
-    return Settled(setup.source, capacity, load, setup.weights_hash)
-
-
-def _on_one_mesh(config: EngineConfig, cluster: Cluster | None, drafter: Footprint) -> Layers:
-    setup = Setup.of(config, drafter=drafter)
-    if cluster is None:
-        return Layers(setup, setup.capacity, lambda runner: (runner, []))
-    setup = _agreed_setup(config, cluster, setup)
-    return Layers(setup, setup.capacity, lambda runner: (SpmdExecutor(runner, cluster), []))
-
-
-def _over_links(
-    config: EngineConfig, cluster: Cluster | None, drafter: Footprint, on_failure: ExitStack
-) -> Layers:
-    """In a cluster the workers are its other processes, which are in `_work`."""
-    secret = cluster.secret if cluster else config.secret
-    addresses = cluster.addresses() if cluster else config.workers
-    dialer, remotes = _dial(config, secret, addresses, on_failure)
-    hosts = PipelineSetup.of(config, dialer, remotes, drafter)
-    if cluster:
-        cluster.gather(asdict(hosts.capacity))
-
-    def start(runner: ModelRunner) -> tuple[Executor, list[Replace]]:
-        pipeline = PipelineExecutor(runner, hosts.group, remotes, config)
-        return pipeline, [pipeline.replacing]
-
-    return Layers(hosts.setup, hosts.capacity, start)
+    runner = ModelRunner(setup, config)
+    executor: Executor = runner
+    sleepers: list[Sleeper] = [runner]
+    replacers: list[Replace] = [lambda new: runner.replacing(new.weights)]
+    timeout = math.inf
+    if config.workers:
+        executor = pipeline = PipelineExecutor(runner, workers, remotes, config)
+        replacers.append(pipeline.replacing)
+        # Each host watches its own steps and so times out first, with an error that names it.
+        timeout = config.step_timeout * (len(config.workers) + 2)
+    elif cluster:
+        executor, timeout = SpmdExecutor(runner, cluster), config.step_timeout
+    on_failure.callback(executor.close)
+    if connector:
+        connector.start()
+        transfers = connector.transfers
+        replacers += connector.replacers()
+    if speculation:
+        speculator = speculation.load(setup, capacity)
+        on_failure.callback(speculator.close)
+        sleepers.append(speculator.drafter)
+    scheduler = Scheduler(capacity, config.enable_prefix_caching, transfers, speculator)
+    core = EngineCore(scheduler, executor, connector, speculator, trace)
+    loop = Leader(core, timeout, cluster, collector_of) if cluster else EngineLoop(core, timeout)
+    return Started(loop, sleepers, replacers, setup.weights_hash)
 
 
 def _dial(
@@ -165,36 +139,29 @@ def _dial(
     return dialer, remotes
 
 
-def _share_mesh(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Settled:
+def _share_mesh(
+    config: EngineConfig, cluster: Cluster, prepare: Prepare, on_failure: ExitStack
+) -> Started:
     """This process holds a part of process 0's mesh."""
     setup = _agreed_setup(config, cluster, Setup.of(config))
-
-    def load(_: CollectorOf) -> Loaded:
-        worker = SpmdWorker(runner := ModelRunner(setup, config))
-        on_failure.callback(worker.close)
-        follower = Follower(cluster, worker, worker.close, config.step_timeout)
-        return Loaded(follower, [runner], [_replacer(runner)])
-
-    return Settled(setup.source, setup.capacity, load)
+    prepare(setup.source, setup.capacity)
+    runner = ModelRunner(setup, config)
+    on_failure.callback(runner.close)
+    follower = Follower(cluster, SpmdWorker(runner), runner.close, config.step_timeout)
+    return Started(follower, [runner], [lambda new: runner.replacing(new.weights)])
 
 
-def _work(config: EngineConfig, cluster: Cluster, on_failure: ExitStack) -> Settled:
+def _work(
+    config: EngineConfig, cluster: Cluster, prepare: Prepare, on_failure: ExitStack
+) -> Started:
     """This process is one of process 0's workers."""
     worker = Worker(config, cluster.listen_address, cluster.secret, serve_prefills)
     on_failure.callback(worker.close)
     threading.Thread(target=worker.serve, daemon=True).start()
     cluster.gather(worker.port)
-    capacity = Capacity(**cluster.gather(None)[0])
-
-    def load(_: CollectorOf) -> Loaded:  # new weights come over its link
-        follower = Follower(cluster, None, worker.close, config.step_timeout)
-        return Loaded(follower, [worker.loaded_runner], [])
-
-    return Settled(worker.source, capacity, load)
-
-
-def _replacer(runner: ModelRunner) -> Replace:
-    return lambda new: runner.replacing(new.weights)
+    prepare(worker.source, Capacity(**cluster.gather(None)[0]))
+    follower = Follower(cluster, None, worker.close, config.step_timeout)
+    return Started(follower, [worker.loaded_runner], [])  # new weights come over its link
 
 
 def _agreed_setup(config: EngineConfig, cluster: Cluster, setup: Setup) -> Setup:

@@ -54,21 +54,18 @@ class WeightManager:
         opening = partial(NewWeights.of, given, self._source, self._config)
         with self._holding():
             new = self._together("update_weights", opening, NewWeights.outline)
-            self._loop.drain()
             try:
-                self._loop.exclusively(partial(self._replace, new))
+                self._when_idle(partial(self._replace, new))
             except LinkError as error:
                 raise EngineError(f"the weights are unchanged: {error}") from error
 
     def sleep(self, level: Any) -> None:
         def check() -> None:
             if isinstance(level, bool) or level not in (1, 2):
-                raise InputError(
-                    f"level={level!r} must be 1, for the KV, or 2, for the weights too"
-                )
+                levels = "1, for the KV, or 2, for the weights too"
+                raise InputError(f"level={level!r} must be {levels}")
 
         def free() -> None:
-            self._loop.agree("all requests have ended")
             self._loop.forget_pages()
             self._asleep = True
             for sleeper in self._sleepers:
@@ -76,18 +73,15 @@ class WeightManager:
 
         with self._holding():
             self._together(f"sleep(level={level!r})", check)
-            self._loop.drain()
-            self._loop.exclusively(free)
+            self._when_idle(free)
 
     def wake_up(self, tags: Any = None) -> None:
         """The KV is of no use without the weights, so waking it wakes all."""
-        weights_only = False
 
-        def check() -> None:
-            nonlocal weights_only
+        def check() -> bool:
             if not isinstance(tags or [], list | tuple) or any(t not in _TAGS for t in tags or ()):
                 raise InputError(f"tags={tags!r:.80} must be a list of 'weights' and 'kv_cache'")
-            weights_only = bool(tags) and "kv_cache" not in tags
+            return bool(tags) and "kv_cache" not in tags
 
         def allocate() -> None:
             for sleeper in self._sleepers:
@@ -101,19 +95,24 @@ class WeightManager:
 
         refuse_if_forked()
         with self._lock:
-            self._together(f"wake_up({tags or ''})", check)
+            weights_only = self._together(f"wake_up({tags or ''})", check)
             if self._asleep:
                 self._loop.exclusively(wake)
 
     def reset_prefix_cache(self) -> None:
-        def forget() -> None:
-            self._loop.agree("all requests have ended")
-            self._loop.forget_pages()
-
         with self._holding():
             self._loop.agree("reset_prefix_cache")
-            self._loop.drain()
-            self._loop.exclusively(forget)
+            self._when_idle(self._loop.forget_pages)
+
+    def _when_idle(self, action: Callable[[], None]) -> None:
+        """Runs the action once the open requests of every process have ended."""
+
+        def run() -> None:
+            self._loop.agree("all requests have ended")
+            action()
+
+        self._loop.drain()
+        self._loop.exclusively(run)
 
     @contextmanager
     def _holding(self) -> Iterator[None]:
@@ -128,7 +127,6 @@ class WeightManager:
 
     def _replace(self, new: NewWeights) -> None:
         linked = bool(self._config.workers or self._config.prefill_workers)
-        self._loop.agree("all requests have ended")
         self._together("reading weights", partial(new.inspect, linked), "checksum {}".format)
         self._loop.forget_pages()
         stack = ExitStack()

@@ -86,6 +86,9 @@ class ModelFolder:
             raise InputError(f"{self.path / name} must hold a JSON object")
         return values
 
+    def read_if_any(self, name: str) -> dict[str, Any]:
+        return self.read_json(name) if (self.path / name).exists() else {}
+
     def converted_sizes(self) -> dict[str, int] | None:
         """The bytes in each file of a converted model's weights. None for any other model."""
         marker, remedy = self.path / MARKER, "copy or convert the model again"

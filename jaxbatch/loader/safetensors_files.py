@@ -18,7 +18,7 @@ class Checkpoint(StoredWeights):
     def __init__(self, folder: ModelFolder, on_demand: bool = False) -> None:
         """`on_demand`: a file on the hub is downloaded only if one of its tensors is read."""
         self._folder = folder
-        self._headers: dict[str, Header] = {}
+        self.headers: dict[str, Header] = {}
         self._places: dict[str, tuple[Path, int]] = {}  # a tensor's file, and its offset there
         self._absent: dict[str, str] = {}  # a tensor's file, if that is still on the hub
         needed = []
@@ -27,15 +27,11 @@ class Checkpoint(StoredWeights):
             if not (headers := absent and folder.repo and folder.repo.tensor_headers(file)):
                 needed.append(file)
                 continue
-            self._headers |= {name: (tuple(shape), kind) for name, (shape, kind) in headers.items()}
+            self.headers |= {name: (tuple(shape), kind) for name, (shape, kind) in headers.items()}
             self._absent |= dict.fromkeys(headers, file)
         for path in folder.weight_files(needed):
             self._open(path)
-        super().__init__(self._headers)
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._headers)
+        super().__init__(self.headers)
 
     def _open(self, file: Path) -> None:
         try:
@@ -49,7 +45,7 @@ class Checkpoint(StoredWeights):
             ) from None
         header.pop("__metadata__", None)
         for name, found in header.items():
-            self._headers[name] = tuple(found["shape"]), found["dtype"]
+            self.headers[name] = tuple(found["shape"]), found["dtype"]
             self._places[name] = file, start + found["data_offsets"][0]
 
     def _read(self, name: str, part: Part = (slice(None),)) -> np.ndarray:
@@ -57,6 +53,6 @@ class Checkpoint(StoredWeights):
             self._open(*self._folder.weight_files([self._absent[name]]))
         # safetensors cannot give NumPy FP8, and would parse a long header for every expert.
         # Mapped each time, so that the file does not stay in the process's memory.
-        (file, offset), (shape, dtype) = self._places[name], self._headers[name]
+        (file, offset), (shape, dtype) = self._places[name], self.headers[name]
         array = np.array(np.memmap(file, READABLE_TYPES[dtype], "r", offset, shape)[part])
         return refuse_non_finite(name, array)

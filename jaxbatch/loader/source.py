@@ -19,6 +19,11 @@ from jaxbatch.loader.safetensors_files import Checkpoint
 from jaxbatch.loader.weights import DummyWeights, Weights, describe
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.models.families import parse_config
+from jaxbatch.sampling_params import SamplingParams
+
+_GENERATION = "generation_config.json"
+_SAME = "temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty"
+_SAMPLING_NAMES = {name: name for name in _SAME.split()} | {"max_new_tokens": "max_tokens"}
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,27 @@ class ModelSource:
         return cls(folder, *parse_config(values, overrides), quantization)
 
     def eos_token_ids(self) -> frozenset[int]:
-        named = [self.config.eos_token_id]
-        if (self.folder.path / "generation_config.json").exists():
-            named.append(self.folder.read_json("generation_config.json").get("eos_token_id"))
+        named = [self.config.eos_token_id, self.folder.read_if_any(_GENERATION).get("eos_token_id")]
         ids = [i for entry in named for i in (entry if isinstance(entry, list) else [entry])]
         return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < self.config.vocab_size)
+
+    def sampling_defaults(self, config: EngineConfig) -> dict[str, Any]:
+        """Those that generation_config.json recommends, as keywords of `SamplingParams`."""
+        names, choice, values = _SAMPLING_NAMES, config.generation_config, {}
+        if choice == "auto":
+            values = self.folder.read_if_any(_GENERATION)
+        elif choice != "vllm":
+            values = ModelFolder(Path(choice).expanduser()).read_json(_GENERATION)
+        if unknown := sorted(config.override_generation_config.keys() - names.keys()):
+            remedy = f"it takes {', '.join(names)}"
+            raise InputError(f"override_generation_config cannot set {unknown[0]!r}: {remedy}")
+        values |= config.override_generation_config
+        defaults = {names[key]: values[key] for key in names if values.get(key) is not None}
+        try:
+            SamplingParams(**defaults)
+        except InputError as error:
+            raise error.about("generation_config") from None
+        return defaults
 
     def describe(self, dtype: jnp.dtype, expert_parallel: bool = False) -> CausalLM:
         """The module for activations of `dtype`, with a `Tensor` in place of each array."""
@@ -71,10 +92,8 @@ class ModelSource:
         if (sizes := folder.converted_sizes()) is not None:
             return [Path(file).parent.name for file in sizes]
         if (folder.path / "model.safetensors").exists():
-            return Checkpoint(folder).names
-        names = (
-            folder.read_json(index).get("weight_map") if (folder.path / index).exists() else None
-        )
+            return Checkpoint(folder).headers
+        names = folder.read_if_any(index).get("weight_map")
         return names if isinstance(names, dict) else None
 
     def weights(
@@ -106,7 +125,7 @@ class ModelSource:
 def _refuse_quantization_files(folder: ModelFolder) -> None:
     """Some tools declare their format in a file beside config.json."""
     for name in QUANTIZATION_FILES:
-        values = folder.read_json(name) if (folder.path / name).exists() else {}
+        values = folder.read_if_any(name)
         nested = own if isinstance(own := values.get("quantization"), dict) else values
         declared = {key: nested[key] for key in ("quant_algo", "bits", "w_bit") if nested.get(key)}
         if declared:

@@ -10,7 +10,7 @@ from functools import partial
 from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.kv_transfer.session import PrefillSession
 from jaxbatch.distributed.workers import weight_transfer
-from jaxbatch.distributed.workers.config import WorkerGroup, configure, prefill_config
+from jaxbatch.distributed.workers.config import WorkerGroup, configure, worker_config
 from jaxbatch.distributed.workers.rejoining import MOST_LOSSES, Rejoining, Unreachable
 from jaxbatch.distributed.workers.remote import Dialer, Remote
 from jaxbatch.errors import EngineError
@@ -20,26 +20,24 @@ from jaxbatch.scheduler.kv_transfer import KVTransfers
 
 
 class KVConnector:
-    """Making it has the workers load. `start` waits for them."""
+    """The workers begin to load when this is made, and `start` waits until they have."""
 
     def __init__(
         self, config: EngineConfig, setup: Setup, dialer: Dialer, remotes: list[Remote]
     ) -> None:
         self.news = threading.Event()
         self._config, self._dialer, self._remotes = config, dialer, remotes
-        self._asked = prefill_config(config, setup, remotes)
+        self._asked = worker_config(config, setup, remotes)
         self._num_pages = min(configure(remote, self._asked) for remote in remotes)
         self.transfers = KVTransfers(config.page_size, self._num_pages)
         self._hosts: list[Rejoining[PrefillSession]] = []
 
     def start(self) -> None:
-        def start(remotes: list[Remote]) -> PrefillSession:
-            return PrefillSession(remotes[0], self.news.set)
-
+        open_session = partial(PrefillSession, self.news.set)
         for remote in self._remotes:
             asked, timeout = {remote.address: self._asked}, self._config.worker_timeout
             group = WorkerGroup(self._dialer, asked, self._num_pages, timeout)
-            self._hosts.append(Rejoining(group, start, [remote]))
+            self._hosts.append(Rejoining(group, open_session, [remote]))
 
     def replacers(self) -> list[Callable[[NewWeights], AbstractContextManager[Callable[[], None]]]]:
         """For each worker, what replaces its weights."""
@@ -56,7 +54,7 @@ class KVConnector:
                     session.forget(ticket)
                     if transfer.result:
                         host.made_progress()
-        if not (unsent := [h for h in self.transfers.open.values() if h.host is None]):
+        if not (unsent := [t for t in self.transfers.open.values() if t.host is None]):
             return {}
         sessions: list[PrefillSession] = []
         missing = []
@@ -78,7 +76,7 @@ class KVConnector:
         return failures
 
     def warmup(self) -> Iterator[None]:
-        """Has the workers begin at once, unless all are missing. Iterating waits for them."""
+        """Starts the workers' warm-up now, unless all are missing. Iterating waits for its end."""
         next(waiting := self._warm_up())
         return waiting
 

@@ -15,7 +15,10 @@ from jaxbatch.scheduler.kv_transfer import KVTransfer
 
 
 class PrefillSession:
-    def __init__(self, remote: Remote, news: Callable[[], None]) -> None:
+    """One prefill worker, from when it has started until its link fails."""
+
+    def __init__(self, news: Callable[[], None], remotes: list[Remote]) -> None:
+        (remote,) = remotes
         self.failure: BaseException | None = None
         self.open: dict[int, KVTransfer] = {}  # by ticket: a request can be sent more than once
         self._remote, self._news, self._tickets = remote, news, count()

@@ -8,22 +8,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 from jaxbatch.config import EngineConfig
+from jaxbatch.distributed.executor import RoundTrip
 from jaxbatch.distributed.pipeline.balance import Depth, split_layers
 from jaxbatch.distributed.pipeline.session import PipelineSession
 from jaxbatch.distributed.pipeline.worker import Report
 from jaxbatch.distributed.protocol import decode_results
 from jaxbatch.distributed.transport.link import LinkError
 from jaxbatch.distributed.workers import weight_transfer
-from jaxbatch.distributed.workers.config import WorkerGroup, configure, layer_config
+from jaxbatch.distributed.workers.config import WorkerGroup, configure, worker_config
 from jaxbatch.distributed.workers.rejoining import Rejoining
 from jaxbatch.distributed.workers.remote import Dialer, Remote
 from jaxbatch.errors import EngineError
-from jaxbatch.records import Capacity, ModelRunnerOutput, Step
+from jaxbatch.records import ModelRunnerOutput, Step
 from jaxbatch.runner.buckets import bucket_for
 from jaxbatch.runner.memory import Footprint
 from jaxbatch.runner.model_runner import ModelRunner
@@ -31,46 +31,26 @@ from jaxbatch.runner.setup import Setup
 from jaxbatch.runner.weights.updates import NewWeights
 
 
-@dataclass(frozen=True)
-class PipelineSetup:
-    """The hosts' layers and sizes. Once it is made, the workers are loading."""
+def split_over_workers(
+    config: EngineConfig, dialer: Dialer, remotes: list[Remote], drafter: Footprint
+) -> tuple[Setup, WorkerGroup]:
+    """Gives each host its layers, and returns this host's setup. The workers begin to load."""
+    own = config.pipeline_parallel_size, config.tensor_parallel_size
+    meshes = [own, *((remote.num_stages, remote.num_shards) for remote in remotes)]
 
-    setup: Setup  # of this host
-    capacity: Capacity  # for the scheduler, which sees one stage
-    group: WorkerGroup
+    @cache
+    def ranges(model: Any) -> list[range]:
+        layers, head = model.weight_counts()  # only the rows that sample reach the head
+        return split_layers(layers, head // 2, meshes, config.layers_per_host)
 
-    @classmethod
-    def of(
-        cls, config: EngineConfig, dialer: Dialer, remotes: list[Remote], drafter: Footprint
-    ) -> "PipelineSetup":
-        own = config.pipeline_parallel_size, config.tensor_parallel_size
-        meshes = [own, *((remote.num_stages, remote.num_shards) for remote in remotes)]
-
-        @cache
-        def ranges(model: Any) -> list[range]:
-            layers, head = model.weight_counts()  # only the rows that sample reach the head
-            return split_layers(layers, head // 2, meshes, config.layers_per_host)
-
-        setup = Setup.of(config, lambda model: ranges(model)[0], drafter)
-        asked = {
-            remote.address: layer_config(config, setup, remote, layers)
-            for remote, layers in zip(remotes, ranges(setup.model)[1:])
-        }
-        pages = [configure(remote, asked[remote.address]) for remote in remotes]
-        setup = setup.with_num_pages(min(setup.capacity.num_pages, *pages))
-        capacity = replace(setup.capacity, num_stages=1, samples_elsewhere=True)
-        group = WorkerGroup(dialer, asked, capacity.num_pages, config.worker_timeout)
-        return cls(setup, capacity, group)
-
-
-@dataclass(frozen=True)
-class RoundTrip:
-    """A micro-batch on its way round the hosts."""
-
-    time: float
-    stages: tuple[Step, ...]
-    bucket: int
-    read: Callable[[], list[ModelRunnerOutput]]
+    setup = Setup.of(config, lambda model: ranges(model)[0], drafter)
+    asked = {
+        remote.address: worker_config(config, setup, [remote], layers)
+        for remote, layers in zip(remotes, ranges(setup.model)[1:])
+    }
+    num_pages = min(setup.capacity.num_pages, *(configure(r, asked[r.address]) for r in remotes))
+    group = WorkerGroup(dialer, asked, num_pages, config.worker_timeout)
+    return setup.with_num_pages(num_pages), group
 
 
 class PipelineExecutor:
@@ -84,9 +64,8 @@ class PipelineExecutor:
         self._between_workers = Counter[str]()  # bytes, in this session
         self._earlier = Counter[str]()
         self._loss: BaseException | None = None  # that the loop has yet to hear of
-        self._hosts = Rejoining(
-            group, partial(PipelineSession, runner, config.step_timeout), remotes
-        )
+        open_session = partial(PipelineSession, runner, config.step_timeout)
+        self._hosts = Rejoining(group, open_session, remotes)
 
     @property
     def depth(self) -> int:
@@ -131,7 +110,7 @@ class PipelineExecutor:
             raise EngineError(f"cannot warm up: {error}") from error
 
     def replacing(self, new: NewWeights) -> AbstractContextManager[Callable[[], None]]:
-        """The workers' weights."""
+        """Replaces the workers' weights: see `weight_manager.Replace`."""
         self._end_counts()
         return weight_transfer.replacing(self._hosts, new)
 

@@ -17,6 +17,8 @@ from jaxbatch.runner.model_runner import ModelRunner
 
 
 class PipelineSession:
+    """The hosts of the pipeline, from when all have started until any link fails."""
+
     def __init__(self, runner: ModelRunner, step_timeout: float, remotes: list[Remote]) -> None:
         self.failure: BaseException | None = None
         self._remotes = remotes
@@ -24,9 +26,7 @@ class PipelineSession:
         self._results: deque[Future[Any]] = deque()
         self._warmups: list[deque[Future[Any]]] = [deque() for _ in range(len(remotes) + 1)]
         name = secrets.token_hex(8)
-        for before, remote, after in reversed(
-            [*zip([None, *remotes], remotes, [*remotes[1:], None])]
-        ):
+        for before, remote, after in [*zip([None, *remotes], remotes, [*remotes[1:], None])][::-1]:
             neighbours = {"before": before and before.address, "after": after and after.address}
             remote.send("start", session=name, **neighbours)
             remote.expect("started")
@@ -40,7 +40,7 @@ class PipelineSession:
         return future
 
     def warm_up(self) -> list[Future[int]]:
-        """Each worker's compilations, and then a future for this host."""
+        """Gives a future for each worker's count of compilations, and a last one for this host."""
         futures = [self._expect(warmups) for warmups in self._warmups]
         self._worker.warm_up(partial(self._resolve, self._warmups[-1], 0))
         for remote in self._remotes:

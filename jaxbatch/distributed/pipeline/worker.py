@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -58,12 +57,13 @@ class PipelineWorker:
         self._inbox = SimpleQueue[MicroBatch | Callable[[], None] | None]()
         self._last_done = 0.0
         self._step_timeout = step_timeout
+        self._watching = partial(watching, step_timeout, self._on_hang)
         self._stopping = self._hung = False
         self._thread = threading.Thread(target=self._run, name="jaxbatch-pipeline", daemon=True)
         self._thread.start()
 
     def put(self, work: MicroBatch | Callable[[], None]) -> None:
-        """A callable gets the runner to itself, in its turn."""
+        """A callable is called between steps, once all that was put before it has been queued."""
         self._inbox.put(work)
 
     def warm_up(self, then: Callable[[], None]) -> None:
@@ -75,16 +75,13 @@ class PipelineWorker:
         self.put(run)
 
     def stop(self) -> None:
-        """Close the link onward first, in case it is full."""
+        """The caller must close the link onward first, since the thread may be blocked on it."""
         self._stopping = True
         self._inbox.put(None)
         while self._thread.is_alive() and not self._hung:
             self._thread.join(0.1)
         if not self._hung:
             self._runner.clear()
-
-    def _watching(self) -> AbstractContextManager[None]:
-        return watching(self._step_timeout, self._on_hang)
 
     def _on_hang(self, hang: Hang) -> None:
         self._hung = True

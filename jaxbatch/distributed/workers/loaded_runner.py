@@ -36,9 +36,7 @@ class LoadedRunner:
         own = self._config.model_dump(exclude_defaults=True, exclude=_ENGINE_OPTIONS)
         required = asked["required"]
         stated = {name: own[name] for name in required if name in own}
-        refuse_differences(
-            {name: required[name] for name in stated}, stated, "the engine", "the worker"
-        )
+        refuse_differences(required, required | stated, "the engine", "the worker")
         local = {"devices": list(range(jax.local_device_count()))}
         return EngineConfig(**local | asked["offered"] | own | required)
 

@@ -39,13 +39,13 @@ class Rejoining[S: Session]:
         self._start, self._timeout = start, group.timeout
         self._problem: BaseException | None = None
         self._loss: BaseException | None = None  # of the last session
-        self._loading: list[Remote] = []  # back, and not yet ready: that is not timed
+        self._loading: list[Remote] = []  # reconnected and loading, which is not timed
         self._losses, self._waited, self._asked = 0, 0.0, 0.0
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
     def take_loss(self) -> BaseException | None:
-        """If the session has failed: why, once. Another is then on its way."""
+        """Returns the session's failure, once, and begins to open another in the background."""
         if self.session is None or (failure := self.session.failure) is None:
             return None
         logger.warning("%s; waiting up to %g s for it", failure, self._timeout)
@@ -72,7 +72,7 @@ class Rejoining[S: Session]:
         self._losses = 0
 
     def wait(self) -> S | None:
-        """The session, for work that needs it. Ask again soon: the time between counts."""
+        """The session, or None. Poll this: the time between calls counts towards the timeout."""
         if self._losses >= MOST_LOSSES:
             self._losses = 0
             raise Unreachable(f"{self._problem}, {MOST_LOSSES} times in a row")
@@ -110,7 +110,8 @@ class Rejoining[S: Session]:
 
     def _open(self, rejoining: bool = False) -> bool:
         try:
-            self._loading, back = self.group.dial(_DIAL_SECONDS), time.monotonic()
+            self._loading = self.group.dialer.dial(self.group.asked, _DIAL_SECONDS)
+            back = time.monotonic()
             if self._closed.is_set():
                 raise EngineError("the engine is closed")
             self.group.configure(self._loading)

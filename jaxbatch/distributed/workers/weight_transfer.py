@@ -38,7 +38,7 @@ def replacing(hosts: Rejoining, new: NewWeights) -> Iterator[Callable[[], None]]
     """See `weight_manager.Replace`."""
     group, version = hosts.group, secrets.token_hex(8)
     with hosts.suspended(), ExitStack() as links:
-        remotes = group.dial(group.timeout)
+        remotes = group.dialer.dial(group.asked, group.timeout)
         for remote in remotes:
             links.callback(remote.link.close, 1)
         group.configure(remotes, version)

@@ -16,7 +16,6 @@ from jaxbatch.distributed.workers.loaded_runner import LoadedRunner
 from jaxbatch.distributed.workers.remote import VERSION
 from jaxbatch.distributed.workers.weight_transfer import receive_weights
 from jaxbatch.errors import EngineError, InputError
-from jaxbatch.runner.model_runner import ModelRunner
 from jaxbatch.runner.setup import open_model
 
 _HELLO_SECONDS = 10.0
@@ -51,7 +50,7 @@ class Worker:
         self.broken: BaseException | None = None
 
     def serve(self) -> None:
-        """Until it is closed. Raises if a device fails."""
+        """Accepts engines until it is closed. Raises if a device fails."""
         with suppress(LinkError):
             while True:
                 link = self._listener.accept()
@@ -99,14 +98,17 @@ class Worker:
         link.compression = config.compression
 
         def accept(num_pages: int) -> None:
-            held = {"num_pages": num_pages, "weights": self.loaded_runner.version}
-            link.send(Message("accepted", held))
+            fields = {"num_pages": num_pages, "weights": self.loaded_runner.version}
+            link.send(Message("accepted", fields))
+
+        def committed() -> None:
+            self.loaded_runner.version = asked["weights"]
 
         runner = self.loaded_runner.load(config, asked, accept)
         kind, start, _ = link.receive()
         if kind == "update":
-            return self._update(runner, link, asked["weights"])
-        logger.info("serving %s for %s", _role_name(asked["layers"]), link.peer)
+            logger.info("taking new weights from %s", link.peer)
+            return receive_weights(runner, link, committed)
 
         def fail(error: BaseException) -> None:
             if not isinstance(error, LinkError):
@@ -117,22 +119,13 @@ class Worker:
                 self.broken = error  # only a new process resets a card
                 self._listener.close()
 
-        if asked["layers"] is None:
-            self._serve_prefills(runner, config, link, fail)
-        else:
+        if layers := asked["layers"]:
+            logger.info("serving layers %d to %d for %s", layers[0], layers[1] - 1, link.peer)
             self._role = PipelineServer(runner, link, start, fail, config.step_timeout)
             self._role.serve(self._secret)
-
-    def _update(self, runner: ModelRunner, link: Link, version: str) -> None:
-        def committed() -> None:
-            self.loaded_runner.version = version
-
-        logger.info("taking new weights from %s", link.peer)
-        receive_weights(runner, link, committed)
-
-
-def _role_name(layers: list[int] | None) -> str:
-    return "prefills" if layers is None else f"layers {layers[0]} to {layers[1] - 1}"
+        else:
+            logger.info("serving prefills for %s", link.peer)
+            self._serve_prefills(runner, config, link, fail)
 
 
 def _report(link: Link, error: BaseException) -> None:

@@ -17,6 +17,13 @@ from jaxbatch.errors import EngineError, InputError
 from jaxbatch.records import EngineOutput, Request
 
 CollectorOf = Callable[[Request], OutputCollector]
+_OTHER_REQUESTS = (
+    "the prompts or sampling parameters of process {index} differ from those of process 0: "
+    "give generate the same on every process, or use submit"
+)
+_OTHER_CALL = (
+    "process 0 is at {own}, but process {index} at {other}: make the same calls on every process"
+)
 
 
 class Relay(OutputProcessor):
@@ -80,31 +87,19 @@ class Leader(EngineLoop):
     def open_together(
         self, fingerprint: str, open_collectors: OpenCollectors
     ) -> list[OutputCollector]:
-        self._meet(
-            fingerprint,
-            lambda index, _: (
-                f"the prompts or sampling parameters of process {index} differ from those of "
-                "process 0: give generate the same on every process, or use submit"
-            ),
-        )
+        self._meet(fingerprint, _OTHER_REQUESTS)
         collectors = open_collectors(None)
         self._tell("agreed", collectors[0].request.id if collectors else 0)
         return [self._relay.share(collector, self._cluster.peers) for collector in collectors]
 
     def agree(self, state: str) -> None:
-        self._meet(
-            state,
-            lambda index, other: (
-                f"process 0 is at {state}, but process {index} at {other}: "
-                "make the same calls on every process"
-            ),
-        )
+        self._meet(state, _OTHER_CALL)
         self._tell("agreed", 0)
 
     def hold(self) -> None:
-        """Not before `drain`: another process may wait for a request before it makes the call."""
+        """Does nothing before `drain`: another process may await a request before it joins in."""
 
-    def _meet(self, fingerprint: str, explain: Callable[[int, str | None], str]) -> None:
+    def _meet(self, fingerprint: str, complaint: str) -> None:
         """Waits for the others' calls, and refuses them unless they are the same."""
         self.check_open()
         theirs = {peer.index: calls.get() for peer, calls in self._calls.items()}
@@ -116,7 +111,8 @@ class Leader(EngineLoop):
             self._tell("refused", False, reason := f"process {gone[0]} has closed its engine")
             raise EngineError(f"{reason}, but every process must make this call")
         if odd := [index for index, other in theirs.items() if other != fingerprint]:
-            self._tell("refused", True, reason := explain(odd[0], theirs[odd[0]]))
+            reason = complaint.format(own=fingerprint, index=odd[0], other=theirs[odd[0]])
+            self._tell("refused", True, reason)
             raise InputError(reason)
 
     def warmup(self) -> None:
@@ -160,7 +156,7 @@ class Leader(EngineLoop):
         super()._on_hang(Hang(f"{hang}{self._others()}"))
 
     def _others(self) -> str:
-        """A collective does not say for whom it waits."""
+        """Names all the other processes, since a collective does not say which one is late."""
         return f", here or on {' or '.join(peer.link.peer for peer in self._cluster.peers)}"
 
     def abandon(self, error: BaseException) -> None:

@@ -23,7 +23,7 @@ _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 
 @dataclass(frozen=True)
 class CheckedParams:
-    """Any number of prompts can share them."""
+    """Sampling parameters that have been checked. Any number of prompts can share them."""
 
     params: SamplingParams
     stop_token_ids: frozenset[int]
@@ -33,16 +33,12 @@ class CheckedParams:
 
 
 @dataclass(frozen=True)
-class CheckedRequest:
-    """A checked request that has no number yet."""
+class CheckedRequest(CheckedParams):
+    """Those parameters with a checked prompt. The request has no id yet."""
 
     text: str | None
     prompt: tuple[int, ...]
-    params: SamplingParams
     max_tokens: int
-    stop_token_ids: frozenset[int]
-    form: ReplyForm
-    allowed: Allowed | None
     cache_salt: str
     wave_size: int | None
     length_penalty: float | None = None
@@ -50,9 +46,8 @@ class CheckedRequest:
     def numbered(self, number: int, engine_seed: int) -> Request:
         seed = self.params.seed
         if seed is None:
-            seed = int.from_bytes(
-                hashlib.sha256(f"{engine_seed:x} {number}".encode()).digest()[:16]
-            )
+            digest = hashlib.sha256(f"{engine_seed:x} {number}".encode()).digest()
+            seed = int.from_bytes(digest[:16])
         return Request(
             number,
             self.prompt,
@@ -122,15 +117,12 @@ class InputProcessor:
         max_tokens = self._max_tokens(len(tokens), params)
         wave_size = self._wave_size(len(tokens), max_tokens, params.n)
         return CheckedRequest(
-            prompt.get("prompt"),
-            tokens,
-            params,
-            max_tokens,
-            checked.stop_token_ids,
-            checked.form,
-            checked.allowed,
-            prompt.get("cache_salt") or "",
-            wave_size if wave_size < params.n else None,
+            **vars(checked),
+            text=prompt.get("prompt"),
+            prompt=tokens,
+            max_tokens=max_tokens,
+            cache_salt=prompt.get("cache_salt") or "",
+            wave_size=wave_size if wave_size < params.n else None,
         )
 
     def check_search(self, prompt: Any, params: Any) -> CheckedRequest:
@@ -172,7 +164,7 @@ class InputProcessor:
                 )
 
     def _count(self, name: str, params: SamplingParams) -> int | None:
-        """Of the logprobs that are asked for."""
+        """How many logprobs the option `name` asks for."""
         asked = getattr(params, name)
         if ((count := self.vocab_size if asked == -1 else asked) or 0) > self.max_logprobs:
             remedy = "set the latter to -1" if asked == -1 else "raise the latter"
@@ -217,7 +209,7 @@ class InputProcessor:
         return min(max(fitting, params.min_tokens, 1), room)
 
     def _wave_size(self, length: int, max_tokens: int, n: int) -> int:
-        """The most samples that have rows and pages at once."""
+        """The most samples for which there are rows and pages at the same time."""
         sizes = range(1, min(n, self.capacity.max_num_seqs) + 1)
         fitting = bisect_right(
             sizes, self.capacity.num_pages, key=lambda size: self._pages(length, max_tokens, size)
