@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_v
 
 from jaxbatch.errors import InputError, warn
 from jaxbatch.trees import MAX_DRAFTS, Tree, full_tree
-from jaxbatch.validation import Integer, Options, Real
+from jaxbatch.validation import ONE_OR_MORE, Integer, Options, Real
 from jaxbatch.vllm_arguments import without_vllm_arguments
 
 VLLM_NAMES = {"block_size": "page_size", "num_gpu_blocks_override": "num_pages"}
@@ -72,7 +72,7 @@ class SpeculativeConfig(Options):
 
     @property
     def shared(self) -> dict[str, Any]:
-        """What sizes the programs of hosts that only verify, as a config without a model."""
+        """For hosts that only verify drafts: a config of the same tree, with no draft model."""
         chain = [1] * len(self.full_tree)
         return {"method": "mtp" if self.method == "mtp" else "ngram", "tree": self.tree or chain}
 
@@ -178,13 +178,13 @@ class EngineConfig(Options):
     """Processes in the cluster. Default: JAX_NUM_PROCESSES, or SLURM's."""
     process_id: Integer | None = Field(default=None, ge=0)
     """This process's index in the cluster. Default: JAX_PROCESS_ID, or SLURM's."""
-    workers: list[str] = Field(default_factory=list)
+    workers: Annotated[list[str], ONE_OR_MORE] = Field(default_factory=list)
     """HOST:PORT of each worker that runs a further range of layers. auto: the other processes."""
     layers_per_host: list[Integer] | None = None
     """With workers: how many layers this host and each worker run. Default: even by cost."""
     num_micro_batches: Integer | None = Field(default=None, ge=1)
     """With workers: micro-batches in flight. Default: follows the measured delay."""
-    prefill_workers: list[str] = Field(default_factory=list)
+    prefill_workers: Annotated[list[str], ONE_OR_MORE] = Field(default_factory=list)
     """HOST:PORT of each worker that computes prompts for this engine."""
     compression: Literal["auto", "on", "off"] = "auto"
     """Lossless compression on links. auto: where the link is slow enough for it to pay."""
@@ -208,11 +208,6 @@ class EngineConfig(Options):
 
     def most_logprobs(self, vocab_size: int) -> int:
         return vocab_size if self.max_logprobs == -1 else self.max_logprobs
-
-    @field_validator("workers", "prefill_workers", mode="before")
-    @classmethod
-    def _one_as_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @field_validator("link_secret", mode="before")
     @classmethod

@@ -35,6 +35,14 @@ class Busy(EngineError):
     """A request is refused for now, since too many like it are waiting."""
 
 
+class LinkError(ConnectionError):
+    """A link is closed or has failed, or what came over it cannot be trusted."""
+
+
+class RefusedError(LinkError):
+    """The peer has another secret or protocol version, so trying again will not help."""
+
+
 def reported(by_input: bool, reason: str) -> Exception:
     """An error that another process has sent."""
     return (InputError if by_input else EngineError)(reason)

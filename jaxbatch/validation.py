@@ -20,6 +20,11 @@ def _plain_number(value: Any) -> Any:
     return int(value) if isinstance(value, numbers.Integral) else value  # NumPy's integers too
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+ONE_OR_MORE = BeforeValidator(_as_list)  # for a list of texts, which may be given as one text
 Integer = Annotated[int, BeforeValidator(_plain_number)]
 Real = Annotated[float, BeforeValidator(_plain_number)]
 

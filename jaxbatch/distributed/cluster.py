@@ -15,15 +15,8 @@ from jax._src.distributed import global_state  # no public call gives the coordi
 from jax.experimental import multihost_utils
 
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.distributed.transport.link import (
-    Link,
-    LinkError,
-    Listener,
-    connect,
-    is_loopback,
-    parse_address,
-)
-from jaxbatch.errors import EngineError
+from jaxbatch.distributed.transport.link import Link, Listener, connect, is_loopback, parse_address
+from jaxbatch.errors import EngineError, LinkError
 from jaxbatch.runner.compilation import without_tracebacks
 
 JOIN_SECONDS = 60

@@ -9,7 +9,6 @@ from typing import Any
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.joining import join_cluster
-from jaxbatch.distributed.transport.link import LinkError
 from jaxbatch.engine.cluster.follower import Follower
 from jaxbatch.engine.cluster.leader import CollectorOf, Leader
 from jaxbatch.engine.forks import is_forked, refuse_if_forked
@@ -22,7 +21,7 @@ from jaxbatch.engine.reply_form import PLAIN
 from jaxbatch.engine.startup import start
 from jaxbatch.engine.structured_output.masks import Constraint, Constraints
 from jaxbatch.engine.weight_manager import WeightManager
-from jaxbatch.errors import EngineError, InputError
+from jaxbatch.errors import EngineError, InputError, LinkError
 from jaxbatch.records import Capacity, Request
 
 

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from itertools import chain
 
-from jaxbatch.distributed.transport.link import LinkError
 from jaxbatch.distributed.watchdog import Hang, watched, watching
 from jaxbatch.distributed.workers.rejoining import Unreachable
 from jaxbatch.engine.core import EngineCore
 from jaxbatch.engine.output.collector import OutputCollector
 from jaxbatch.engine.shutdown import close_at_exit
-from jaxbatch.errors import EngineError
+from jaxbatch.errors import EngineError, LinkError
 
 _POLL_SECONDS = 0.02
 

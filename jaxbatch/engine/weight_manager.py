@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.distributed.transport.link import LinkError
 from jaxbatch.engine.cluster.follower import Follower
 from jaxbatch.engine.forks import refuse_if_forked
 from jaxbatch.engine.loop import EngineLoop
-from jaxbatch.errors import EngineError, InputError
+from jaxbatch.errors import EngineError, InputError, LinkError
 from jaxbatch.runner.weights.updates import NewWeights
 
 Replace = Callable[[NewWeights], AbstractContextManager[Callable[[], None]]]

@@ -117,7 +117,5 @@ def _amount(value: float, unit: str) -> str:
         return f"{value * 1e3:,.2f} ms"
     if not unit:
         return f"{value:,.0f}"
-    prefix, size = next(
-        (p, s) for p, s in [("T", 1e12), ("G", 1e9), ("M", 1e6)] if value >= s or p == "M"
-    )
+    prefix, size = ("T", 1e12) if value >= 1e12 else ("G", 1e9) if value >= 1e9 else ("M", 1e6)
     return f"{value / size:,.2f} {prefix}{unit}"

@@ -41,11 +41,8 @@ def with_flags(options: type[Options], skip: Collection[str] = ()) -> Any:
                 text += f"  [default: {field.default}]"
             option = typer.Option(help=text, metavar=metavar)
             annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
-            parameters.append(
-                inspect.Parameter(
-                    name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-                )
-            )
+            flag = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+            parameters.append(flag.replace(annotation=annotation))
             command.__annotations__[name] = annotation
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         return command

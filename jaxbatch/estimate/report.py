@@ -60,6 +60,7 @@ def estimate(
     floors = floors_of(output, setup)
     peak = card.float32_flops if setup.dtype == "float32" else card.bfloat16_flops
     least = max((floors.bytes_read + floors.bytes_written) / card.bandwidth, floors.flops / peak)
+    all_tokens = output.num_tokens * config.data_parallel_size
     total["seconds"] = max(total["seconds"], least)
     return {
         "model": config.model,
@@ -73,9 +74,7 @@ def estimate(
         "step_tokens": output.num_tokens,
         "total": total,
         "floor": floors._asdict() | {"cuda_graphs": 1, "loops": 0, "seconds": least},
-        "estimated_tokens_per_second": output.num_tokens
-        * config.data_parallel_size
-        / total["seconds"],
+        "estimated_tokens_per_second": all_tokens / total["seconds"],
         "has_uncounted_loops": any(each.repeats is None for own in launches for each in own),
         "programs": rows,
         "layer": _mean_layer(launches[0]),

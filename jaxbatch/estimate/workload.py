@@ -63,7 +63,7 @@ def output_of(
     checker = InputProcessor(capacity, vocab_size, most, frozenset(), None, constraints)
     request = checker.check({"prompt_token_ids": [0] * context}, plain).numbered(0, 0)
     start, output = context - size, SchedulerOutput(sampling_flags=request.sampling_flags)
-    output.num_logprobs = -1 if request.params.logprobs is None else request.params.logprobs
+    output.num_logprobs = request.num_logprobs
     output.num_prompt_logprobs = request.params.prompt_logprobs or 0
     scored = range(start, context - 1) if params.prompt_logprobs is not None else range(0)
     chunk = Chunk(0, 0, start, [0] * size, is_prefill=prefill, scored=scored)

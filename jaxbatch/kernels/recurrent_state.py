@@ -42,13 +42,7 @@ class RecurrentMetadata(NamedTuple):
         cls, batch: RaggedBatch, rows: jax.Array, committed: jax.Array, num_tokens: int
     ) -> "RecurrentMetadata":
         lens, ends = batch.query_lens, batch.context_lens
-        per_sequence = (
-            rows,
-            ends - lens,
-            jnp.minimum(committed, ends),
-            ends,
-            jnp.cumsum(lens) - lens,
-        )
+        per_sequence = rows, ends - lens, jnp.minimum(committed, ends), ends, lens.cumsum() - lens
         return cls(batch.block_table, *per_sequence, *token_offsets(batch, num_tokens))
 
     def only_if(self, real: jax.Array | bool) -> "RecurrentMetadata":

@@ -70,10 +70,8 @@ class FullAttention(Backend):
             # A sequence that has gone wrong still shows it, through its keys.
             k, v = layer.write("keys", k), layer.write("values", jnp.where(jnp.isfinite(v), v, 0))
         with jax.named_scope("attention"):
-            cache, spec = (
-                LayerCache(k, v, layer.first_page),
-                self.spec.of_shard(layer.step.num_shards),
-            )
+            cache = LayerCache(k, v, layer.first_page)
+            spec = self.spec.of_shard(layer.step.num_shards)
             return layer.step.attention(q, cache, layer.plan, spec, sinks), {"keys": k, "values": v}
 
 
@@ -115,9 +113,8 @@ class Attention(SelfAttention, SharedInput):
         return (FullAttention(self.attention_spec()),)
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        queries, keys, values = (
-            y.reshape(*x.shape[:-1], -1, self.dim) for y in self._project_input(x)
-        )
+        by_head = *x.shape[:-1], -1, self.dim
+        queries, keys, values = (y.reshape(by_head) for y in self._project_input(x))
         if self.q_norm is not None and self.k_norm is not None:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         rotate = context.rotation(self.own_rope).apply

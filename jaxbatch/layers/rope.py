@@ -33,9 +33,8 @@ class Rope:
     max_positions: int
 
     def __call__(self, positions: jax.Array) -> Rotation:  # [..., tokens]
-        angles = positions[..., None, None].astype(jnp.float32) * np.array(
-            self.frequencies, np.float32
-        )
+        frequencies = np.array(self.frequencies, np.float32)
+        angles = positions[..., None, None].astype(jnp.float32) * frequencies
         return Rotation(jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude)
 
     @classmethod

@@ -152,14 +152,12 @@ class StoredWeights(SplitWeights):
 
         Many checkpoints leave out the predictor that their config names. Then the model loses it.
         """
-        embedding = plain_name(model.tensor_name(("embed_tokens", "weight")))
+        embedding = plain_name(spelt := model.tensor_name(("embed_tokens", "weight")))
         tied = all(tensor.name != "lm_head.weight" for tensor in jax.tree.leaves(model))
         if tied and embedding not in self._entries and "lm_head.weight" in self._entries:
             self._entries[embedding] = self._entries.pop("lm_head.weight")  # either name will do
-        self._block, unused = (
-            quantization.method.block if quantization else None,
-            dict(self._entries),
-        )
+        self._block = quantization.method.block if quantization else None
+        unused = dict(self._entries)
         if unused.keys().isdisjoint(tensor.name for tensor in jax.tree.leaves(model.predictor)):
             model.predictor = None
         for tensor in stored_tensors(model):
@@ -170,9 +168,7 @@ class StoredWeights(SplitWeights):
                 unused.pop(plain_name(scales.name), None)
         for name in sorted(entry.name for entry in unused.values()):
             if name == "lm_head.weight":  # some tied checkpoints store the table twice
-                if unused[name].dtype not in _FLOAT_TYPES or not self._equal(
-                    name, model.tensor_name(("embed_tokens", "weight"))
-                ):
+                if unused[name].dtype not in _FLOAT_TYPES or not self._equal(name, spelt):
                     raise InputError(
                         "config.json ties lm_head.weight to the embedding, but they differ: "
                         "pass hf_overrides={'tie_word_embeddings': False}"
@@ -222,9 +218,8 @@ class StoredWeights(SplitWeights):
         array = array if entry.expert is None else array[0]
         if entry.dtype == _FP8_NAME and tensor.held != FP8:
             scales = self._scales(tensor)
-            blocks = (
-                np.arange(s.start, s.stop) // size for s, size in zip(part, self._block or ())
-            )
+            sizes = zip(part, self._block or ())
+            blocks = (np.arange(span.start, span.stop) // size for span, size in sizes)
             array = array.astype(np.float32) * self.read(scales, scales.whole)[np.ix_(*blocks)]
         return array.T if tensor.transposed else array
 

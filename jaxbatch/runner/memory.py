@@ -46,7 +46,7 @@ def recurrent_bytes(
     """Recurrent state and block tables, and an upper estimate of hybrid layers' temporaries."""
     if not capacity.is_recurrent:
         return 0
-    held = size_of(stages.state_shapes(capacity.num_states, capacity.max_speculative, dtype, sizes))
+    kept = size_of(stages.state_shapes(capacity.num_states, capacity.max_speculative, dtype, sizes))
     tables = 4 * capacity.max_num_seqs * -(-capacity.max_model_len // capacity.page_size)
     tokens, sequences = capacity.buckets[-1], min(loops.sequences, capacity.max_num_seqs)
 
@@ -57,7 +57,7 @@ def recurrent_bytes(
         sum(copies(s) * math.prod(block_shape(s.dimensions, sizes)) for _, s in store.slot_state)
         for store in stages.stores
     )
-    return held + tables + 4 * (in_use + 2 * loops.gathered)
+    return kept + tables + 4 * (in_use + 2 * loops.gathered)
 
 
 def pages_that_fit(free: FreeMemory, utilization: float, footprint: Footprint, wanted: int) -> int:
@@ -65,11 +65,8 @@ def pages_that_fit(free: FreeMemory, utilization: float, footprint: Footprint, w
     room = int(free.total * utilization) - footprint.weight_bytes - footprint.working_bytes
     room = min(room, free.in_one_piece)
     if room < wanted * footprint.page_bytes:
-        remedy = (
-            "lower num_pages"
-            if room >= footprint.page_bytes
-            else "use a smaller model or more devices"
-        )
+        any_fit = room >= footprint.page_bytes
+        remedy = "lower num_pages" if any_fit else "use a smaller model or more devices"
         pieces = f" ({_size(free.in_one_piece)} in one piece)" * (free.in_one_piece < free.total)
         raise InputError(
             f"the model does not fit in the memory of {free.where}: it needs "

@@ -29,6 +29,7 @@ from jaxbatch.runner.weights.placement import Loader, narrowest_blocks, size_of
 
 WEIGHTS_HASH = "the weights' hash"  # in a fingerprint
 SCORE_ROWS = 64  # prompt tokens scored at a time, which bounds the memory of their logits
+open_model = ModelSource.of  # for workers, which may not import the loader
 _MOST_SNAPSHOTS = 16  # each takes as much memory as a running sequence
 
 
@@ -62,7 +63,7 @@ class Setup:
 
         If the devices are `absent`, nothing is asked of them, and the pool has no pages yet.
         """
-        source = open_model(config)
+        source = ModelSource.of(config)
         candidates, shape = candidate_devices(config), source.config
         platform = platform_of(candidates[0])
         auto = config.dtype == "auto"
@@ -168,10 +169,6 @@ class Setup:
         same = commit and all(other == commit for other in commits)
         own = {WEIGHTS_HASH: commit if same else self.weights_hash(), "dtype": self.dtype.name}
         return self.source.fingerprint() | own
-
-
-def open_model(config: EngineConfig) -> ModelSource:
-    return ModelSource.of(config)
 
 
 def overlap_from(config: EngineConfig) -> int | None:

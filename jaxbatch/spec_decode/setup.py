@@ -13,7 +13,7 @@ from jaxbatch.loader.source import ModelSource
 from jaxbatch.records import Capacity
 from jaxbatch.runner import memory
 from jaxbatch.runner.devices import candidate_devices
-from jaxbatch.runner.setup import Setup, open_model
+from jaxbatch.runner.setup import Setup
 from jaxbatch.spec_decode.draft_model import DraftModel
 from jaxbatch.spec_decode.drafter import Drafter
 from jaxbatch.spec_decode.mtp import MtpDrafter
@@ -61,9 +61,9 @@ class SpeculationSetup:
             attention_backend="xla" if config.attention_backend == "xla" else "auto",
             **config.model_dump(include=_SHARED_OPTIONS),
         )
-        draft = open_model(draft_config)
+        draft = ModelSource.of(draft_config)
         draft_config.revision = draft.folder.commit or options.revision  # it is opened again
-        _refuse_other_tokens(open_model(config), draft, vocabulary)
+        _refuse_other_tokens(ModelSource.of(config), draft, vocabulary)
         # Before its setup, whose refusals would advise changes that cannot help.
         if draft.describe(jnp.dtype("float32")).has_slots():
             raise InputError(

@@ -1,7 +1,6 @@
 """Asks a drafter for the trees that the policy chooses, and times the drafting and the steps."""
 
 import time
-from collections.abc import Iterator
 
 from jaxbatch.records import Draft
 from jaxbatch.scheduler.sequence import Sequence
@@ -16,6 +15,7 @@ class Speculator:
     def __init__(self, drafter: Drafter, policy: Policy, overlapping: bool) -> None:
         self.drafter, self._policy, self._overlapping = drafter, policy, overlapping
         self.size, self.learn = policy.size, policy.record_outcome
+        self.warmup, self.close = drafter.warmup, drafter.close
         self._compilations = self._own_compilations = 0
         self._compiled_at = self._step_ended_at = self._busy_until = 0.0
 
@@ -54,11 +54,5 @@ class Speculator:
         if bucket and launched_at > self._compiled_at:
             self._policy.record_step(bucket, now - start)
 
-    def warmup(self) -> Iterator[None]:
-        return self.drafter.warmup()
-
     def stats(self) -> dict[str, int]:
         return {"compilations": self.drafter.compilations}
-
-    def close(self) -> None:
-        self.drafter.close()

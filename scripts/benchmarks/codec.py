@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from transformers import AutoTokenizer
 
-from jaxbatch.distributed.transport import frames
 from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.layers.context import Context
 from jaxbatch.loader.source import ModelSource
+from tests.support.wire_format import decode_frame, encode_frame
 
 TOKENS, PAGE_SIZE = 512, 64
 
@@ -43,7 +43,7 @@ def run_model(name: str, dtype: jnp.dtype) -> tuple[np.ndarray, np.ndarray, np.n
 
 
 def frame(array: np.ndarray) -> bytes:
-    return frames.encode(Message("activations", {"step": 1000}, [array]), compress=True)
+    return encode_frame(Message("activations", {"step": 1000}, [array]), compress=True)
 
 
 def shares(array: np.ndarray, size: int, axis: int) -> str:
@@ -64,9 +64,9 @@ def rate(work: Callable[[], object], size: int) -> str:
 
 def report_rates(array: np.ndarray) -> None:
     encoded = frame(array)
-    assert frames.decode(encoded).arrays[0].tobytes() == array.tobytes()
+    assert decode_frame(encoded).arrays[0].tobytes() == array.tobytes()
     encoding = rate(lambda: frame(array), array.nbytes)
-    decoding = rate(lambda: frames.decode(encoded), array.nbytes)
+    decoding = rate(lambda: decode_frame(encoded), array.nbytes)
     print(f"  {array.nbytes} bytes: encode {encoding}, decode {decoding}")
 
 

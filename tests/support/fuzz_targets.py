@@ -15,7 +15,6 @@ import numpy as np
 
 from jaxbatch import InputError
 from jaxbatch.distributed.transport import codec, frames
-from jaxbatch.distributed.transport.errors import LinkError
 from jaxbatch.entrypoints.batch import rows
 from jaxbatch.entrypoints.batch.identity import Identity
 from jaxbatch.entrypoints.batch.input import Input
@@ -23,6 +22,8 @@ from jaxbatch.entrypoints.batch.output import open_output
 from jaxbatch.entrypoints.openai import replies
 from jaxbatch.entrypoints.openai.call_lists import ForcedCalls
 from jaxbatch.entrypoints.openai.parsers import FORMATS
+from jaxbatch.errors import LinkError
+from tests.support.wire_format import decode_array, decode_frame, encode_array, encode_frame
 
 
 class Target(NamedTuple):
@@ -46,21 +47,21 @@ def frame_target(folder: Path) -> Target:
         return message.kind, repr(message.fields), arrays
 
     def lone_array(data, limit):
-        return frames.Message("", {}, [codec.decode(data, limit)])
+        return frames.Message("", {}, [decode_array(data, limit)])
 
     def check(data):
-        for decode in (frames.decode, lone_array):
+        for decode in (decode_frame, lone_array):
             try:
                 message = decode(data, 1 << 16)
             except LinkError:
                 continue
-            assert contents(frames.decode(frames.encode(message, True))) == contents(message)
+            assert contents(decode_frame(encode_frame(message, True))) == contents(message)
 
     scaled = np.linspace(1, 2, 512).reshape(32, 16) * 2.0 ** np.arange(16)
     arrays = [scaled.astype(ml_dtypes.bfloat16), np.ones(256, "f4"), np.zeros(128, int)]
     arrays += [np.ones((2, 3), ">f2"), np.ones((0, 2), bool), np.float32(3)]
-    samples = [frames.encode(frames.Message("step", {"a": [1.5]}, [a]), True) for a in arrays]
-    return Target(check, samples + [codec.encode(a) for a in arrays], ["<f8", "<c8", "|u1", "int4"])
+    samples = [encode_frame(frames.Message("step", {"a": [1.5]}, [a]), True) for a in arrays]
+    return Target(check, samples + [encode_array(a) for a in arrays], ["<f8", "<c8", "|u1", "int4"])
 
 
 ROWS = [{"custom_id": "a", "prompt": "é\n"}, {"body": {"top_p": 0.5, "n": [1, None]}}, 1.5e-7]

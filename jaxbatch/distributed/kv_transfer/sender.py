@@ -5,7 +5,8 @@ from contextlib import suppress
 from functools import partial
 
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.distributed.transport.link import Link, LinkError
+from jaxbatch.distributed.transport.link import Link
+from jaxbatch.errors import LinkError
 from jaxbatch.records import Chunk, Step, split_sequence_id
 from jaxbatch.runner.kv_cache.pools import Page
 from jaxbatch.runner.model_runner import ModelRunner

@@ -9,8 +9,8 @@ from itertools import count
 from typing import Any
 
 from jaxbatch.distributed.protocol import decode_results, encode_request
-from jaxbatch.distributed.transport.link import LinkError
 from jaxbatch.distributed.workers.remote import Remote
+from jaxbatch.errors import LinkError
 from jaxbatch.scheduler.kv_transfer import KVTransfer
 
 

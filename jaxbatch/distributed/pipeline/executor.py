@@ -17,12 +17,11 @@ from jaxbatch.distributed.pipeline.balance import Depth, split_layers
 from jaxbatch.distributed.pipeline.session import PipelineSession
 from jaxbatch.distributed.pipeline.worker import Report
 from jaxbatch.distributed.protocol import decode_results
-from jaxbatch.distributed.transport.link import LinkError
 from jaxbatch.distributed.workers import weight_transfer
 from jaxbatch.distributed.workers.config import WorkerGroup, configure, worker_config
 from jaxbatch.distributed.workers.rejoining import Rejoining
 from jaxbatch.distributed.workers.remote import Dialer, Remote
-from jaxbatch.errors import EngineError
+from jaxbatch.errors import EngineError, LinkError
 from jaxbatch.records import ModelRunnerOutput, Step
 from jaxbatch.runner.buckets import bucket_for
 from jaxbatch.runner.memory import Footprint

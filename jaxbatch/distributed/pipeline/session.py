@@ -10,8 +10,8 @@ from typing import Any
 from jaxbatch.distributed.pipeline.worker import MicroBatch, PipelineWorker
 from jaxbatch.distributed.protocol import encode_step
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.distributed.transport.link import LinkError
 from jaxbatch.distributed.workers.remote import Remote
+from jaxbatch.errors import LinkError
 from jaxbatch.records import Step
 from jaxbatch.runner.model_runner import ModelRunner
 

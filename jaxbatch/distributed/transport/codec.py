@@ -15,8 +15,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxbatch.distributed.transport.errors import LinkError
-from jaxbatch.errors import InputError
+from jaxbatch.errors import InputError, LinkError
 
 type Bytes = bytes | memoryview
 
@@ -42,18 +41,6 @@ class Coding(IntEnum):
     ZSTD = 1
     PLANES = 2  # signs and mantissas raw, then the exponents through zstd
     COLUMNS = 3  # the same, with each exponent of a matrix as its distance from its column's peak
-
-
-def encode(array: Any, compress: bool = True) -> bytes:
-    return b"".join(encode_parts(array, compress))
-
-
-def decode(record: Bytes, limit: int = LIMIT) -> np.ndarray:
-    """A raw array is a view of `record`."""
-    array, rest = decode_first(memoryview(record), limit)
-    if rest:
-        raise LinkError(f"{len(rest)} bytes follow an array")
-    return array
 
 
 def raw_size(array: np.ndarray) -> int:
@@ -147,7 +134,7 @@ def _compress(
 
 
 def _column_peaks(exponents: np.ndarray) -> np.ndarray | None:
-    """If the columns have scales of their own, as the channels of activations do."""
+    """Each column's peak, if the columns differ in scale as the channels of activations do."""
     if min(exponents.shape) < 16:
         return None
     even, odd = exponents[::2].max(0), exponents[1::2].max(0)
@@ -187,8 +174,8 @@ def _is_float(dtype: np.dtype) -> bool:
     return "float" in dtype.name
 
 
-class _Zstd:
-    """zstd's contexts, which only one thread may use."""
+class _Zstd(threading.local):
+    """zstd's contexts. They cannot be shared, so each thread gets its own."""
 
     def __init__(self) -> None:
         import zstandard
@@ -214,10 +201,4 @@ class _Zstd:
         return np.frombuffer(expanded, np.uint8)
 
 
-_THREAD = threading.local()
-
-
-def _zstd() -> _Zstd:
-    if not hasattr(_THREAD, "zstd"):
-        _THREAD.zstd = _Zstd()
-    return _THREAD.zstd
+_zstd = cache(_Zstd)  # made at the first use, since importing zstandard takes time

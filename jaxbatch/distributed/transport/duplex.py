@@ -14,7 +14,6 @@ from contextlib import suppress
 
 from jaxbatch.distributed.transport.codec import LIMIT
 from jaxbatch.distributed.transport.compression import FASTEST, Chooser, Compression, Meter
-from jaxbatch.distributed.transport.errors import LinkError
 from jaxbatch.distributed.transport.frames import (
     HEADER_SIZE,
     Body,
@@ -25,6 +24,7 @@ from jaxbatch.distributed.transport.frames import (
 )
 from jaxbatch.distributed.transport.queues import WINDOW, Closed, Queue, Window
 from jaxbatch.distributed.transport.wire import Wire
+from jaxbatch.errors import LinkError
 
 SILENCE = 10.0  # seconds
 QUEUED = 64  # messages that `send` takes ahead of the wire

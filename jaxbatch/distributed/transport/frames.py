@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxbatch.distributed.transport import codec
 from jaxbatch.distributed.transport.codec import LIMIT, Bytes
-from jaxbatch.distributed.transport.errors import LinkError
+from jaxbatch.errors import LinkError
 
 # Python's objects take many times the room of their bytes, so these have limits of their own.
 MAX_JSON = 1 << 26
@@ -63,17 +63,6 @@ class Body(NamedTuple):
     parts: Sequence[Bytes] = ()
     size: int = 0
     raw_size: int = 0
-
-
-def encode(message: Message, compress: bool = False, limit: int = LIMIT) -> bytes:
-    """A whole frame. A link sends the parts without joining them."""
-    body = encode_body(message, compress, limit)
-    return b"".join([Header(body.size, body.raw_size).pack(), *body.parts])
-
-
-def decode(frame: Bytes, limit: int = LIMIT) -> Message:
-    data = memoryview(frame)
-    return decode_body(Header.parse(data[:HEADER_SIZE], limit), data[HEADER_SIZE:])
 
 
 def encode_body(message: Message, compress: bool, limit: int) -> Body:

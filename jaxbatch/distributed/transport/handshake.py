@@ -12,7 +12,7 @@ import socket
 import struct
 import time
 
-from jaxbatch.distributed.transport.errors import LinkError, RefusedError
+from jaxbatch.errors import LinkError, RefusedError
 
 VERSION = 1
 

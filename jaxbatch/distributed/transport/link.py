@@ -11,19 +11,8 @@ from contextlib import suppress
 from jaxbatch.distributed.transport import handshake
 from jaxbatch.distributed.transport.codec import LIMIT
 from jaxbatch.distributed.transport.duplex import SILENCE, Link
-from jaxbatch.distributed.transport.errors import LinkError, RefusedError
 from jaxbatch.distributed.transport.queues import Closed, Queue
-from jaxbatch.errors import InputError
-
-__all__ = [
-    "Link",
-    "LinkError",
-    "Listener",
-    "RefusedError",
-    "connect",
-    "is_loopback",
-    "parse_address",
-]
+from jaxbatch.errors import InputError, LinkError, RefusedError
 
 MAX_WAITING = 64  # connections in the handshake, and links not yet accepted; the oldest gives way
 RETRY = 0.05  # seconds

@@ -13,7 +13,7 @@ from itertools import islice
 import numpy as np
 
 from jaxbatch.distributed.transport.codec import Bytes
-from jaxbatch.distributed.transport.errors import LinkError
+from jaxbatch.errors import LinkError
 
 _TIME = struct.Struct("@ll")  # a timeval or a timespec
 _SO_TIMESTAMPNS = 35  # Linux; the socket module has no name for it

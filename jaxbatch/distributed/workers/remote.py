@@ -20,8 +20,8 @@ from typing import Any
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.distributed.transport.link import Link, RefusedError, connect
-from jaxbatch.errors import EngineError, InputError, reported
+from jaxbatch.distributed.transport.link import Link, connect
+from jaxbatch.errors import EngineError, InputError, RefusedError, reported
 
 VERSION = 4  # of the messages between an engine and its workers
 

@@ -21,10 +21,10 @@ import jax
 import numpy as np
 
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.distributed.transport.link import Link, LinkError
+from jaxbatch.distributed.transport.link import Link
 from jaxbatch.distributed.workers.rejoining import Rejoining
 from jaxbatch.distributed.workers.remote import Remote
-from jaxbatch.errors import EngineError
+from jaxbatch.errors import EngineError, LinkError
 from jaxbatch.runner.forward.stages import tensors_of
 from jaxbatch.runner.model_runner import ModelRunner
 from jaxbatch.runner.weights.arrays import ModelArrays

@@ -10,12 +10,12 @@ import jax
 from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.pipeline.server import PipelineServer
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.distributed.transport.link import Link, LinkError, Listener
+from jaxbatch.distributed.transport.link import Link, Listener
 from jaxbatch.distributed.watchdog import Hang
 from jaxbatch.distributed.workers.loaded_runner import LoadedRunner
 from jaxbatch.distributed.workers.remote import VERSION
 from jaxbatch.distributed.workers.weight_transfer import receive_weights
-from jaxbatch.errors import EngineError, InputError
+from jaxbatch.errors import EngineError, InputError, LinkError
 from jaxbatch.runner.setup import open_model
 
 _HELLO_SECONDS = 10.0

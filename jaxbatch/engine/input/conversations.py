@@ -83,9 +83,8 @@ class _Reader:
         return message
 
     def _role(self, role: Any, where: str) -> str:
-        known = isinstance(role, str) and (role in _ROLES or f"'{role}'" in self._source)
-        known = known or (isinstance(role, str) and f'"{role}"' in self._source)
-        if not (known or (isinstance(role, str) and not self._strict)):
+        in_template = any(f"{quote}{role}{quote}" in self._source for quote in "'\"")
+        if not isinstance(role, str) or (self._strict and role not in _ROLES and not in_template):
             raise InputError(f"{where}.role={role!r:.80}: should be one of {', '.join(_ROLES)}")
         return "system" if role == "developer" and role not in self._source else role
 

@@ -51,7 +51,7 @@ def _require_tag(node: dict[str, Any]) -> None:
 
 
 def _list_names(node: dict[str, Any], root: Any) -> bool:
-    """Swapper `propertyNames` into properties. False if it cannot."""
+    """Rewrites `propertyNames` as properties. Returns False if it cannot."""
     names = node.pop("propertyNames")
     if isinstance(names, dict) and isinstance(names.get("$ref"), str):
         names = follow_reference(names["$ref"], root)

@@ -51,9 +51,8 @@ class Columns:
 def is_wrapped(fields: dict[str, Any]) -> bool:
     """Whether it is one of OpenAI's batch rows. A plain row's url is only data."""
     present = {name for name, value in fields.items() if value is not None}
-    return bool(present & ENVELOPE) and (
-        present.isdisjoint(_PROMPTS) or isinstance(fields.get("body"), dict)
-    )
+    has_body = isinstance(fields.get("body"), dict)
+    return bool(present & ENVELOPE) and (has_body or present.isdisjoint(_PROMPTS))
 
 
 def unknown_columns(fields: dict[str, Any]) -> list[str]:

@@ -118,9 +118,8 @@ def _parse(line: int, text: str) -> Row:
         fields = value
         return Row(line, _content(text), fields)
     except json.JSONDecodeError as error:
-        problem = (
-            f"the row is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
-        )
+        reason = error.msg.removesuffix(" at")
+        problem = f"the row is not valid JSON: {reason} at column {error.colno}"
     except RecursionError:
         problem = f"the row is nested over {MAX_DEPTH} levels deep"
     except UnicodeEncodeError as error:

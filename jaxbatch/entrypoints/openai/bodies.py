@@ -12,8 +12,7 @@ from jaxbatch.validation import Integer, Options, remedy_for_unknown
 from jaxbatch.vllm_arguments import without_vllm_arguments
 
 MAX_PROMPTS, MAX_MESSAGES, MAX_TOOLS = 2048, 1 << 16, 4096
-# The engine's one thread looks for every stop string after every token.
-MAX_STOPS, MAX_BAD_WORDS, MAX_STOP_LENGTH = 64, 4096, 256
+
 
 # These mean the same in a body as in `SamplingParams`, which checks them.
 _SAMPLING = SamplingParams.model_fields.keys() - {"max_tokens", "logprobs", "prompt_logprobs"}
@@ -109,9 +108,8 @@ class CompletionBody(Body):
     @classmethod
     def _as_several(cls, value: Any) -> Any:
         def is_one(item: Any) -> bool:
-            return isinstance(item, str) or (
-                isinstance(item, list) and all(type(token) is int for token in item)
-            )
+            are_ids = isinstance(item, list) and all(type(token) is int for token in item)
+            return are_ids or isinstance(item, str)
 
         if is_one(value):
             return [value]
@@ -151,14 +149,3 @@ class ChatBody(Body):
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs: set that to true")
         return self
-
-
-def sampling_params(**values: Any) -> SamplingParams:
-    params = SamplingParams(**values)
-    for name, most in (("stop", MAX_STOPS), ("bad_words", MAX_BAD_WORDS)):
-        texts = getattr(params, name)
-        if len(texts) > most or any(len(text) > MAX_STOP_LENGTH for text in texts):
-            raise InputError(
-                f"{name} takes at most {most} strings of at most {MAX_STOP_LENGTH} characters"
-            )
-    return params

@@ -3,20 +3,13 @@
 import hashlib
 import threading
 import uuid
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jaxbatch.engine.input.processor import CheckedRequest
 from jaxbatch.engine.output.detokenizer import TokenBytes
 from jaxbatch.engine.reply_form import END_THINK, THINK, Reasoning, ReplyForm
 from jaxbatch.entrypoints.openai import parsers, tools
-from jaxbatch.entrypoints.openai.bodies import (
-    MAX_PROMPTS,
-    ChatBody,
-    CompletionBody,
-    sampling_params,
-)
+from jaxbatch.entrypoints.openai.bodies import MAX_PROMPTS, ChatBody, CompletionBody
 from jaxbatch.entrypoints.openai.call import Call
 from jaxbatch.entrypoints.openai.call_lists import ForcedCalls
 from jaxbatch.entrypoints.openai.chat_prompts import ChatTemplate
@@ -26,16 +19,12 @@ from jaxbatch.entrypoints.openai.replies import ReplyParser
 from jaxbatch.entrypoints.openai.tool_formats import ToolFormat
 from jaxbatch.errors import InputError, RequestFailed
 from jaxbatch.llm import LLM
-from jaxbatch.sampling_params import MAX_SAMPLES
+from jaxbatch.sampling_params import MAX_SAMPLES, SamplingParams
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 _MOST_REPEATED, _MOST_SCORED = 1 << 26, 1 << 22  # prompt tokens, over a response's choices
-
-
-class _Prepared(NamedTuple):
-    requests: list[CheckedRequest]
-    new_choice: Callable[[int, int], Choice]
-    warnings: tuple[str, ...]
+# The engine looks for every stop string after every token.
+MAX_STOPS, MAX_BAD_WORDS, MAX_STOP_LENGTH = 64, 4096, 256
 
 
 class _Context(NamedTuple):
@@ -63,12 +52,10 @@ class Translator:
         self._token_bytes = TokenBytes(tokenizer) if tokenizer else None
         self._template = ChatTemplate(tokenizer, template_variables or {}) if tokenizer else None
         source = self._template.source if self._template else ""
-        self._format = parsers.FORMATS.get(
-            parsers.format_of(source) if tool_call_parser == "auto" else tool_call_parser
-        )
-        self._reasons = reasoning_parser == "think" or (
-            reasoning_parser == "auto" and THINK in source
-        )
+        if tool_call_parser == "auto":
+            tool_call_parser = parsers.format_of(source)
+        self._format = parsers.FORMATS.get(tool_call_parser)
+        self._reasons = {"auto": THINK in source, "think": True}.get(reasoning_parser, False)
 
     @property
     def template(self) -> ChatTemplate:
@@ -100,21 +87,18 @@ class Translator:
                 abandoned or threading.Event(),
             )
             if isinstance(checked, ChatBody):
-                prepared = self._chat(checked, context)
-            else:
-                prepared = self._completion(checked, context)
+                return self._chat(checked, context)
+            return self._completion(checked, context)
         except RecursionError:
             raise InputError("the body is nested too deeply") from None
-        name = f"chatcmpl-{unique}" if url == CHAT else f"cmpl-{unique}"
-        return Call(self._engine, self.model_name, name, checked, *prepared)
 
-    def _completion(self, body: CompletionBody, context: _Context) -> _Prepared:
+    def _completion(self, body: CompletionBody, context: _Context) -> Call:
         scored = [body.prompt_logprobs, body.logprobs if body.echo else None]
         counts = [count for count in scored if count is not None]
         own = {"prompt_logprobs": -1 if -1 in counts else max(counts, default=None)}
         if "max_tokens" in body.model_fields_set:
             own["max_tokens"] = max(body.max_tokens, 1)
-        params = sampling_params(logprobs=body.logprobs, **context.sampling | own)
+        params = _sampling_params(logprobs=body.logprobs, **context.sampling | own)
         most = max(MAX_PROMPTS * self.checker.capacity.max_num_seqs, MAX_SAMPLES)
         if params.n * len(body.prompt) > most:
             raise InputError(f"a request has at most {most} choices: lower n, or send several")
@@ -147,24 +131,30 @@ class Translator:
         def new_choice(prompt: int, sample: int) -> Choice:
             return TextChoice(requests[prompt], context.speller, echoes[prompt], body)
 
-        return _Prepared(requests, new_choice, checked.warnings)
+        name, warnings = f"cmpl-{context.unique}", checked.warnings
+        return Call(self._engine, self.model_name, name, body, requests, new_choice, warnings)
 
     def _text_of(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):
             return prompt
         return self.checker.tokenizer.decode(prompt) if self.checker.tokenizer else ""
 
-    def _chat(self, body: ChatBody, context: _Context) -> _Prepared:
+    def _chat(self, body: ChatBody, context: _Context) -> Call:
         template, schemas = self.template, tools.offered_tools(body)
         sampling = {"seed": context.default_seed, "max_tokens": None} | context.sampling
         tool_format: ToolFormat | None = None
         if forced := tools.forced_calls_schema(body, schemas):
             sampling["structured_outputs"], tool_format = {"json": forced}, ForcedCalls(schemas)
+        elif schemas and self._format:
+            tool_format = self._format(schemas)
         elif schemas:
-            tool_format = self._tool_format(schemas)
+            raise InputError(
+                "tools with tool_choice='auto' need a model whose calls can be read: set "
+                "tool_choice to 'required' or to a function, or start with --tool-call-parser"
+            )
         if max_tokens := body.max_completion_tokens or body.max_tokens:
             sampling["max_tokens"] = max_tokens
-        params = sampling_params(
+        params = _sampling_params(
             logprobs=body.top_logprobs if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
             **sampling,
@@ -188,15 +178,8 @@ class Translator:
             return ChatChoice(parser, context.speller, body, f"{prefix}_{sample}")
 
         requests = [self.checker.check_prompt(given, checked)]
-        return _Prepared(requests, new_choice, prompt.warnings + checked.warnings)
-
-    def _tool_format(self, schemas: dict[str, Any]) -> ToolFormat:
-        if self._format is None:
-            raise InputError(
-                "tools with tool_choice='auto' need a model whose calls can be read: set "
-                "tool_choice to 'required' or to a function, or start with --tool-call-parser"
-            )
-        return self._format(schemas)
+        name, warnings = f"chatcmpl-{context.unique}", prompt.warnings + checked.warnings
+        return Call(self._engine, self.model_name, name, body, requests, new_choice, warnings)
 
     def _reasoning_after(self, prompt: str, body: ChatBody) -> Reasoning:
         if not self._reasons:
@@ -209,7 +192,12 @@ class Translator:
         return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else "never"
 
 
-def error_body(message: str, status: int = 400, code: str | None = None) -> dict[str, Any]:
-    kinds = {401: "authentication_error", 429: "rate_limit_error"}
-    kind = kinds.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+def _sampling_params(**values: Any) -> SamplingParams:
+    params = SamplingParams(**values)
+    for name, most in (("stop", MAX_STOPS), ("bad_words", MAX_BAD_WORDS)):
+        texts = getattr(params, name)
+        if len(texts) > most or any(len(text) > MAX_STOP_LENGTH for text in texts):
+            raise InputError(
+                f"{name} takes at most {most} strings of at most {MAX_STOP_LENGTH} characters"
+            )
+    return params

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from jaxbatch.entrypoints.openai import tokenizing
 from jaxbatch.entrypoints.openai.translation import CHAT, COMPLETIONS, Translator
 from jaxbatch.entrypoints.server import messages
-from jaxbatch.entrypoints.server.exchange import DISCONNECTED, Exchange
+from jaxbatch.entrypoints.server.exchange import Exchange
 from jaxbatch.entrypoints.server.intake import Intake
 from jaxbatch.entrypoints.server.messages import Refusal, json_response
 from jaxbatch.entrypoints.server.metrics import Metrics
@@ -24,6 +24,8 @@ from jaxbatch.entrypoints.server.options import ServerOptions
 from jaxbatch.entrypoints.server.submission import Submission
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.llm import LLM
+
+DISCONNECTED = 499  # no client sees it, but the metrics do
 
 
 def make_app(

@@ -10,8 +10,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from jaxbatch.entrypoints.openai.translation import error_body
-from jaxbatch.entrypoints.server.messages import to_json
+from jaxbatch.entrypoints.server.messages import Refusal, to_json
 
 _LEAST_RATE = 16 << 10  # bytes a second: a request gets that much more time for its size
 _MAX_HEAD_BYTES = 64 << 10
@@ -82,7 +81,7 @@ class Connection(HttpToolsProtocol):
         """With a response, if the client has begun a request that has none."""
         answered = self.cycle and not self._in_head and self.cycle.response_started
         if self._sending and self._num_bytes and not answered:
-            body = to_json(error_body(message, status))
+            body = to_json(Refusal(status, message).body)
             head = (
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
                 f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"

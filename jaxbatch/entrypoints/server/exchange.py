@@ -9,12 +9,11 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from jaxbatch.entrypoints.openai.call import Answer
-from jaxbatch.entrypoints.server.messages import refusal_of, to_json, wait_for_disconnect
+from jaxbatch.entrypoints.server.messages import refusal_of, to_json, unless_disconnected
 from jaxbatch.entrypoints.server.submission import Submission
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.outputs import CompletionOutput
 
-DISCONNECTED = 499  # no client sees it, but the metrics do
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -39,17 +38,12 @@ class Exchange:
         self._with_usage = call.body.stream_options.include_usage
 
     async def run(self) -> int:
-        """Returns the status. However it ends, its requests end too."""
+        """Answers, and returns the status. However this ends, the call's requests end too."""
         answering = asyncio.create_task(self._stream() if self._call.body.stream else self._whole())
-        # Sending would not tell of a disconnect while the request waits, or is not streamed.
-        leaving = asyncio.create_task(wait_for_disconnect(self._receive))
-        try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            return answering.result() if answering.done() else DISCONNECTED
+        try:  # sending would not tell of a disconnect while the request waits, or is not streamed
+            return await unless_disconnected(answering, self._receive)
         finally:
             self._ended = True
-            answering.cancel()
-            leaving.cancel()
             for handle in self._handles:
                 handle.abort()
 

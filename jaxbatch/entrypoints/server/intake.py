@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import Request
-from starlette.requests import ClientDisconnect
 
 from jaxbatch.entrypoints.server import messages
 from jaxbatch.entrypoints.server.messages import Refusal
@@ -32,9 +31,9 @@ class Intake:
         self._large = ThreadPoolExecutor(_LARGE_AT_ONCE)
 
     async def read(self, request: Request, work: Work) -> Any:
-        """What `work` makes of the body."""
+        """Reads the body, and returns what `work` makes of it in another thread."""
         messages.check_key(request, self._key)
-        body = bytearray()
+        body, abandoned = bytearray(), threading.Event()
         try:
             self._check_size(int(request.headers.get("content-length", 0)))
             async for part in request.stream():
@@ -42,8 +41,11 @@ class Intake:
                 self._held_bytes += len(part)
                 self._check_size(len(body))
             with self._monitor.translating():
-                return await self._in_thread(request, body, work)
+                threads = self._large if len(body) > _LARGE_BYTES else self._small
+                job = threads.submit(lambda: work(self._parse(body), abandoned))
+                return await messages.unless_disconnected(asyncio.wrap_future(job), request.receive)
         finally:
+            abandoned.set()
             self._held_bytes -= len(body)
 
     def check_model(self, model: Any) -> None:
@@ -57,21 +59,6 @@ class Intake:
             raise Refusal(413, f"the body is longer than {self._max_bytes} bytes: {remedy}")
         if size > _LARGE_BYTES and self._held_bytes > max(_LEAST_HELD_BYTES, 4 * self._max_bytes):
             raise Busy("too many large bodies are waiting: try again later")
-
-    async def _in_thread(self, request: Request, body: bytearray, work: Work) -> Any:
-        abandoned = threading.Event()
-        threads = self._large if len(body) > _LARGE_BYTES else self._small
-        working = asyncio.wrap_future(threads.submit(lambda: work(self._parse(body), abandoned)))
-        leaving = asyncio.create_task(messages.wait_for_disconnect(request.receive))
-        try:
-            await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if not working.done():
-                raise ClientDisconnect
-            return working.result()
-        finally:
-            abandoned.set()
-            working.cancel()
-            leaving.cancel()
 
     def _parse(self, text: bytearray) -> dict[str, Any]:
         try:

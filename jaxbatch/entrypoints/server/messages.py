@@ -1,5 +1,6 @@
 """HTTP in and out: the key, JSON, and errors in OpenAI's shape."""
 
+import asyncio
 import hmac
 import json
 from collections.abc import Mapping
@@ -7,10 +8,12 @@ from typing import Any
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from jaxbatch.entrypoints.openai.translation import error_body
 from jaxbatch.errors import Busy, ContextOverflow, EngineError, InputError, RequestFailed
+
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class Refusal(Exception):
@@ -22,7 +25,9 @@ class Refusal(Exception):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.body, self._headers = status, error_body(message, status, code), headers
+        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
+        self.status, self._headers = status, headers
 
     def response(self) -> Response:
         return json_response(self.body, self.status, self._headers)
@@ -56,10 +61,22 @@ def check_key(request: Request, key: bytes | None) -> None:
         raise Refusal(401, message, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
 
 
-async def wait_for_disconnect(receive: Receive) -> None:
-    """Once the body has been read."""
-    while (await receive())["type"] != "http.disconnect":
-        pass
+async def unless_disconnected[T](work: asyncio.Future[T], receive: Receive) -> T:
+    """Awaits `work`, or cancels it and raises if the client leaves. Read the body first."""
+
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    both: list[asyncio.Future[Any]] = [work, asyncio.create_task(disconnect())]
+    try:
+        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+        if not work.done():
+            raise ClientDisconnect
+        return work.result()
+    finally:
+        for future in both:
+            future.cancel()
 
 
 def to_json(value: Any) -> bytes:

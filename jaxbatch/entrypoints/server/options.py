@@ -1,13 +1,13 @@
 """The server's own flags."""
 
 import os
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import Field, SecretStr
 
 from jaxbatch.errors import InputError
 from jaxbatch.sampling_params import Text
-from jaxbatch.validation import Integer, Options, Real
+from jaxbatch.validation import ONE_OR_MORE, Integer, Options, Real
 
 
 class ServerOptions(Options):
@@ -17,7 +17,7 @@ class ServerOptions(Options):
     """0: any free port."""
     api_key: SecretStr | None = None
     """What clients of /v1 must send as a bearer token. Default: JAXBATCH_API_KEY."""
-    served_model_name: list[Text] = Field(default_factory=list)
+    served_model_name: Annotated[list[Text], ONE_OR_MORE] = Field(default_factory=list)
     """The model's names in requests. Responses have the first. Default: as --model spells it."""
     default_chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables of the chat template, for requests that do not set them."""
@@ -37,11 +37,6 @@ class ServerOptions(Options):
     """Seconds that open requests get to end after SIGTERM."""
     warmup: bool = True
     """Compile every program before listening."""
-
-    @field_validator("served_model_name", mode="before")
-    @classmethod
-    def _one_as_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     def key(self) -> bytes | None:
         key = os.environ.get("JAXBATCH_API_KEY")

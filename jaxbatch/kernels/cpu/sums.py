@@ -33,7 +33,6 @@ def _sums(
 def _add_in_any_order(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a + b`. XLA lets LLVM reorder a sum only if its reducer is a single addition, so each
     addition is written as a sum of its own: a + b + -0."""
-    terms = lax.select(
-        lax.iota(jnp.int32, 2) == 0, lax.broadcast(b, (2,)), jnp.full(2, -0.0, b.dtype)
-    )
+    is_first = lax.iota(jnp.int32, 2) == 0
+    terms = lax.select(is_first, lax.broadcast(b, (2,)), jnp.full(2, -0.0, b.dtype))
     return lax.reduce(terms, a, lambda x, y: x + y, (0,))

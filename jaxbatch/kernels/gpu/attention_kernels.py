@@ -159,9 +159,8 @@ class AttentionKernel:
         limits = [load_rows(limits.at[field]) for field in range(limits.shape[0])]
 
         def across(column: jax.Array, width: int) -> jax.Array:
-            return plgpu.layout_cast(
-                lax.broadcast_in_dim(column, (rows, width), [0]), products.layout
-            )
+            repeated = lax.broadcast_in_dim(column, (rows, width), [0])
+            return plgpu.layout_cast(repeated, products.layout)
 
         def one_block(step: Any, earlier: Softmax) -> Softmax:
             stage = lax.rem(step, jnp.int32(STAGES))
@@ -174,10 +173,8 @@ class AttentionKernel:
             logits = jnp.where(is_visible(seen, offsets), logits, MASKED)
 
             peak = jnp.maximum(earlier.peak, logits.max(axis=1))
-            weights, decay = (
-                jnp.exp2(logits - across(peak, block_keys)),
-                jnp.exp2(earlier.peak - peak),
-            )
+            weights = jnp.exp2(logits - across(peak, block_keys))
+            decay = jnp.exp2(earlier.peak - peak)
             total = earlier.total * decay + weights.sum(axis=1)
             weighted = earlier.weighted * across(decay, self.spec.dim)
             weighted = products.mix(weighted, weights.astype(queries.dtype), values.at[stage])
@@ -193,9 +190,8 @@ class AttentionKernel:
             sinks = load_rows(operands.sinks.at[head]) * _LOG2_E
             peak, total = sinks * is_first + peak * (1 - is_first), total + is_first
         weighted = plgpu.layout_cast(jnp.zeros(queries.shape, jnp.float32), products.layout)
-        weighted, peak, total = lax.fori_loop(
-            jnp.int32(0), item.num_blocks, one_block, Softmax(weighted, peak, total)
-        )
+        start = Softmax(weighted, peak, total)
+        weighted, peak, total = lax.fori_loop(jnp.int32(0), item.num_blocks, one_block, start)
         total = jnp.maximum(total, 1)  # it is at least that, unless the item has no keys
         return weighted * across(1 / total, self.spec.dim), peak + jnp.log2(total)
 

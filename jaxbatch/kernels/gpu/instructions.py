@@ -3,7 +3,7 @@ multiplied. The attention kernel is written once, over these."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,19 +47,7 @@ def store(ref: Ref, value: jax.Array) -> None:
         ref[...] = value
 
 
-class Copies(Protocol):
-    """Asynchronous copies into the stages of a ring buffer."""
-
-    def start(self, copies: Sequence[Copy], stage: Any) -> None: ...
-
-    def wait(self, stage: Any, ring_is_full: Any) -> None:
-        """For the oldest stage. If the `ring_is_full`, all others are on their way too."""
-
-    def release(self) -> None:
-        """Between ordinary reads of a stage and the copies that overwrite it."""
-
-
-class TmaCopies(Copies):
+class TmaCopies:
     """From Hopper on: the copy engine, which reports to a barrier for each stage."""
 
     def __init__(self, barriers: Ref) -> None:
@@ -70,13 +58,15 @@ class TmaCopies(Copies):
             plgpu.copy_gmem_to_smem(source, target, self._barriers.at[stage])
 
     def wait(self, stage: Any, ring_is_full: Any) -> None:
+        """For the oldest stage. If the `ring_is_full`, all others are on their way too."""
         plgpu.barrier_wait(self._barriers.at[stage])
 
     def release(self) -> None:
+        """Between ordinary reads of a stage and the copies that overwrite it."""
         plgpu.commit_smem()
 
 
-class AmpereCopies(Copies):
+class AmpereCopies:
     """`cp.async`, which completes in order, and does not check its bounds."""
 
     def __init__(self, num_stages: int, copies_per_stage: int) -> None:
@@ -97,28 +87,15 @@ class AmpereCopies(Copies):
         """Mosaic already lines up the warps before each copy."""
 
 
-class Products(Protocol):
-    """Attention's two products, for a tile of queries that stays in registers."""
-
-    layout: Any  # of their results
-    reads_by_loads: bool  # rather than by the tensor cores' own access to shared memory
-
-    def scores(self, keys: Ref) -> jax.Array:
-        """From [keys, dim] to [rows, keys]."""
-
-    def mix(self, weighted: jax.Array, weights: jax.Array, values: Ref) -> jax.Array:
-        """`weighted` [rows, dim] + `weights` [rows, keys] @ `values` [keys, dim]."""
-
-
-class MmaProducts(Products):
+class MmaProducts:
     """On every card. With 16 rows the four warps divide the columns, and with 64 the rows."""
 
-    reads_by_loads = True
+    reads_by_loads = True  # rather than by the tensor cores' own access to shared memory
 
     def __init__(self, queries: Ref, weights_smem: Ref) -> None:
         """`queries` is [rows, dim] in global memory, and `weights_smem` [rows, keys]."""
         (rows, dim), dtype = queries.shape, queries.dtype
-        self.layout = plgpu.Layout.MMA_ACC(dtype, m_warps=rows // 16)
+        self.layout = plgpu.Layout.MMA_ACC(dtype, m_warps=rows // 16)  # of the results
         self._left = plgpu.Layout.MMA_LHS(dtype, m_warps=rows // 16)
         self._right = plgpu.Layout.MMA_RHS(dtype, m_warps=rows // 16)
         self._weights = weights_smem
@@ -129,6 +106,7 @@ class MmaProducts(Products):
         ]
 
     def scores(self, keys: Ref) -> jax.Array:
+        """From [keys, dim] to [rows, keys]."""
         scores = plgpu.layout_cast(jnp.zeros(self._weights.shape, jnp.float32), self.layout)
         for queries, chunk in zip(self._queries, self._chunks):
             right = plgpu.load(keys.at[:, chunk].transpose((1, 0)), layout=self._right)
@@ -136,6 +114,7 @@ class MmaProducts(Products):
         return scores
 
     def mix(self, weighted: jax.Array, weights: jax.Array, values: Ref) -> jax.Array:
+        """`weighted` [rows, dim] + `weights` [rows, keys] @ `values` [keys, dim]."""
         self._weights[...] = weights  # each warp needs whole rows, and in another layout
         left = plgpu.load(self._weights, layout=self._left)
         for start in range(0, values.shape[0], _MMA_DEPTH):  # all at once would spill registers
@@ -144,7 +123,7 @@ class MmaProducts(Products):
         return weighted
 
 
-class WgmmaProducts(Products):
+class WgmmaProducts:
     """On Hopper, for 64 rows."""
 
     reads_by_loads = False
@@ -165,3 +144,7 @@ class WgmmaProducts(Products):
             plgpu.wgmma(total, weights, values)
 
         return pl.run_state(multiply)(plgpu.ACC.init(weighted))
+
+
+Copies = TmaCopies | AmpereCopies  # asynchronous, into the stages of a ring buffer
+Products = MmaProducts | WgmmaProducts  # attention's two, for queries that stay in registers

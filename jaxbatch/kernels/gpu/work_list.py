@@ -78,9 +78,8 @@ def make_work_list(
     tile_tokens = geometry.tile_rows // spec.group
     seen = visibility(batch, num_tokens, spec.window)
     # The padding is tiled as one more sequence, which has no keys.
-    padded = batch._replace(
-        query_lens=jnp.append(batch.query_lens, num_tokens - batch.query_lens.sum())
-    )
+    num_padding = num_tokens - batch.query_lens.sum()
+    padded = batch._replace(query_lens=jnp.append(batch.query_lens, num_padding))
     tiles = cut_tiles(padded, seen, padded.query_lens > 0, tile_tokens, geometry.block_keys)
     is_padding = tiles.sequence == len(batch.query_lens)
     tiles = tiles._replace(

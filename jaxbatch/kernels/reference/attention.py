@@ -172,9 +172,8 @@ def _attend(
         peak = jnp.maximum(_max_among(same_tile, scores.max(-1)), earlier_peak)
         weights = jnp.exp(scores - peak[..., None])
         decay = jnp.exp(earlier_peak - peak)
-        total = _sum_among(same_tile, weights.sum(-1)) + jnp.where(
-            continues, decay * earlier.total, 0
-        )
+        total = _sum_among(same_tile, weights.sum(-1))
+        total += jnp.where(continues, decay * earlier.total, 0)
         mixed = products.mix(weights, values, pages)
         carried = jnp.where(continues[..., None], decay[..., None] * earlier.weighted, 0)
         weighted = _sum_among(same_tile, mixed) + carried
@@ -186,9 +185,8 @@ def _attend(
         result = result.reshape(pass_items, kv_heads, tile_tokens, group, dim).swapaxes(1, 2)
         complete = used & (rank == tiles.num_blocks[tile] - 1)
         written = complete[:, None] & (in_tile < tiles.num_tokens[tile][:, None])
-        out = out.at[jnp.where(written, tokens, num_tokens)].set(
-            result.reshape(pass_items, tile_tokens, heads, dim), mode="drop"
-        )
+        targets = jnp.where(written, tokens, num_tokens)
+        out = out.at[targets].set(result.reshape(pass_items, tile_tokens, heads, dim), mode="drop")
         return out, _Softmax(peak[-1], total[-1], weighted[-1])
 
     zeros = jnp.zeros((kv_heads, rows, dim), jnp.float32)

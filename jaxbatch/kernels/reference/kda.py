@@ -64,9 +64,8 @@ def chunked(
     # The decay between two tokens, pair by pair: as a product of one factor for each token, one of
     # the two would overflow within about 17 tokens.
     causal = jnp.tri(keys.shape[1], dtype=bool)[..., None]
-    faded = keys[:, None] * jnp.exp(
-        jnp.where(causal, so_far[:, :, None] - so_far[:, None], -jnp.inf)
-    )
+    between = jnp.where(causal, so_far[:, :, None] - so_far[:, None], -jnp.inf)
+    faded = keys[:, None] * jnp.exp(between)
     key_overlaps, query_overlaps = ((x[:, :, None] * faded).sum(-1) for x in (keys, queries))
 
     decays = jnp.exp(so_far)
@@ -92,10 +91,8 @@ def whole_sequence(
         padded = jnp.pad(x, ((0, -length % tile_tokens), (0, 0), (0, 0)))
         return padded.reshape(-1, tile_tokens, *x.shape[1:])
 
-    empty, inputs = (
-        jnp.zeros((heads, dim, dim), jnp.float32),
-        jax.tree.map(tiles, (queries, update)),
-    )
+    empty = jnp.zeros((heads, dim, dim), jnp.float32)
+    inputs = jax.tree.map(tiles, (queries, update))
     _, out = lax.scan(jax.checkpoint(lambda matrix, tile: chunked(matrix, *tile)), empty, inputs)
     return out.reshape(-1, heads, dim)[:length]
 
@@ -125,9 +122,8 @@ def delta_rule(
     matrices, out = run.token_by_token(carry, left, done, committed, loop_sizes.sequences)
 
     num_committed, out = lax.optimization_barrier((state.num_committed, out))  # as for the rings
-    num_committed = num_committed.at[jnp.where(active, states, len(num_committed)), 0].set(
-        committed, mode="drop"
-    )
+    targets = jnp.where(active, states, len(num_committed))
+    num_committed = num_committed.at[targets, 0].set(committed, mode="drop")
     uncommitted = batch.positions >= committed[batch.sequence]
     speculative = batch._replace(real=batch.real & uncommitted)
     pending = write_rings(state.pending, run.updates, speculative, first_state, after=out)
@@ -200,6 +196,5 @@ class _Run(NamedTuple):
 
         if size == len(included):
             return one_group(jnp.int32(0), carry)
-        return lax.fori_loop(
-            0, (included.sum(dtype=jnp.int32) + size - 1) // size, one_group, carry
-        )
+        num_groups = (included.sum(dtype=jnp.int32) + size - 1) // size
+        return lax.fori_loop(0, num_groups, one_group, carry)

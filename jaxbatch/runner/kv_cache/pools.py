@@ -1,4 +1,4 @@
-"""The pools of paged state on the devices, and the kinds of a page into and out of them."""
+"""The pools of paged state on the devices, and the moves of a page into and out of them."""
 
 from collections import deque
 from collections.abc import Iterator

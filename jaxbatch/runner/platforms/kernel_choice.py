@@ -125,9 +125,8 @@ def cut_errors(search: CutSearch, device: Any, vocab_size: int = 20_000) -> int:
     shares = (masses[rows, counts - 2] + masses[rows, counts - 1]) / 2 / masses[:, -1]
 
     def cuts(logits: Any, k: Any, p: Any) -> jax.Array:
-        return jnp.stack(
-            [keep_top_k(logits, k, search=search), keep_top_p(logits, p, search=search)]
-        )
+        top_k, top_p = keep_top_k(logits, k, search=search), keep_top_p(logits, p, search=search)
+        return jnp.stack([top_k, top_p])
 
     kept = jax.jit(cuts)(*jax.device_put((logits, counts, shares.astype(np.float32)), device))
     return int((np.isfinite(kept) != (logits >= ordered[rows, counts - 1, None])).sum())

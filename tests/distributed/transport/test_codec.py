@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxbatch.distributed.transport import codec
-from jaxbatch.distributed.transport.errors import LinkError
-from jaxbatch.errors import InputError
+from jaxbatch.errors import InputError, LinkError
+from tests.support.wire_format import decode_array, encode_array
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -47,9 +47,9 @@ def forge(payload, shape, name=b"|u1", coding=0, version=1):
 def test_any_array_comes_back_to_the_bit(dtype, shape, values, view, compress):
     data = np.random.default_rng(0).choice(np.uint8(values), math.prod(shape) * dtype.itemsize)
     array = np.asarray(view(data.view(dtype).reshape(shape)))
-    record = codec.encode(array, compress)
-    assert_same(codec.decode(record), array)
-    assert len(record) <= len(codec.encode(array, False)) == codec.raw_size(array)
+    record = encode_array(array, compress)
+    assert_same(decode_array(record), array)
+    assert len(record) <= len(encode_array(array, False)) == codec.raw_size(array)
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32, np.float64])
@@ -57,33 +57,33 @@ def test_planes_keep_every_nan_infinity_zero_and_subnormal(dtype):
     words = np.random.default_rng(0).integers(0, 1 << 16, (1 << 17, np.dtype(dtype).itemsize // 2))
     words[:, -1] = np.arange(1 << 17).clip(max=(1 << 16) - 1)  # every top word, then a run
     array = words.astype(np.uint16).view(dtype)
-    record = codec.encode(array)
+    record = encode_array(array)
     assert record[5] == codec.Coding.PLANES
-    assert_same(codec.decode(record), array)
-    record = codec.encode(matrix := array.reshape(16, -1).T)
+    assert_same(decode_array(record), array)
+    record = encode_array(matrix := array.reshape(16, -1).T)
     assert record[5] == codec.Coding.COLUMNS
-    assert_same(codec.decode(record), matrix)
+    assert_same(decode_array(record), matrix)
 
 
 def test_floats_shrink_to_near_their_entropy_and_block_tables_to_almost_nothing():
     normal = np.random.default_rng(0).standard_normal((32, 576))
     # The exponent of a normal variable holds 2.55 bits.
-    assert len(codec.encode(normal.astype(ml_dtypes.bfloat16))) < normal.size * (8 + 2.7) / 8
-    assert len(codec.encode(normal.astype(np.float32))) < normal.size * (24 + 2.7) / 8
+    assert len(encode_array(normal.astype(ml_dtypes.bfloat16))) < normal.size * (8 + 2.7) / 8
+    assert len(encode_array(normal.astype(np.float32))) < normal.size * (24 + 2.7) / 8
     table = np.zeros((32, 512), np.int32)
     table[:, :4] = np.arange(128).reshape(32, 4)
-    assert len(codec.encode(table)) < table.nbytes / 50
+    assert len(encode_array(table)) < table.nbytes / 50
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.float32])
 def test_noise_goes_raw(dtype):
     noise = np.frombuffer(np.random.default_rng(0).bytes(8192), dtype)
-    assert codec.encode(noise) == codec.encode(noise, compress=False)
+    assert encode_array(noise) == encode_array(noise, compress=False)
 
 
 def test_only_numbers_are_encoded():
     with pytest.raises(InputError, match="object"):
-        codec.encode(np.array([print]))
+        encode_array(np.array([print]))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_only_numbers_are_encoded():
 )
 def test_a_record_that_makes_no_sense_is_rejected(record, reason):
     with pytest.raises(LinkError, match=reason):
-        codec.decode(record)
+        decode_array(record)
 
 
 @pytest.mark.parametrize("says_its_size", [True, False])
@@ -110,7 +110,7 @@ def test_a_payload_that_expands_past_its_shape_is_rejected_before_it_does(says_i
     payload = zstandard.ZstdCompressor(write_content_size=says_its_size).compress(bytes(1 << 24))
     tracemalloc.start()
     with pytest.raises(LinkError, match="declared 100 bytes"):
-        codec.decode(forge(payload, [100], coding=1))
+        decode_array(forge(payload, [100], coding=1))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1 << 20
@@ -126,7 +126,7 @@ def test_a_payload_that_expands_past_its_shape_is_rejected_before_it_does(says_i
 )
 def test_a_forged_record_gives_its_declared_shape_or_a_link_error(raw, packed, shape, name, coding):
     try:
-        array = codec.decode(forge(raw + packed, shape, name, coding))
+        array = decode_array(forge(raw + packed, shape, name, coding))
     except LinkError:
         return
     assert list(array.shape) == shape

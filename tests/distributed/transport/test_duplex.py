@@ -10,7 +10,7 @@ import pytest
 
 from jaxbatch.distributed.transport import duplex, queues
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.distributed.transport.link import LinkError
+from jaxbatch.errors import LinkError
 
 SILENCE = 0.4
 

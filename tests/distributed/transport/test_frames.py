@@ -7,9 +7,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jaxbatch.distributed.transport import frames
-from jaxbatch.distributed.transport.errors import LinkError
 from jaxbatch.distributed.transport.frames import HEADER_SIZE, Header, Message
+from jaxbatch.errors import LinkError
+from tests.support.wire_format import decode_frame, encode_frame
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
@@ -36,14 +36,14 @@ def forge(text, arrays=0):
 @given(texts, st.dictionaries(texts, values, max_size=3))
 @example("\ud83d\ude00\0", {"a": [float("nan"), float("-inf"), -0.0, 7**200]})
 def test_any_fields_come_back(kind, fields):
-    found = frames.decode(frames.encode(Message(kind, fields)))
+    found = decode_frame(encode_frame(Message(kind, fields)))
     assert found.kind == kind
     assert repr(found.fields) == repr(fields)
 
 
 @pytest.mark.parametrize("compress", [False, True])
 def test_arrays_come_back_in_order(compress):
-    found = frames.decode(frames.encode(MESSAGE, compress)).arrays
+    found = decode_frame(encode_frame(MESSAGE, compress)).arrays
     assert [(a.dtype, a.shape, a.tobytes()) for a in found] == [
         (a.dtype, a.shape, a.tobytes()) for a in ARRAYS
     ]
@@ -51,11 +51,11 @@ def test_arrays_come_back_in_order(compress):
 
 @pytest.mark.parametrize("compress", [False, True])
 def test_damage_to_any_byte_and_a_cut_at_any_byte_are_noticed(compress):
-    frame = frames.encode(MESSAGE, compress)
+    frame = encode_frame(MESSAGE, compress)
     for at, byte in enumerate(frame):
         for bad in (frame[:at], frame[:at] + bytes([byte ^ 1 << at % 8]) + frame[at + 1 :]):
             with pytest.raises(LinkError):
-                frames.decode(bad)
+                decode_frame(bad)
 
 
 @seeded
@@ -68,20 +68,20 @@ def test_damage_to_any_byte_and_a_cut_at_any_byte_are_noticed(compress):
 def test_nonsense_is_a_link_error_even_with_good_checksums(text, arrays):
     for frame in (text, forge(text, arrays)):
         with pytest.raises(LinkError):
-            frames.decode(frame)
+            decode_frame(frame)
 
 
 def test_both_ends_hold_to_the_limit_on_the_decoded_size():
-    size = len(frames.encode(MESSAGE)) - HEADER_SIZE
-    frame = frames.encode(MESSAGE, compress=True, limit=size)
-    assert frames.decode(frame, limit=size).kind == "step"
+    size = len(encode_frame(MESSAGE)) - HEADER_SIZE
+    frame = encode_frame(MESSAGE, compress=True, limit=size)
+    assert decode_frame(frame, limit=size).kind == "step"
     with pytest.raises(LinkError, match="over the limit"):
-        frames.encode(MESSAGE, compress=True, limit=size - 1)
+        encode_frame(MESSAGE, compress=True, limit=size - 1)
     with pytest.raises(LinkError, match="over the limit"):
         Header.parse(frame[:HEADER_SIZE], limit=size - 1)
 
 
 def test_a_frame_that_expands_past_its_declared_size_is_rejected():
-    body = frames.encode(Message("a", {}, [np.zeros(1 << 16, int)]), compress=True)[HEADER_SIZE:]
+    body = encode_frame(Message("a", {}, [np.zeros(1 << 16, int)]), compress=True)[HEADER_SIZE:]
     with pytest.raises(LinkError, match="expands past"):
-        frames.decode(Header(len(body), 4096).pack() + body)
+        decode_frame(Header(len(body), 4096).pack() + body)

@@ -7,14 +7,8 @@ import pytest
 
 from jaxbatch.distributed.transport import link
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.distributed.transport.link import (
-    LinkError,
-    RefusedError,
-    connect,
-    is_loopback,
-    parse_address,
-)
-from jaxbatch.errors import InputError
+from jaxbatch.distributed.transport.link import connect, is_loopback, parse_address
+from jaxbatch.errors import InputError, LinkError, RefusedError
 
 
 def hello(version=1):
