@@ -1,5 +1,6 @@
 """The processes of `jax.distributed` that share one mesh, and the links between them."""
 
+import os
 import secrets
 import socket
 import threading
@@ -14,14 +15,17 @@ import numpy as np
 from jax._src.distributed import global_state  # no public call gives the coordinator's address
 from jax.experimental import multihost_utils
 
+from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.distributed.transport.link import Link, Listener, connect, is_loopback, parse_address
-from jaxbatch.errors import EngineError, LinkError
+from jaxbatch.errors import EngineError, InputError, LinkError
 from jaxbatch.runner.compilation import without_tracebacks
+from jaxbatch.runner.devices import spans_processes
 
 JOIN_SECONDS = 60
 WIND_DOWN_SECONDS = 60  # for the steps that have begun, once a script has raised
 _SECRET_WORDS = 8
+HEARTBEAT_SECONDS = 15  # after which JAX ends the processes that have outlived another
 
 
 def _broadcast(secret: np.ndarray, port: int) -> np.ndarray:
@@ -161,3 +165,50 @@ class Cluster:
         if "error" in fields:
             raise EngineError(fields["error"])
         return fields["value"]
+
+
+def join_cluster(config: EngineConfig) -> Cluster | None:
+    """None if the engine is this process's alone."""
+    _start_distributed(config)
+    if config.workers != ["auto"]:
+        return Cluster() if spans_processes(config) else None
+    if jax.process_count() == 1:
+        raise InputError(
+            "workers='auto' needs several processes under jax.distributed: start more, "
+            "or give the addresses of workers"
+        )
+    return Cluster()
+
+
+def _start_distributed(config: EngineConfig) -> None:
+    """Start `jax.distributed` if the config or the environment asks, and the caller has not."""
+    if jax.distributed.is_initialized():
+        return
+    address, count, index = config.coordinator_address, config.num_processes, config.process_id
+    if (address, count, index) == (None, None, None):
+        launched = "SLURM_STEP_NODELIST" in os.environ and os.environ.get("SLURM_NTASKS") != "1"
+        launched = launched or "JAX_COORDINATOR_ADDRESS" in os.environ
+        mesh = config.num_devices > 1 and config.devices is None and not config.workers
+        if not (launched and (mesh or config.workers == ["auto"])):
+            return
+    if address := address or os.environ.get("JAX_COORDINATOR_ADDRESS"):
+        host, _ = parse_address(address)
+    if "JAX_ENABLE_PREEMPTION_SERVICE" not in os.environ:  # it would swallow SIGTERM
+        jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            address,
+            _from_environment("JAX_NUM_PROCESSES") if count is None else count,
+            _from_environment("JAX_PROCESS_ID") if index is None else index,
+            coordinator_bind_address=address if address and is_loopback(host) else None,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise InputError(
+            f"cannot start jax.distributed ({error}): give coordinator_address, num_processes and "
+            "process_id, and build the LLM before any other use of JAX's devices"
+        ) from error
+
+
+def _from_environment(name: str) -> int | None:
+    return int(os.environ[name]) if name in os.environ else None

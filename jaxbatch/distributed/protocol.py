@@ -1,6 +1,7 @@
 """The records as JSON values and arrays. The processes of a mesh and the workers of a pipeline are
 sent the same bytes for a step, and need nothing else to run it."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from itertools import islice
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxbatch.errors import InputError
 from jaxbatch.records import (
     Chunk,
     Decodes,
@@ -93,3 +95,14 @@ def decode_request(values: dict[str, Any]) -> Request:
         "stop_token_ids": frozenset(values["stop_token_ids"]),
     }
     return Request(**values | typed)
+
+
+def refuse_differences(first: dict[str, Any], second: dict[str, Any], one: str, other: str) -> None:
+    """Refuses hosts that differ. The values are compared as JSON, in which one side's came."""
+    first, second = json.loads(json.dumps([first, second]))
+    for name in first | second:
+        if first.get(name) != second.get(name):
+            raise InputError(
+                f"{name} is {first.get(name)!r} on {one}, but {second.get(name)!r} on {other}: "
+                "start both with the same model, options and versions"
+            )

@@ -6,14 +6,7 @@ import numpy as np
 
 from jaxbatch.engine.input.tokenizer import Tokenizer
 from jaxbatch.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
-from jaxbatch.records import (
-    Fork,
-    LogprobRows,
-    Request,
-    Step,
-    sequence_id,
-    split_sequence_id,
-)
+from jaxbatch.records import Fork, LogprobRows, Request, Step, sequence_id, split_sequence_id
 from jaxbatch.scheduler.scheduler import Scheduler
 
 

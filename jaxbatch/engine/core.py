@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jaxbatch.distributed.executor import Executor, Pending
-from jaxbatch.distributed.kv_transfer.connector import KVConnector
+from jaxbatch.distributed.kv_transfer import KVConnector
 from jaxbatch.engine.beam_search import BeamSearch, BeamSearches
 from jaxbatch.engine.output.collector import OutputCollector
 from jaxbatch.engine.output.processor import OutputProcessor

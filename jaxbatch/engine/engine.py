@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.distributed.joining import join_cluster
+from jaxbatch.distributed.cluster import join_cluster
 from jaxbatch.engine.cluster.follower import Follower
 from jaxbatch.engine.cluster.leader import CollectorOf, Leader
-from jaxbatch.engine.forks import is_forked, refuse_if_forked
 from jaxbatch.engine.input.processor import CheckedRequest, InputProcessor, fingerprint
 from jaxbatch.engine.input.tokenizer import Tokenizer
 from jaxbatch.engine.output.collector import OutputCollector
 from jaxbatch.engine.output.detokenizer import TextRules, TokenBytes
 from jaxbatch.engine.output.handle import RequestHandle
+from jaxbatch.engine.process_hooks import is_forked, refuse_if_forked
 from jaxbatch.engine.reply_form import PLAIN
 from jaxbatch.engine.startup import start
 from jaxbatch.engine.structured_output.masks import Constraint, Constraints

@@ -11,7 +11,7 @@ from jaxbatch.distributed.watchdog import Hang, watched, watching
 from jaxbatch.distributed.workers.rejoining import Unreachable
 from jaxbatch.engine.core import EngineCore
 from jaxbatch.engine.output.collector import OutputCollector
-from jaxbatch.engine.shutdown import close_at_exit
+from jaxbatch.engine.process_hooks import close_at_exit
 from jaxbatch.errors import EngineError, LinkError
 
 _POLL_SECONDS = 0.02

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.distributed.kv_transfer.sender import KVSender
+from jaxbatch.distributed.kv_transfer import KVSender
 from jaxbatch.distributed.protocol import decode_request, encode_results
 from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.distributed.transport.link import Link

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.distributed.agreement import refuse_differences
 from jaxbatch.distributed.cluster import Cluster
 from jaxbatch.distributed.executor import Executor
-from jaxbatch.distributed.kv_transfer.connector import KVConnector
+from jaxbatch.distributed.kv_transfer import KVConnector
 from jaxbatch.distributed.pipeline.executor import PipelineExecutor, split_over_workers
+from jaxbatch.distributed.protocol import refuse_differences
 from jaxbatch.distributed.spmd_executor import SpmdExecutor, SpmdWorker
 from jaxbatch.distributed.workers.remote import Dialer, Remote
 from jaxbatch.distributed.workers.worker import Worker

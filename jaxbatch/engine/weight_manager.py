@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.engine.cluster.follower import Follower
-from jaxbatch.engine.forks import refuse_if_forked
 from jaxbatch.engine.loop import EngineLoop
+from jaxbatch.engine.process_hooks import refuse_if_forked
 from jaxbatch.errors import EngineError, InputError, LinkError
 from jaxbatch.runner.weights.updates import NewWeights
 

@@ -11,7 +11,7 @@ from jaxbatch.llm import LLM
 @contextmanager
 def on_process_0(config: EngineConfig) -> Iterator[bool]:
     """Whether this is it. If the block fails there, it fails on all, and none loads the model."""
-    from jaxbatch.distributed.joining import join_cluster  # imports JAX
+    from jaxbatch.distributed.cluster import join_cluster  # imports JAX
 
     if (cluster := join_cluster(config)) is None:
         yield True

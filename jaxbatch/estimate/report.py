@@ -12,9 +12,14 @@ from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.estimate.attention_cost import with_attention_costs
 from jaxbatch.estimate.cards import CARDS, Card, absent_devices, free_when_idle
-from jaxbatch.estimate.compiling import CompiledProgram, compile_step
 from jaxbatch.estimate.hlo import Module
-from jaxbatch.estimate.launches import Launch, launches_of, unaligned_operands
+from jaxbatch.estimate.launches import (
+    CompiledProgram,
+    Launch,
+    compile_step,
+    launches_of,
+    unaligned_operands,
+)
 from jaxbatch.estimate.workload import Workload, floors_of, output_of
 from jaxbatch.runner import memory
 from jaxbatch.runner.setup import Setup

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxbatch.kernels.matmul import einsum, project
-from jaxbatch.kernels.reference.indexer import Choice, Probe, select_pools
-from jaxbatch.kernels.reference.latent import attend_to_pools
+from jaxbatch.kernels.reference.sparse_attention import Choice, Probe, attend_to_pools, select_pools
 from jaxbatch.layers.axes import Axis, weight
 from jaxbatch.layers.backend import Backend, LayerState, Paged, RecentTokens, SelfAttention
 from jaxbatch.layers.context import Context

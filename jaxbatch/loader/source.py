@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.layers.moe import spread_experts
-from jaxbatch.loader.folder import QUANTIZATION_FILES, ModelFolder
-from jaxbatch.loader.hub import hub_options
+from jaxbatch.loader.folder import QUANTIZATION_FILES, ModelFolder, hub_options
 from jaxbatch.loader.orbax_files import Converted
 from jaxbatch.loader.quantization import Quantization
 from jaxbatch.loader.safetensors_files import Checkpoint

@@ -1,7 +1,8 @@
 """Drafts with a small model, which samples with the same noise as the model that it drafts for."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, takewhile
+from operator import eq
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,6 @@ from jaxbatch.runner.sample.metadata import SamplingMetadata
 from jaxbatch.runner.sample.sampler import CUT_FLAGS, sample_sizes
 from jaxbatch.runner.setup import Setup
 from jaxbatch.scheduler.sequence import Sequence
-from jaxbatch.spec_decode.draft_pages import DraftPages
 from jaxbatch.spec_decode.drafter import Drafter
 from jaxbatch.trees import Tree, levels, ranks
 
@@ -203,3 +203,45 @@ def best_candidates(
     logits = ops.with_noise(logits, metadata) if flags & SamplingFlags.RANDOM else logits
     tokens = lax.top_k(logits[:, :vocab_size], width)[1]
     return jnp.pad(tokens.ravel(), (0, (len(packed) - size) * width))
+
+
+class DraftPages:
+    """A sequence has the same page numbers in both models' pools, so one reservation covers both.
+
+    But the draft model runs only while it pays, and its pages are never moved. So it checks what
+    they hold, and computes the rest: after a pause, a fork, a KV transfer or a swap.
+    """
+
+    def __init__(self, page_size: int) -> None:
+        self._size = page_size
+        self._held: dict[int, tuple[bytes, list[int]]] = {}  # all that is before, and its own
+
+    def computed(self, sequence: Sequence) -> int:
+        """The leading tokens that are in the pool. Never the last, whose logits are needed."""
+        count = 0
+        for index in range(-(-len(sequence.tokens) // self._size)):
+            held = self._held.get(sequence.pages[index])
+            if held != (wanted := self._content(sequence, index)):
+                if held and held[0] == wanted[0]:
+                    count += sum(takewhile(bool, map(eq, held[1], wanted[1])))
+                break
+            count += len(wanted[1])
+        return min(count, len(sequence.tokens) - 1)
+
+    def fill(self, sequence: Sequence, start: int) -> None:
+        """The tokens from `start` on are about to be computed."""
+        for index in range(start // self._size, -(-len(sequence.tokens) // self._size)):
+            self._held[sequence.pages[index]] = self._content(sequence, index)
+
+    def overwrite(self, sequence: Sequence, num_drafts: int) -> None:
+        """Drafts are about to be computed, behind the tokens."""
+        first, end = (-(-(len(sequence.tokens) + more) // self._size) for more in (0, num_drafts))
+        for page in sequence.pages[first:end]:
+            self._held.pop(page, None)
+
+    def clear(self) -> None:
+        self._held.clear()
+
+    def _content(self, sequence: Sequence, index: int) -> tuple[bytes, list[int]]:
+        before = sequence.digest(index - 1, self._size) if index else b""
+        return before, sequence.tokens[index * self._size : (index + 1) * self._size]

@@ -1,6 +1,6 @@
 """The codec on a real model's activations and KV pages: the size of whole frames, and the rates.
 
-Usage: benchmark_codec.py [MODEL]
+Usage: codec.py [MODEL]
 
 Rates are raw bytes for each second of this thread's CPU time, checksums included.
 """
@@ -9,11 +9,14 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import jax.numpy as jnp
 import numpy as np
 from transformers import AutoTokenizer
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.layers.context import Context

@@ -14,7 +14,7 @@ from jaxbatch.distributed.workers import weight_transfer
 from jaxbatch.distributed.workers.remote import Remote
 from jaxbatch.engine.core import EngineCore
 from jaxbatch.runner.forward.stages import tensors_of
-from jaxbatch.runner.kv_cache.cache import KVCache
+from jaxbatch.runner.kv_cache.pools import KVCache
 from jaxbatch.runner.platforms import cpu
 from tests.conftest import TINY_OPTIONS
 from tests.spec_decode.oracle import fixed

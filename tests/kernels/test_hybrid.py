@@ -9,8 +9,7 @@ from jaxbatch.kernels.attention import RaggedBatch
 from jaxbatch.kernels.recurrent_state import LoopSizes, RecurrentMetadata, recent
 from jaxbatch.kernels.reference import kda
 from jaxbatch.kernels.reference.hyper_connections import Mixing, connect
-from jaxbatch.kernels.reference.indexer import Probe, select_pools
-from jaxbatch.kernels.reference.latent import attend_to_pools
+from jaxbatch.kernels.reference.sparse_attention import Probe, attend_to_pools, select_pools
 from jaxbatch.runner.platforms import CPU, GPU
 from tests.support import hybrid_reference as reference
 

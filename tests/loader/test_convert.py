@@ -15,10 +15,10 @@ from safetensors.numpy import load_file
 from jaxbatch import LLM, InputError
 from jaxbatch.config import EngineConfig
 from jaxbatch.loader import convert as converting
+from jaxbatch.loader.convert import staged
 from jaxbatch.loader.orbax_files import Converted
 from jaxbatch.loader.safetensors_files import Checkpoint
 from jaxbatch.loader.source import ModelSource
-from jaxbatch.loader.staging import staged
 from jaxbatch.loader.weights import stored_tensors
 from tests.conftest import TINY_OPTIONS
 from tests.support.helpers import greedy, run, tokens_of

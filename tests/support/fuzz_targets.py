@@ -20,8 +20,8 @@ from jaxbatch.entrypoints.batch.identity import Identity
 from jaxbatch.entrypoints.batch.input import Input
 from jaxbatch.entrypoints.batch.output import open_output
 from jaxbatch.entrypoints.openai import replies
-from jaxbatch.entrypoints.openai.call_lists import ForcedCalls
 from jaxbatch.entrypoints.openai.parsers import FORMATS
+from jaxbatch.entrypoints.openai.tool_formats import ForcedCalls
 from jaxbatch.errors import LinkError
 from tests.support.wire_format import decode_array, decode_frame, encode_array, encode_frame
 

@@ -3,10 +3,12 @@
 Activations go from each host straight to the next. The last samples, and returns only tokens.
 """
 
+import secrets
+import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
@@ -14,13 +16,18 @@ from typing import Any
 from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.executor import RoundTrip
 from jaxbatch.distributed.pipeline.balance import Depth, split_layers
-from jaxbatch.distributed.pipeline.session import PipelineSession
-from jaxbatch.distributed.pipeline.worker import Report
-from jaxbatch.distributed.protocol import decode_results
+from jaxbatch.distributed.pipeline.worker import MicroBatch, PipelineWorker, Report
+from jaxbatch.distributed.protocol import decode_results, encode_step
+from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.distributed.workers import weight_transfer
-from jaxbatch.distributed.workers.config import WorkerGroup, configure, worker_config
 from jaxbatch.distributed.workers.rejoining import Rejoining
-from jaxbatch.distributed.workers.remote import Dialer, Remote
+from jaxbatch.distributed.workers.remote import (
+    Dialer,
+    Remote,
+    WorkerGroup,
+    configure,
+    worker_config,
+)
 from jaxbatch.errors import EngineError, LinkError
 from jaxbatch.records import ModelRunnerOutput, Step
 from jaxbatch.runner.buckets import bucket_for
@@ -60,8 +67,7 @@ class PipelineExecutor:
         self._fixed_depth = config.num_micro_batches
         self._depth = Depth(runner.capacity.num_stages + sum(r.num_stages for r in remotes))
         self._compilations = [0] * len(remotes)
-        self._between_workers = Counter[str]()  # bytes, in this session
-        self._earlier = Counter[str]()
+        self._between_workers = Counter(link_raw_bytes=0, link_wire_bytes=0)
         self._loss: BaseException | None = None  # that the loop has yet to hear of
         open_session = partial(PipelineSession, runner, config.step_timeout)
         self._hosts = Rejoining(group, open_session, remotes)
@@ -85,8 +91,7 @@ class PipelineExecutor:
 
         def read() -> list[ModelRunnerOutput]:
             _, fields, arrays = future.result()
-            if tokens:
-                self._observe([Report(*report) for report in fields["reports"]])
+            self._observe([Report(*report) for report in fields["reports"]], timed=tokens > 0)
             results = decode_results(fields["results"], arrays)
             if results[0].tokens is not None:
                 self._hosts.made_progress()
@@ -110,13 +115,12 @@ class PipelineExecutor:
 
     def replacing(self, new: NewWeights) -> AbstractContextManager[Callable[[], None]]:
         """Replaces the workers' weights: see `weight_manager.Replace`."""
-        self._end_counts()
         return weight_transfer.replacing(self._hosts, new)
 
     def stats(self) -> dict[str, int]:
         stats = Counter(self._runner.stats())
-        for more in (self._dialer.stats(), self._earlier, self._between_workers):
-            stats.update(more)
+        stats.update(self._dialer.stats())
+        stats.update(self._between_workers)
         stats.update(compilations=sum(self._compilations), rejoins=self._hosts.rejoins)
         return stats
 
@@ -127,15 +131,77 @@ class PipelineExecutor:
     def _notice_loss(self) -> None:
         if failure := self._hosts.take_loss():
             self._loss = self._loss or failure
-            self._end_counts()
 
-    def _end_counts(self) -> None:
-        self._earlier, self._between_workers = self._earlier + self._between_workers, Counter()
-
-    def _observe(self, reports: list[Report]) -> None:
-        self._depth.observe(reports)
+    def _observe(self, reports: list[Report], timed: bool) -> None:
+        if timed:
+            self._depth.observe(reports)
         self._compilations = [report.compilations for report in reports[1:]]
-        self._between_workers = Counter(
-            link_raw_bytes=sum(report.raw_bytes for report in reports[1:-1]),
-            link_wire_bytes=sum(report.wire_bytes for report in reports[1:-1]),
-        )
+        for report in reports[1:-1]:  # the dialer counts the first link and the last
+            self._between_workers["link_raw_bytes"] += report.raw_bytes
+            self._between_workers["link_wire_bytes"] += report.wire_bytes
+
+
+class PipelineSession:
+    """The hosts of the pipeline, from when all have started until any link fails."""
+
+    def __init__(self, runner: ModelRunner, step_timeout: float, remotes: list[Remote]) -> None:
+        self.failure: BaseException | None = None
+        self._remotes = remotes
+        self._lock = threading.Lock()  # guards the failure and the futures
+        self._results: deque[Future[Any]] = deque()
+        self._warmups: list[deque[Future[Any]]] = [deque() for _ in range(len(remotes) + 1)]
+        name = secrets.token_hex(8)
+        for before, remote, after in [*zip([None, *remotes], remotes, [*remotes[1:], None])][::-1]:
+            neighbours = {"before": before and before.address, "after": after and after.address}
+            remote.send("start", session=name, **neighbours)
+            remote.expect("started")
+        self._worker = PipelineWorker(runner, remotes[0].link, self._fail, step_timeout)
+        for index, remote in enumerate(remotes):
+            threading.Thread(target=self._listen, args=(index, remote), daemon=True).start()
+
+    def execute(self, step: Step) -> Future[Message]:
+        future = self._expect(self._results)
+        self._worker.put(MicroBatch(step, encode_step(step)))
+        return future
+
+    def warm_up(self) -> list[Future[int]]:
+        """Gives a future for each worker's count of compilations, and a last one for this host."""
+        futures = [self._expect(warmups) for warmups in self._warmups]
+        self._worker.warm_up(partial(self._resolve, self._warmups[-1], 0))
+        for remote in self._remotes:
+            remote.send("warm")
+        return futures
+
+    def close(self) -> None:
+        for remote in self._remotes:
+            remote.link.close(0 if self.failure else 1)
+        self._worker.stop()
+
+    def _listen(self, index: int, remote: Remote) -> None:
+        try:
+            while True:
+                if (message := remote.receive()).kind == "results":
+                    self._resolve(self._results, message)
+                else:
+                    self._resolve(self._warmups[index], message.fields["compilations"])
+        except Exception as failure:  # a worker's own error too: it may do better next time
+            self._fail(failure if isinstance(failure, LinkError) else LinkError(failure))
+
+    def _expect(self, futures: deque[Future[Any]]) -> Future[Any]:
+        with self._lock:
+            if self.failure:
+                raise self.failure
+            futures.append(future := Future[Any]())
+            return future
+
+    def _resolve(self, futures: deque[Future[Any]], value: Any) -> None:
+        with self._lock:
+            if not self.failure:
+                futures.popleft().set_result(value)
+
+    def _fail(self, failure: BaseException) -> None:
+        with self._lock:
+            self.failure = self.failure or failure
+            for futures in (self._results, *self._warmups):
+                while futures:
+                    futures.popleft().set_exception(self.failure)

@@ -3,17 +3,20 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from jaxbatch.distributed.protocol import Encoded, decode_step, encode_results
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.distributed.transport.link import Link
+from jaxbatch.distributed.transport.link import Link, connect
 from jaxbatch.distributed.watchdog import Hang, watched, watching
 from jaxbatch.records import SchedulerOutput, Step
 from jaxbatch.runner.model_runner import ModelRunner
 from jaxbatch.runner.pending import PendingOutput
+
+_CONNECT_SECONDS = 10.0
 
 
 class Report(NamedTuple):
@@ -24,7 +27,7 @@ class Report(NamedTuple):
     wire: int  # for which it will fill the link onward
     delay: int  # of that link, one way
     compilations: int
-    raw_bytes: int  # of that link, so far
+    raw_bytes: int  # on that link, since the last report
     wire_bytes: int
 
 
@@ -55,7 +58,7 @@ class PipelineWorker:
     ) -> None:
         self._runner, self._onward, self._fail = runner, onward, fail
         self._inbox = SimpleQueue[MicroBatch | Callable[[], None] | None]()
-        self._last_done = 0.0
+        self._last_done, self._reported_bytes = 0.0, (0, 0)
         self._step_timeout = step_timeout
         self._watching = partial(watching, step_timeout, self._on_hang)
         self._stopping = self._hung = False
@@ -138,6 +141,7 @@ class PipelineWorker:
     def _report(self, pending: PendingOutput, num_bytes: int) -> Report:
         link, start = self._onward, max(pending.time, self._last_done)
         self._last_done = time.perf_counter()
+        (raw, wire), self._reported_bytes = self._reported_bytes, (link.raw_bytes, link.wire_bytes)
         shrunk = num_bytes * link.wire_bytes / max(link.raw_bytes, 1)
         return Report(
             round(1e6 * (self._last_done - start)),
@@ -145,6 +149,51 @@ class PipelineWorker:
             round(1e6 * shrunk / link.rate) if link.rate else 0,
             round(1e6 * link.round_trip / 2),
             len(self._runner.programs.compiled),
-            link.raw_bytes,
-            link.wire_bytes,
+            self._reported_bytes[0] - raw,
+            self._reported_bytes[1] - wire,
         )
+
+
+class PipelineServer:
+    """A worker host's links. Workers are started last first, so each can call the next."""
+
+    def __init__(self, start: dict[str, Any], fail: Callable[[BaseException], None]) -> None:
+        self.session: str = start["session"]
+        self._start, self._fail, self._links = start, fail, ExitStack()
+
+    def serve(
+        self, runner: ModelRunner, engine: Link, secret: bytes | None, step_timeout: float
+    ) -> None:
+        """Runs what the engine sends, until the link to it ends."""
+
+        def report_warmed() -> None:
+            engine.send(Message("warmed", {"compilations": len(runner.programs.compiled)}))
+
+        onward = engine
+        if after := self._start["after"]:
+            onward = connect(after, secret, _CONNECT_SECONDS)
+            self._links.callback(onward.close, 0)
+            onward.peer, onward.compression = f"worker {after}", engine.compression
+            onward.on_failure(self._fail)
+            onward.send(Message("neighbour", {"session": self.session}))
+        self._worker = PipelineWorker(runner, onward, self._fail, step_timeout)
+        try:
+            engine.send(Message("started", {}))
+            while True:
+                if (message := engine.receive()).kind == "warm":
+                    self._worker.warm_up(report_warmed)
+                else:
+                    self._worker.put(MicroBatch.of(message))
+        finally:
+            self._links.close()
+            self._worker.stop()
+
+    def add_neighbour(self, link: Link) -> None:
+        """Runs what the worker before this one sends, until the link to it ends."""
+        link.peer = f"worker {self._start['before']}"
+        self._links.callback(link.close, 0)
+        try:
+            while True:
+                self._worker.put(MicroBatch.of(link.receive()))
+        except Exception as failure:
+            self._fail(failure)

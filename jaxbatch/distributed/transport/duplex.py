@@ -35,12 +35,7 @@ class Link:
     """Made by `connect` and `Listener.accept`. Any thread may call any method."""
 
     def __init__(
-        self,
-        connection: socket.socket,
-        peer: str,
-        round_trip: float,
-        silence: float = SILENCE,
-        limit: int = LIMIT,
+        self, connection: socket.socket, peer: str, round_trip: float, silence: float
     ) -> None:
         self.peer = peer
         self.compression: Compression = "off"  # of what this end sends
@@ -48,7 +43,6 @@ class Link:
         self.rate: float | None = None  # bytes/s towards the peer, as the peer measures it
         self.raw_bytes = self.wire_bytes = 0
         self._silence = self._peer_silence = silence
-        self._limit = limit
         self._wire, self._meter = Wire(connection, silence), Meter()
         self._to_encode = Queue[Message | Callable[[], Message]](QUEUED)
         self._to_write = Queue[Body](1)
@@ -173,7 +167,7 @@ class Link:
         while True:
             item = self._to_encode.get()
             message = item() if callable(item) else item
-            body = encode_body(message, chooser.compress(self.compression, self.rate), self._limit)
+            body = encode_body(message, chooser.compress(self.compression, self.rate), LIMIT)
             self._outward.use(body.raw_size, wait=True)
             self._count(body)
             if body.size <= SMALL and self._to_write.idle:
@@ -209,7 +203,7 @@ class Link:
 
     def _read_frame(self) -> None:
         data, arrived = self._wire.read(HEADER_SIZE)
-        header = Header.parse(data, self._limit)
+        header = Header.parse(data, LIMIT)
         self._meter.began(header.clock, arrived)
         self._outward.follow(header.taken)
         self.rate = header.rate or None

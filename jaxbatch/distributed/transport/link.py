@@ -9,7 +9,6 @@ import time
 from contextlib import suppress
 
 from jaxbatch.distributed.transport import handshake
-from jaxbatch.distributed.transport.codec import LIMIT
 from jaxbatch.distributed.transport.duplex import SILENCE, Link
 from jaxbatch.distributed.transport.queues import Closed, Queue
 from jaxbatch.errors import InputError, LinkError, RefusedError
@@ -39,16 +38,11 @@ def is_loopback(host: str) -> bool:
 
 
 def connect(
-    address: str,
-    secret: bytes | None,
-    timeout: float,
-    *,
-    silence: float = SILENCE,
-    limit: int = LIMIT,
+    address: str, secret: bytes | None, timeout: float, *, silence: float = SILENCE
 ) -> Link:
     """Tries until `timeout`, since the peer may still be starting.
 
-    The link fails after `silence` seconds without a byte, or on a message of over `limit` bytes.
+    The link fails after `silence` seconds without a byte.
     """
     host, port = parse_address(address)
     deadline = time.monotonic() + timeout
@@ -60,7 +54,7 @@ def connect(
                 if connection.getsockname() == connection.getpeername():
                     raise ConnectionRefusedError("nothing listens there")  # TCP called itself
                 round_trip = handshake.call(connection, secret, time.monotonic() + patience)
-                return Link(connection, address, round_trip, silence, limit)
+                return Link(connection, address, round_trip, silence)
             except BaseException:
                 connection.close()
                 raise
@@ -75,9 +69,7 @@ def connect(
 class Listener:
     """Shakes hands in the background, a thread for each caller, so that none holds up another."""
 
-    def __init__(
-        self, address: str, secret: bytes | None, *, silence: float = SILENCE, limit: int = LIMIT
-    ) -> None:
+    def __init__(self, address: str, secret: bytes | None, *, silence: float = SILENCE) -> None:
         host, port = parse_address(address)
         if not (secret or is_loopback(host)):
             raise InputError(
@@ -88,7 +80,7 @@ class Listener:
         except OSError as error:
             raise LinkError(f"cannot listen on {address}: {error}") from error
         self.port: int = self._socket.getsockname()[1]
-        self._secret, self._silence, self._limit = secret, silence, limit
+        self._secret, self._silence = secret, silence
         self._links = Queue[Link]()
         self._lock = threading.Lock()  # guards the two below
         self._callers: list[socket.socket] = []
@@ -146,7 +138,7 @@ class Listener:
             finally:
                 with self._lock, suppress(ValueError):
                     self._callers.remove(connection)
-            link = Link(connection, peer, round_trip, self._silence, self._limit)
+            link = Link(connection, peer, round_trip, self._silence)
         except OSError as error:
             logger.warning("dropped %s: %s", peer, error)
             connection.close()

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from jaxbatch.distributed.workers.config import WorkerGroup
-from jaxbatch.distributed.workers.remote import Remote
+from jaxbatch.distributed.workers.remote import Remote, WorkerGroup
 from jaxbatch.errors import EngineError
 
 MOST_LOSSES = 4  # in a row with no token between them: the work itself may be the cause

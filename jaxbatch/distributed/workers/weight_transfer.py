@@ -27,8 +27,7 @@ from jaxbatch.distributed.workers.remote import Remote
 from jaxbatch.errors import EngineError, LinkError
 from jaxbatch.runner.forward.stages import tensors_of
 from jaxbatch.runner.model_runner import ModelRunner
-from jaxbatch.runner.weights.arrays import ModelArrays
-from jaxbatch.runner.weights.updates import NewWeights
+from jaxbatch.runner.weights.updates import ModelArrays, NewWeights
 
 _PIECE_BYTES = 1 << 25
 

@@ -12,7 +12,7 @@ from jaxbatch.distributed.spmd_executor import SpmdWorker
 from jaxbatch.distributed.watchdog import watching
 from jaxbatch.engine.output.collector import OpenCollectors, OutputCollector
 from jaxbatch.engine.output.processor import OutputProcessor
-from jaxbatch.engine.shutdown import close_at_exit
+from jaxbatch.engine.process_hooks import close_at_exit
 from jaxbatch.errors import EngineError, reported
 
 

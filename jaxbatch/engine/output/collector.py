@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from jaxbatch.engine.forks import refuse_if_forked
 from jaxbatch.engine.output.detokenizer import TextRules
 from jaxbatch.engine.output.sample import Sample, logprob_entries
+from jaxbatch.engine.process_hooks import refuse_if_forked
 from jaxbatch.engine.structured_output.masks import Constraint
 from jaxbatch.errors import EngineError, InputError, RequestFailed
 from jaxbatch.outputs import CompletionOutput, RequestOutput

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from jaxbatch.engine.forks import refuse_if_forked
 from jaxbatch.engine.output.collector import OutputCollector
+from jaxbatch.engine.process_hooks import refuse_if_forked
 from jaxbatch.outputs import CompletionOutput, RequestOutput
 
 

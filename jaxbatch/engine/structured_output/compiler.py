@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, grammar_from
 
 from jaxbatch.engine.reply_form import END_THINK, THINK
-from jaxbatch.engine.structured_output.messages import Query, Vocabulary
+from jaxbatch.engine.structured_output.sandbox import Query, Vocabulary
 from jaxbatch.engine.structured_output.schemas import rewrite_schema
 from jaxbatch.trees import children
 

@@ -16,7 +16,7 @@ from typing import Any
 from jaxbatch.engine.input.tokenizer import Tokenizer
 from jaxbatch.engine.reply_form import ReplyForm
 from jaxbatch.engine.structured_output import sandbox
-from jaxbatch.engine.structured_output.messages import Query, Vocabulary
+from jaxbatch.engine.structured_output.sandbox import Query, Vocabulary
 from jaxbatch.errors import Busy, InputError, RequestFailed
 
 COMPILE_SECONDS = 5.0  # of processor time

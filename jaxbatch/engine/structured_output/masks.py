@@ -12,7 +12,7 @@ import numpy as np
 from jaxbatch.engine.input.tokenizer import Tokenizer
 from jaxbatch.engine.reply_form import ReplyForm
 from jaxbatch.engine.structured_output.grammars import Grammar, Grammars, spec_of
-from jaxbatch.engine.structured_output.messages import Query
+from jaxbatch.engine.structured_output.sandbox import Query
 from jaxbatch.errors import InputError
 from jaxbatch.records import Chunk
 from jaxbatch.sampling_params import SamplingParams

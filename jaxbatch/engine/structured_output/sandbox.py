@@ -23,14 +23,33 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
+
+from jaxbatch.trees import Tree
 
 MAX_BYTES = 512 << 20  # beyond what the parent holds
 # A sample's masks may take this much processor time on average, and this much in a burst.
 MASK_SECONDS, BURST_SECONDS = 0.02, 2.0
 _TOKEN_SECONDS = 0.001  # for each token that a matcher has to catch up with
+
+
+class Vocabulary(NamedTuple):
+    tokenizer: str  # in the format of tokenizer.json
+    num_tokens: int  # of the tokenizer
+    vocab_size: int  # of the model
+    eos: list[int]
+    special_ids: list[int]
+
+
+class Query(NamedTuple):
+    """Asks for the masks of a sample's next token, and of those after its drafts."""
+
+    sample: int  # a number that no other sample has
+    new_tokens: list[int]  # since the sample's last query
+    tree: Tree
+    drafts: tuple[int, ...]
 
 
 def main() -> None:

@@ -11,11 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.entrypoints.batch.calls import PLAIN_MAX_TOKENS, Calls
 from jaxbatch.entrypoints.batch.columns import Columns
 from jaxbatch.entrypoints.batch.identity import identify_job, identify_model
 from jaxbatch.entrypoints.batch.input import Input
-from jaxbatch.entrypoints.batch.job import Job
+from jaxbatch.entrypoints.batch.job import PLAIN_MAX_TOKENS, Calls, Job
 from jaxbatch.entrypoints.batch.output import OutputError, open_output
 from jaxbatch.entrypoints.flags import ConfigFile, engine_options, given, with_flags
 from jaxbatch.entrypoints.openai import parsers

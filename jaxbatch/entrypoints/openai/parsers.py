@@ -5,8 +5,14 @@ from typing import Annotated
 
 import typer
 
-from jaxbatch.entrypoints.openai.call_lists import Llama3, Mistral
-from jaxbatch.entrypoints.openai.tool_formats import Glm, Hermes, Qwen3Coder, ToolFormat
+from jaxbatch.entrypoints.openai.tool_formats import (
+    Glm,
+    Hermes,
+    Llama3,
+    Mistral,
+    Qwen3Coder,
+    ToolFormat,
+)
 from jaxbatch.errors import InputError
 
 FORMATS: dict[str, type[ToolFormat]] = {

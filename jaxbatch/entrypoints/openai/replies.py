@@ -3,9 +3,14 @@
 from dataclasses import dataclass, field
 
 from jaxbatch.engine.reply_form import END_THINK, THINK, Reasoning
-from jaxbatch.entrypoints.openai.call_lists import CallList
 from jaxbatch.entrypoints.openai.calls_json import ToolCall
-from jaxbatch.entrypoints.openai.tool_formats import CALL, END_CALL, TaggedFormat, ToolFormat
+from jaxbatch.entrypoints.openai.tool_formats import (
+    CALL,
+    END_CALL,
+    CallList,
+    TaggedFormat,
+    ToolFormat,
+)
 
 _LONGEST_TAG = 16
 _GROWTH = 64  # an open call is read again once it has grown by one part in so many

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from jaxbatch.entrypoints.openai.bodies import ChatBody
-from jaxbatch.entrypoints.openai.tools import offered_tools
+from jaxbatch.entrypoints.openai.chat import offered_tools
 from jaxbatch.entrypoints.openai.translation import Translator
 from jaxbatch.errors import InputError
 from jaxbatch.sampling_params import RequestOptions, TokenId

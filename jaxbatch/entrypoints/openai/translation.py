@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 
 from jaxbatch.engine.output.detokenizer import TokenBytes
 from jaxbatch.engine.reply_form import END_THINK, THINK, Reasoning, ReplyForm
-from jaxbatch.entrypoints.openai import parsers, tools
+from jaxbatch.entrypoints.openai import parsers
 from jaxbatch.entrypoints.openai.bodies import MAX_PROMPTS, ChatBody, CompletionBody
-from jaxbatch.entrypoints.openai.call import Call
-from jaxbatch.entrypoints.openai.call_lists import ForcedCalls
-from jaxbatch.entrypoints.openai.chat_prompts import ChatTemplate
-from jaxbatch.entrypoints.openai.choices import ChatChoice, Choice, TextChoice
+from jaxbatch.entrypoints.openai.call import Call, ChatChoice, Choice, TextChoice
+from jaxbatch.entrypoints.openai.chat import ChatTemplate, forced_calls_schema, offered_tools
 from jaxbatch.entrypoints.openai.logprobs import Speller
 from jaxbatch.entrypoints.openai.replies import ReplyParser
-from jaxbatch.entrypoints.openai.tool_formats import ToolFormat
+from jaxbatch.entrypoints.openai.tool_formats import ForcedCalls, ToolFormat
 from jaxbatch.errors import InputError, RequestFailed
 from jaxbatch.llm import LLM
 from jaxbatch.sampling_params import MAX_SAMPLES, SamplingParams
@@ -140,10 +138,10 @@ class Translator:
         return self.checker.tokenizer.decode(prompt) if self.checker.tokenizer else ""
 
     def _chat(self, body: ChatBody, context: _Context) -> Call:
-        template, schemas = self.template, tools.offered_tools(body)
+        template, schemas = self.template, offered_tools(body)
         sampling = {"seed": context.default_seed, "max_tokens": None} | context.sampling
         tool_format: ToolFormat | None = None
-        if forced := tools.forced_calls_schema(body, schemas):
+        if forced := forced_calls_schema(body, schemas):
             sampling["structured_outputs"], tool_format = {"json": forced}, ForcedCalls(schemas)
         elif schemas and self._format:
             tool_format = self._format(schemas)

@@ -18,10 +18,8 @@ from jaxbatch.entrypoints.server import messages
 from jaxbatch.entrypoints.server.exchange import Exchange
 from jaxbatch.entrypoints.server.intake import Intake
 from jaxbatch.entrypoints.server.messages import Refusal, json_response
-from jaxbatch.entrypoints.server.metrics import Metrics
-from jaxbatch.entrypoints.server.monitor import Monitor
+from jaxbatch.entrypoints.server.monitor import Metrics, Monitor
 from jaxbatch.entrypoints.server.options import ServerOptions
-from jaxbatch.entrypoints.server.submission import Submission
 from jaxbatch.errors import EngineError, InputError
 from jaxbatch.llm import LLM
 
@@ -106,11 +104,10 @@ class _Generate:
             self.metrics.first_token.observe(time.monotonic() - start)
 
         try:
-            submission = await self.intake.read(Request(scope, receive), self._translate)
-            self.monitor.admit(submission.handles, submission.call.requests[0].params.n)
-            self.metrics.prompt_tokens.inc(sum(len(r.prompt) for r in submission.call.requests))
-            details, asgi = self.options.enable_prompt_tokens_details, (scope, receive, send)
-            status = await Exchange(submission, details, on_first_token, asgi).run()
+            exchange = await self.intake.read(Request(scope, receive), self._translate)
+            self.monitor.admit(exchange.handles, exchange.call.requests[0].params.n)
+            self.metrics.prompt_tokens.inc(sum(len(r.prompt) for r in exchange.call.requests))
+            status = await exchange.run(scope, receive, send, on_first_token)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -121,7 +118,7 @@ class _Generate:
             if status == 200:
                 self.metrics.duration.observe(time.monotonic() - start)
 
-    def _translate(self, body: dict[str, Any], abandoned: threading.Event) -> Submission:
+    def _translate(self, body: dict[str, Any], abandoned: threading.Event) -> Exchange:
         call = self.translator.read(self.url, body, abandoned=abandoned)
         self.monitor.require_room_for_samples(len(call.requests), call.requests[0].params.n)
-        return Submission(call)
+        return Exchange(call, self.options.enable_prompt_tokens_details)

@@ -122,9 +122,8 @@ def _looped(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
         expert = (ends <= start).sum()
         size = jnp.minimum(ends[expert] - start, largest)
         branches = [partial(run_tile, tile) for tile in tiles]
-        return start + size, lax.switch(
-            (jnp.array(tiles) < size).sum(), branches, expert, start, out
-        )
+        branch = (jnp.array(tiles) < size).sum()
+        return start + size, lax.switch(branch, branches, expert, start, out)
 
     empty = jnp.int32(0), jnp.zeros(rows.shape, jnp.float32)
     return lax.while_loop(lambda carry: carry[0] < ends[-1], advance, empty)[1][:-largest]

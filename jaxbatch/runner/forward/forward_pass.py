@@ -11,7 +11,7 @@ from jaxbatch.runner.buckets import bucket_for, step_parts
 from jaxbatch.runner.compilation import Programs
 from jaxbatch.runner.forward.step import forward
 from jaxbatch.runner.input_batch import BatchShape, InputBatch
-from jaxbatch.runner.kv_cache.cache import KVCache
+from jaxbatch.runner.kv_cache.pools import KVCache
 from jaxbatch.runner.setup import Setup
 from jaxbatch.runner.weights.device_weights import DeviceWeights
 

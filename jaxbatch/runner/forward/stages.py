@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.tree import static
 
 from jaxbatch.layers.backend import Backend, Paged, Recurrent, SelfAttention
 from jaxbatch.layers.decoder import DecoderLayer
@@ -70,10 +71,6 @@ class Entry(NamedTuple):
     real: bool  # a stage that has fewer layers than the first ends with one that does nothing
 
 
-def static() -> Any:
-    return field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stages:
@@ -100,8 +97,8 @@ class Stages:
         def place(layer: Any, stage: int) -> Entry:
             leaves, structure = jax.tree.flatten(layer)
             state = tuple(layer.paged_state().items()), tuple(layer.slot_state().items())
-            held = (tuple((t.dimensions, t.by_output) for t in tensors_of(x)) for x in leaves)
-            shapes = (state, *held)
+            layouts = (tuple((t.dimensions, t.by_output) for t in tensors_of(x)) for x in leaves)
+            shapes = (state, *layouts)
             own = members.setdefault(shapes, [[] for _ in range(num_stages)])[stage]
             kind = kinds.setdefault(Kind(structure, list(members).index(shapes)), len(kinds))
             own.append(leaves)
@@ -125,8 +122,8 @@ class Stages:
         dealt = tuple(stores), tuple(kinds), tuple(map(tuple, orders))
         return cls(weights, *dealt, unrolled, backends, ropes, last)
 
-    def held(self, stage: int) -> list[Entry]:
-        """A stage's real layers, in order."""
+    def real_layers(self, stage: int) -> list[Entry]:
+        """A stage's layers in order, without the one that only pads it."""
         extra = [self.extra] if self.extra and stage == len(self.orders) - 1 else []
         return [entry for entry in self.orders[stage] if entry.real] + extra
 

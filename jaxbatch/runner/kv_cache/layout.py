@@ -50,7 +50,7 @@ class PageLayout:
         self._pieces: list[list[Piece]] = []  # by stage
         for stage in range(sizes.stage):
             self._pieces.append([])
-            for entry, index in zip(stages.held(stage), indices):
+            for entry, index in zip(stages.real_layers(stage), indices):
                 store = stages.kinds[entry.kind].store
                 for declared in stores[store]:
                     pool, array = pools.index((store, declared[0])), list(members).index(declared)

@@ -1,7 +1,7 @@
-"""The pools of paged state on the devices, and the moves of a page into and out of them."""
+"""The pools of KV pages and recurrent states on the devices, and the moves into and out of them."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import batched, groupby, zip_longest
 from typing import Any, NamedTuple
 
@@ -16,11 +16,14 @@ from jaxbatch.runner.compilation import Programs
 from jaxbatch.runner.forward.stages import Pools
 from jaxbatch.runner.kv_cache.layout import PageLayout
 from jaxbatch.runner.mesh import Mesh
+from jaxbatch.runner.setup import Setup
 
 Lane = tuple[int, int]  # replica, stage
 Page = dict[Place, list[jax.Array]]  # in host memory: for each device, a block of each pool
 NO_PAGE = -1
 _TOKENS_AT_ONCE = 32
+# A recurrent state moves as a page does, in pools of its own.
+_STATE_MOVES: dict[str, Any] = {"copy_state": "copy", "import_state": "import"}
 
 
 class TokenMoves(NamedTuple):
@@ -204,3 +207,39 @@ def write_page(pools: Pools, pair: jax.Array, page: list[jax.Array], *, num_page
 
 def copy_page(pools: Pools, pair: jax.Array, *, num_pages: int) -> Pools:
     return write_page(pools, pair, read_page(pools, pair, num_pages=num_pages), num_pages=num_pages)
+
+
+class KVCache:
+    """All that a range of layers keeps on the devices: pages and, if hybrid, recurrent states."""
+
+    def __init__(self, setup: Setup, programs: Programs) -> None:
+        capacity, stages, sizes = setup.capacity, setup.described[1], setup.mesh.sizes
+        shapes = stages.pool_shapes(capacity.num_pages, capacity.page_size, setup.dtype, sizes)
+        # Both kinds, by name. The list stays the same object, whatever becomes of its arrays.
+        self.pools: Pools = [{} for _ in shapes]
+        self.pages = PagedState(programs, self.pools, shapes, capacity.num_pages, setup.page_layout)
+        count = capacity.num_states
+        shapes = stages.state_shapes(count, capacity.max_speculative, setup.dtype, sizes)
+        self.states = PagedState(programs, self.pools, shapes, count, setup.state_layout)
+
+    def move(self, moves: dict[Lane, Sequence[PageMove]]) -> None:
+        pages, states = {}, {}
+        for lane, own in moves.items():
+            pages[lane] = [m for m in own if m.kind not in _STATE_MOVES]
+            states[lane] = [
+                m._replace(kind=_STATE_MOVES[m.kind]) for m in own if m.kind in _STATE_MOVES
+            ]
+        self.pages.move(pages)
+        self.states.move(states)
+
+    def warmup(self, with_host: bool, with_tokens: bool) -> None:
+        self.pages.warmup(with_host, with_tokens)
+        self.states.warmup(with_host, with_tokens=False)
+
+    def allocate(self) -> None:
+        self.pages.allocate()
+        self.states.allocate()
+
+    def free(self) -> None:
+        self.pages.free()
+        self.states.free()

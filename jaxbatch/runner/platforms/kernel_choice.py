@@ -30,8 +30,14 @@ def choose_attention(
         return GpuXlaAttention()
     try:
         kernel = kernel_for(device, backend)
+        from jaxbatch.kernels.gpu.attention import unsupported
+
         for spec in specs:
-            _check(kernel, device if checked else None, dtype, spec, page_size)
+            if problem := unsupported(dtype, spec, page_size):
+                raise ValueError(problem)
+            difference = kernel_error(kernel, device, spec, page_size) if checked else 0.0
+            if not difference <= KERNEL_TOLERANCE:  # NaN too
+                raise ValueError(f"its output differs from XLA's by {difference:.3g}")
         return kernel
     except Exception as error:  # the kernel can fail in the compiler or the driver too
         reason = f"the GPU attention kernel cannot be used: {error}"
@@ -61,17 +67,6 @@ def _capability(device: Any) -> tuple[int, ...]:
     """(0, 0) for all but NVIDIA's cards."""
     text = getattr(device, "compute_capability", "")
     return tuple(map(int, text.split("."))) if text[:1].isdigit() else (0, 0)
-
-
-def _check(
-    kernel: PagedAttention, device: Any, dtype: jnp.dtype, spec: AttentionSpec, page_size: int
-) -> None:
-    from jaxbatch.kernels.gpu.attention import unsupported
-
-    if reason := unsupported(dtype, spec, page_size):
-        raise ValueError(reason)
-    if device and not (error := kernel_error(kernel, device, spec, page_size)) <= KERNEL_TOLERANCE:
-        raise ValueError(f"its output differs from XLA's by {error:.3g}")
 
 
 def kernel_error(kernel: PagedAttention, device: Any, spec: AttentionSpec, page_size: int) -> float:

@@ -15,7 +15,7 @@ from jaxbatch.loader.weights import Merged, Weights
 from jaxbatch.runner.forward.stages import Leaf, Stacked, tensors_of
 from jaxbatch.runner.mesh import Mesh
 from jaxbatch.runner.platforms import platform_of
-from jaxbatch.runner.weights.arrays import ArrayWeights
+from jaxbatch.runner.weights.updates import ArrayWeights
 
 _XLA_ALIGNMENT = 64
 

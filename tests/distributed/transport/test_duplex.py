@@ -67,8 +67,9 @@ def test_send_does_not_wait_for_a_callable_and_the_link_fails_if_it_raises(pair)
     assert failed.empty()
 
 
-def test_a_message_over_the_limit_is_not_sent(pair):
-    near, far = pair(limit=1000)
+def test_a_message_over_the_limit_is_not_sent(pair, monkeypatch):
+    monkeypatch.setattr(duplex, "LIMIT", 1000)
+    near, far = pair()
     near.send(numbered(0, 1000))
     with pytest.raises(LinkError, match="over the limit of 1000"):
         near.receive(5)

@@ -7,7 +7,7 @@ from threading import Thread
 import pytest
 
 from jaxbatch import EngineError, SamplingParams
-from jaxbatch.distributed.kv_transfer.session import PrefillSession
+from jaxbatch.distributed.kv_transfer import PrefillSession
 from jaxbatch.engine.core import EngineCore
 from scripts.tools.relay import Relay
 from tests.support.helpers import greedy, ids, run, tokens_of

@@ -5,8 +5,7 @@ from threading import Thread
 import pytest
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.distributed.kv_transfer.sender import KVSender
-from jaxbatch.distributed.kv_transfer.session import PrefillSession
+from jaxbatch.distributed.kv_transfer import KVSender, PrefillSession
 from jaxbatch.distributed.workers.worker import Worker
 from jaxbatch.engine.prefill_server import serve_prefills
 from tests.support.helpers import greedy, ids, run, tokens_of

@@ -1,1 +1,0 @@
-"""Prefill/decode disaggregation: workers compute prompts, and send their KV."""
