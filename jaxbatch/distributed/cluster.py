@@ -20,7 +20,7 @@ from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.distributed.transport.link import Link, Listener, connect, is_loopback, parse_address
 from jaxbatch.errors import EngineError, InputError, LinkError
 from jaxbatch.runner.compilation import without_tracebacks
-from jaxbatch.runner.devices import spans_processes
+from jaxbatch.runner.mesh import spans_processes
 
 JOIN_SECONDS = 60
 WIND_DOWN_SECONDS = 60  # for the steps that have begun, once a script has raised

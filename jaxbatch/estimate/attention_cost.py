@@ -44,7 +44,7 @@ def _costs(
     bucket = bucket_for(output.num_tokens, capacity.buckets)
     lens = np.array([(len(c.tokens), c.start + len(c.tokens)) for c in output.chunks], np.int32)
     pages = np.zeros((len(lens), -(-lens[:, 1].max() // capacity.page_size)), np.int32)
-    batch = RaggedBatch._make([*lens.T, pages, None, None])
+    batch = RaggedBatch._make([*lens.T, pages, None, np.arange(len(lens))])
     table = jax.jit(lambda batch: attention.plan(batch, bucket, capacity.page_size, spec).items)
     items = [item for item in map(Item._make, table(batch).tolist()) if item.num_tokens]
 

@@ -19,11 +19,8 @@ class RaggedBatch(NamedTuple):
     context_lens: jax.Array  # [sequences] cached tokens, the new ones included
     block_table: jax.Array  # [rows, pages] entries past the context must still be valid pages
     # [tokens] Bit d hides the token d offsets back. For a draft tree, it marks the non-ancestors.
-    tree_mask: jax.Array | None = None
-    rows: jax.Array | None = None  # [sequences] in the table; None: in their own order
-
-    def row_of(self, sequence: jax.Array) -> jax.Array:
-        return sequence if self.rows is None else self.rows[sequence]
+    tree_mask: jax.Array | None
+    rows: jax.Array  # [sequences] each one's row in the block table
 
 
 class AttentionSpec(NamedTuple):

@@ -38,12 +38,10 @@ class RecurrentMetadata(NamedTuple):
     real: jax.Array  # [tokens] not padding
 
     @classmethod
-    def of(
-        cls, batch: RaggedBatch, rows: jax.Array, committed: jax.Array, num_tokens: int
-    ) -> "RecurrentMetadata":
+    def of(cls, batch: RaggedBatch, committed: jax.Array, num_tokens: int) -> "RecurrentMetadata":
         lens, ends = batch.query_lens, batch.context_lens
-        per_sequence = rows, ends - lens, jnp.minimum(committed, ends), ends, lens.cumsum() - lens
-        return cls(batch.block_table, *per_sequence, *token_offsets(batch, num_tokens))
+        per_sequence = ends - lens, jnp.minimum(committed, ends), ends, jnp.cumsum(lens) - lens
+        return cls(batch.block_table, batch.rows, *per_sequence, *token_offsets(batch, num_tokens))
 
     def only_if(self, real: jax.Array | bool) -> "RecurrentMetadata":
         """The same batch where `real` holds, and padding elsewhere."""

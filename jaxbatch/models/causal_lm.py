@@ -10,10 +10,9 @@ from flax import nnx
 from jaxbatch.errors import InputError
 from jaxbatch.layers.attention import head_dim
 from jaxbatch.layers.context import Context
-from jaxbatch.layers.decoder import DecoderLayer
+from jaxbatch.layers.decoder import DecoderLayer, Predictor
 from jaxbatch.layers.embedding import EmbeddingAndHead
 from jaxbatch.layers.moe import sparse_mlps
-from jaxbatch.layers.mtp import Predictor
 from jaxbatch.layers.rope import Rope
 
 

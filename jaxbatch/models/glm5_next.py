@@ -7,12 +7,12 @@ import jax.numpy as jnp
 
 from jaxbatch.errors import InputError
 from jaxbatch.layers import DecoderLayer, GatedMLP
+from jaxbatch.layers.decoder import Predictor
 from jaxbatch.layers.delta_attention import DeltaAttention
 from jaxbatch.layers.embedding import EmbeddingAndHead
 from jaxbatch.layers.hyper_connections import StreamEmbeddingAndHead, StreamLayer
 from jaxbatch.layers.latent_attention import LatentAttention
 from jaxbatch.layers.moe import SharedAndRoutedExperts
-from jaxbatch.layers.mtp import Predictor
 from jaxbatch.layers.rope import Rope
 from jaxbatch.models.causal_lm import CausalLM
 

@@ -60,8 +60,15 @@ def recurrent_bytes(
     return kept + tables + 4 * (in_use + 2 * loops.gathered)
 
 
-def pages_that_fit(free: FreeMemory, utilization: float, footprint: Footprint, wanted: int) -> int:
-    """How many pages fit beside the weights on a device. Raises if fewer than `wanted` do."""
+def choose_num_pages(
+    config: EngineConfig,
+    capacity: Capacity,
+    footprint: Footprint,
+    free: FreeMemory,
+    platform: Platform,
+) -> int:
+    """The size of the KV pool, which lies beside the weights. Raises if they do not fit."""
+    utilization, wanted = config.gpu_memory_utilization, config.num_pages or 1
     room = int(free.total * utilization) - footprint.weight_bytes - footprint.working_bytes
     room = min(room, free.in_one_piece)
     if room < wanted * footprint.page_bytes:
@@ -76,7 +83,12 @@ def pages_that_fit(free: FreeMemory, utilization: float, footprint: Footprint, w
             f"free{pieces}; {remedy}, lower max_num_seqs or max_num_batched_tokens, or use "
             "dtype='bfloat16'"
         )
-    return room // footprint.page_bytes
+    if config.num_pages:
+        return config.num_pages
+    sequence_pages = -(-capacity.max_model_len // capacity.page_size)
+    least = sequence_pages if config.max_model_len else 1
+    default = platform.default_pages(room // footprint.page_bytes, least, footprint, free)
+    return min(default, sequence_pages * capacity.max_num_seqs)
 
 
 def check_host_pages(num_host_pages: int, page_bytes: int) -> None:
@@ -85,23 +97,6 @@ def check_host_pages(num_host_pages: int, page_bytes: int) -> None:
             f"num_host_pages={num_host_pages} needs {_size(num_host_pages * page_bytes)} of host "
             f"memory, but {_size(free)} are free: lower it to {free // page_bytes} at most"
         )
-
-
-def choose_num_pages(
-    config: EngineConfig,
-    capacity: Capacity,
-    footprint: Footprint,
-    free: FreeMemory,
-    platform: Platform,
-) -> int:
-    """Raises if the model does not fit."""
-    fitting = pages_that_fit(free, config.gpu_memory_utilization, footprint, config.num_pages or 1)
-    if config.num_pages:
-        return config.num_pages
-    sequence_pages = -(-capacity.max_model_len // capacity.page_size)
-    wanted = sequence_pages if config.max_model_len else 1
-    default = platform.default_pages(fitting, wanted, footprint, free)
-    return min(default, sequence_pages * capacity.max_num_seqs)
 
 
 def _size(count: int) -> str:

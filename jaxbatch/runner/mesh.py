@@ -4,7 +4,9 @@ Every array of the runner is one *block* for each device, joined along the first
 run under `shard_map`, so they are written for one device and see only its blocks.
 """
 
+import math
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -13,7 +15,11 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxbatch.loader.sharding import Place
+from jaxbatch.config import EngineConfig
+from jaxbatch.errors import InputError
+from jaxbatch.layers.axes import Axis
+from jaxbatch.loader.sharding import Place, divides
+from jaxbatch.models.causal_lm import CausalLM
 
 AXES = ("data", "stage", "tensor")
 
@@ -72,3 +78,79 @@ def from_all_replicas(tree: Any) -> Any:
     if not divided("data"):
         return jax.tree.map(lambda array: array[None], tree)
     return lax.all_gather(tree, "data")
+
+
+def candidate_devices(config: EngineConfig) -> list[Any]:
+    """Under `jax.distributed`, a mesh of several devices spans the processes unless it is given
+    local `devices`, or its layers go on in `workers`."""
+    local = jax.local_devices()
+    if config.devices is None:
+        return local if config.num_devices == 1 or config.workers else jax.devices()
+    for device in config.devices:
+        if not (isinstance(device, jax.Device) or device in range(len(local))):
+            raise InputError(
+                f"devices holds {device!r}: give JAX devices, or indices below {len(local)}"
+            )
+    devices = [d if isinstance(d, jax.Device) else local[int(d)] for d in config.devices]
+    if config.num_devices == 1:
+        return devices[:1]
+    if len(set(devices)) < len(devices):
+        raise InputError(f"devices={config.devices} names a device twice: list each once")
+    return devices
+
+
+def spans_processes(config: EngineConfig) -> bool:
+    processes = {device.process_index for device in candidate_devices(config)}
+    return len(processes) == jax.process_count() > 1
+
+
+def choose_mesh(
+    config: EngineConfig, candidates: list[Any], model: CausalLM, num_layers: int
+) -> Mesh:
+    """Takes the first devices, and as many from each process."""
+    sizes = Place(
+        config.data_parallel_size, config.pipeline_parallel_size, config.tensor_parallel_size
+    )
+    by_process = sorted(candidates, key=lambda device: device.process_index)
+    hosts = [list(own) for _, own in groupby(by_process, lambda device: device.process_index)]
+    if len(hosts) != jax.process_count() and not set(candidates) <= set(jax.local_devices()):
+        raise InputError(
+            f"devices are of {len(hosts)} of the {jax.process_count()} processes: "
+            "give devices of every process, or only of this one"
+        )
+    totals = [len(hosts) * each for each in range(1, min(map(len, hosts)) + 1)]
+    _check(sizes, totals, model, num_layers)
+    return Mesh([d for own in hosts for d in own[: config.num_devices // len(hosts)]], sizes)
+
+
+def _check(sizes: Place, totals: list[int], model: CausalLM, num_layers: int) -> None:
+    """Refuses sizes that the model or the machine cannot have, and lists those that they can."""
+    dimensions = {d for tensor in jax.tree.leaves(model) for d in tensor.dimensions}
+    axes = sorted((d for d in dimensions if isinstance(d, Axis)), key=lambda axis: axis.name)
+    if uneven := [axis for axis in axes if not divides(axis, sizes.shard)]:
+        counts = " and ".join(f"{axis.count} {axis.name}" for axis in uneven)
+        reason = f"tensor_parallel_size={sizes.shard} does not divide the model's {counts}"
+    elif sizes.stage > num_layers:
+        whose = "the model's" if num_layers == len(model.layers) else "this host's"
+        reason = f"pipeline_parallel_size={sizes.stage} exceeds {whose} {num_layers} layers"
+    elif math.prod(sizes) not in totals:
+        reason = f"the mesh needs {math.prod(sizes)} devices, but there are {totals[-1]}"
+        if totals[0] > 1:
+            reason += f" in {totals[0]} processes, each of which must give as many"
+    else:
+        return
+
+    heads = max(axis.count for axis in axes if axis.name == "heads")
+    shards = [n for n in range(1, heads + 1) if all(divides(axis, n) for axis in axes)]
+    total = totals[-1]
+    meshes = [
+        f"{stages} x {n} x {total // (stages * n)}"
+        for n in shards
+        for stages in range(1, num_layers + 1)
+        if total % (stages * n) == 0
+    ]
+    raise InputError(
+        f"{reason}. For this model, tensor_parallel_size can be {', '.join(map(str, shards))}, "
+        f"and pipeline_parallel_size 1 to {num_layers}. These sizes of pipeline x tensor x data "
+        f"use all the devices: {', '.join(meshes)}"
+    )

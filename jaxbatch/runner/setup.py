@@ -19,11 +19,10 @@ from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.records import Capacity
 from jaxbatch.runner import memory
 from jaxbatch.runner.buckets import bucket_sizes, thinned
-from jaxbatch.runner.devices import candidate_devices, choose_mesh
 from jaxbatch.runner.forward.paged_run import RecurrentShape
 from jaxbatch.runner.forward.stages import Stages
 from jaxbatch.runner.kv_cache.layout import PageLayout, RecurrentLayout
-from jaxbatch.runner.mesh import Mesh
+from jaxbatch.runner.mesh import Mesh, candidate_devices, choose_mesh
 from jaxbatch.runner.platforms import Platform, platform_of
 from jaxbatch.runner.weights.placement import Loader, narrowest_blocks, size_of
 

@@ -1,4 +1,4 @@
-"""What a source of drafts has to do."""
+"""What a source of drafts has to do, and the one that needs no work of its own: the MTP layer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -39,3 +39,21 @@ class Drafter(ABC):
 
     def close(self) -> None:  # noqa: B027
         pass
+
+
+class MtpDrafter(Drafter):
+    """The multi-token prediction (MTP) layer needs the last layer's output, so it runs where the
+    model samples, and its drafts come with each result. See `runner/mtp.py`."""
+
+    predicts = True
+
+    def __init__(self, num_layers: int) -> None:
+        self.cost = 1 / num_layers
+
+    def propose(self, wanted: list[tuple[Sequence, Tree]]) -> list[Draft]:
+        drafts = []
+        for sequence, chain in wanted:
+            length, tokens = sequence.predicted
+            tokens = tokens[: len(chain)] if length == len(sequence.tokens) else []
+            drafts.append(Draft(chain[: len(tokens)], tuple(tokens)))
+        return drafts

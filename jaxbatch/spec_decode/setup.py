@@ -12,11 +12,10 @@ from jaxbatch.errors import InputError
 from jaxbatch.loader.source import ModelSource
 from jaxbatch.records import Capacity
 from jaxbatch.runner import memory
-from jaxbatch.runner.devices import candidate_devices
+from jaxbatch.runner.mesh import candidate_devices
 from jaxbatch.runner.setup import Setup
 from jaxbatch.spec_decode.draft_model import DraftModel
-from jaxbatch.spec_decode.drafter import Drafter
-from jaxbatch.spec_decode.mtp import MtpDrafter
+from jaxbatch.spec_decode.drafter import Drafter, MtpDrafter
 from jaxbatch.spec_decode.ngram import NgramDrafter
 from jaxbatch.spec_decode.policy import AdaptivePolicy, Policy
 from jaxbatch.spec_decode.speculator import Speculator

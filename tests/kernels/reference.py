@@ -66,7 +66,8 @@ def error_against_reference(attention, case, dtype):
             expected[token] = np.einsum("hk,hkd->hd", weights, v[:, seen])
             token += 1
 
-    batch = RaggedBatch(lengths[:, 0], lengths[:, 1], table, tree_mask if case.trees else None)
+    rows = np.arange(len(lengths), dtype=np.int32)
+    batch = RaggedBatch(*lengths.T, table, tree_mask if case.trees else None, rows)
     shape = case.heads, case.kv_heads, case.dim
     spec = AttentionSpec(*shape, case.window, case.scale, case.soft_cap)
 

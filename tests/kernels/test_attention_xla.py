@@ -51,7 +51,8 @@ def test_bfloat16_is_within_its_rounding():
 def test_a_long_prompt_never_gets_a_tokens_by_context_matrix():
     tokens, context, attention, spec = 1024, 65536, XlaAttention(), AttentionSpec(6, 2, 64)
     pool = jax.ShapeDtypeStruct((context // 16, 2, 16, 64), jnp.float32)
-    batch = RaggedBatch(*(jnp.zeros(shape, jnp.int32) for shape in (4, 4, (4, context // 16))))
+    zeros = jnp.zeros(4, jnp.int32)
+    batch = RaggedBatch(zeros, zeros, jnp.zeros((4, context // 16), jnp.int32), None, zeros)
 
     def attend(queries, cache, batch):
         return attention(queries, cache, attention.plan(batch, tokens, 16, spec), spec)

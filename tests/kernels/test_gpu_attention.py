@@ -98,7 +98,8 @@ SPEC, GEOMETRY = AttentionSpec(4, 1, 64), Geometry(64, 64, target_items=33, min_
 
 @jax.jit
 def work_list_of(query_lens, context_lens):
-    batch = RaggedBatch(query_lens, context_lens, jnp.zeros((len(query_lens), 2048), jnp.int32))
+    table = jnp.zeros((len(query_lens), 2048), jnp.int32)
+    batch = RaggedBatch(query_lens, context_lens, table, None, jnp.arange(len(table)))
     return make_work_list(batch, 64, 64, SPEC, GEOMETRY)
 
 

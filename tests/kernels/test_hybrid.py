@@ -22,10 +22,8 @@ def seated(chunks, block_table=None):
     """From (seat, start, length, tentative) for each sequence. Padding rows name seat 0."""
     seats, starts, lens, tentative = np.array(chunks + [(0, 0, 0, 0)] * (SEATS - len(chunks))).T
     table = np.zeros((SEATS, 1), np.int32) if block_table is None else block_table
-    batch = RaggedBatch(*map(jnp.asarray, (lens, starts + lens, table)))
-    return RecurrentMetadata.of(
-        batch, jnp.asarray(seats), jnp.asarray(starts + lens - tentative), TOKENS
-    )
+    batch = RaggedBatch(*map(jnp.asarray, (lens, starts + lens, table)), None, jnp.asarray(seats))
+    return RecurrentMetadata.of(batch, jnp.asarray(starts + lens - tentative), TOKENS)
 
 
 def padded(rows):

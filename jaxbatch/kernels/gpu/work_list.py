@@ -83,7 +83,7 @@ def make_work_list(
     tiles = cut_tiles(padded, seen, padded.query_lens > 0, tile_tokens, geometry.block_keys)
     is_padding = tiles.sequence == len(batch.query_lens)
     tiles = tiles._replace(
-        sequence=batch.row_of(jnp.where(is_padding, 0, tiles.sequence)),
+        sequence=batch.rows[jnp.where(is_padding, 0, tiles.sequence)],
         num_blocks=jnp.where(is_padding, 0, tiles.num_blocks),
     )
     row_tokens = tiles.first_token[:, None] + jnp.arange(geometry.tile_rows) // spec.group

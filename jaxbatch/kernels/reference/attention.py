@@ -152,7 +152,7 @@ def _attend(
         block = jnp.where(used, tiles.first_block[tile] + rank, 0)
         tokens = jnp.minimum(tiles.first_token[tile][:, None] + in_tile, num_tokens - 1)
         columns = block[:, None] * block_pages + jnp.arange(block_pages, dtype=jnp.int32)
-        table_rows = work.batch.row_of(tiles.sequence[tile])
+        table_rows = work.batch.rows[tiles.sequence[tile]]
         pages = work.batch.block_table.at[table_rows[:, None], columns].get(mode="clip")
         pages += first_page
 

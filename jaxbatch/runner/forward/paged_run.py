@@ -41,7 +41,7 @@ class PagedRun:
     ) -> None:
         self._num_pages, (self._num_states, loop_sizes) = num_pages, recurrent_shape or (0, None)
         sequence, offsets, real = token_offsets(batch, num_tokens)
-        pages = batch.block_table[batch.row_of(sequence), offsets // page_size]
+        pages = batch.block_table[batch.rows[sequence], offsets // page_size]
         places = real, pages, offsets % page_size
         hidden = 0 if batch.tree_mask is None else lax.population_count(batch.tree_mask)
         positions = offsets - hidden

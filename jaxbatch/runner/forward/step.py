@@ -70,9 +70,7 @@ def paged_runs(
     """One for each part of the micro-batch."""
     size, capacity, runs = shape.tokens // shape.num_parts, shape.capacity, []
     for ragged in inputs.split(block_table, shape.num_parts):
-        states = recurrent and RecurrentMetadata.of(
-            ragged, inputs.rows, inputs.committed_lens, size
-        )
+        states = recurrent and RecurrentMetadata.of(ragged, inputs.committed_lens, size)
         sizes = size, capacity.num_pages, capacity.page_size
         runs.append(PagedRun(ends, stages, attention, ragged, *sizes, states, recurrent))
     return runs

@@ -74,14 +74,15 @@ def kernel_error(kernel: PagedAttention, device: Any, spec: AttentionSpec, page_
     query_lens, context_lens = np.array([[1, 1, 37, 20, 0], [1, 700, 37, 550, 0]], np.int32)
     num_tokens, rng = 64, np.random.default_rng(0)
     num_pages = len(query_lens) * -(-context_lens.max() // page_size)
-    table: Any = rng.permutation(num_pages).astype(np.int32).reshape(len(query_lens), -1)
+    table = rng.permutation(num_pages).astype(np.int32).reshape(len(query_lens), -1)
     first_page = 2
     pool = (first_page + num_pages, spec.kv_heads, page_size, spec.dim)
     arrays = [
         rng.standard_normal(size, np.float32).astype(jnp.bfloat16)
         for size in ((num_tokens, spec.heads, spec.dim), pool, pool)
     ]
-    operands = jax.device_put((*arrays, RaggedBatch(query_lens, context_lens, table)), device)
+    batch = RaggedBatch._make([query_lens, context_lens, table, None, np.arange(len(table))])
+    operands = jax.device_put((*arrays, batch), device)
 
     def run(attention: PagedAttention) -> np.ndarray:
         def attend(queries: Any, keys: Any, values: Any, batch: RaggedBatch) -> jax.Array:

@@ -101,7 +101,7 @@ def _attention(run: Run, forms: dict[str, Any]) -> None:
         pages = int(context.sum()) // _PAGE_SIZE
         table = np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(len(new), -1)
         pools = [_noise(layers * pages, spec.kv_heads, _PAGE_SIZE, spec.dim) for _ in range(2)]
-        batch = jax.device_put(RaggedBatch(new, context, table))
+        batch = jax.device_put(RaggedBatch(new, context, table, None, np.arange(len(new))))
         operands = _noise(int(new.sum()), spec.heads, spec.dim), *pools, batch
         seconds = {
             way: _seconds(run, partial(_attend, attention, spec, layers), *operands) / layers
