@@ -29,7 +29,7 @@ def _count_of_tokens(value: Any) -> Any:
 
 
 def _dtype_name(value: Any) -> Any:
-    """Of a type of JAX, NumPy or PyTorch, or of another spelling."""
+    """Our name for a dtype of JAX, NumPy or PyTorch, or for another spelling of one."""
     name = str(getattr(value, "__name__", value)).removeprefix("torch.")
     if name in ("float16", "half", "fp16"):
         warn(f"dtype={name!r} runs in bfloat16, since jaxbatch does not compute in float16")

@@ -44,10 +44,10 @@ class RefusedError(LinkError):
 
 
 def reported(by_input: bool, reason: str) -> Exception:
-    """An error that another process has sent."""
+    """Rebuilds an error that another process has sent."""
     return (InputError if by_input else EngineError)(reason)
 
 
 def warn(message: str) -> None:
-    """At the caller's own line."""
+    """Warns, and attributes the warning to the first caller outside this package."""
     warnings.warn(message, stacklevel=2, skip_file_prefixes=(os.path.dirname(__file__) + os.sep,))

@@ -42,7 +42,7 @@ class StructuredOutputsParams:
             setattr(self, name, form)
 
     def as_dict(self) -> dict[str, Any]:
-        """With one key, as `SamplingParams.structured_outputs` holds it."""
+        """The dict with one key that `SamplingParams.structured_outputs` holds."""
         schema = json.loads(self.json) if isinstance(self.json, str) else self.json
         if isinstance(schema, type) and issubclass(schema, BaseModel):
             schema = schema.model_json_schema()

@@ -72,6 +72,6 @@ def ancestors(tree: Tree) -> list[int]:
 
 
 def subtree(tree: Tree, kept: Sequence[int]) -> Tree:
-    """Of the drafts `kept`, which ascend and include their ancestors."""
+    """The tree of only the drafts `kept`, which must ascend and include their ancestors."""
     numbers = {node: number for number, node in enumerate([0, *kept])}
     return tuple(numbers[tree[node - 1]] for node in kept)

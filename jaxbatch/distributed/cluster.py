@@ -29,13 +29,13 @@ HEARTBEAT_SECONDS = 15  # after which JAX ends the processes that have outlived 
 
 
 def _broadcast(secret: np.ndarray, port: int) -> np.ndarray:
-    """Process 0's."""
+    """Gives every process the secret and the port of process 0."""
     with without_tracebacks():
         return multihost_utils.broadcast_one_to_all(np.append(secret, np.int32(port)))
 
 
 class Peer:
-    """Another process. Notes to it keep their order and never wait; several may share a frame."""
+    """Another process. A *note* is a small message to it: posting never blocks, and keeps order."""
 
     def __init__(self, link: Link, index: int) -> None:
         self.host = link.peer.rpartition(":")[0]
@@ -46,14 +46,14 @@ class Peer:
         self._lock = threading.RLock()  # the garbage collector can abort a request anywhere
 
     def post(self, *note: Any, arrays: Sequence[Any] = ()) -> None:
-        """A kind, then JSON values. A dead link drops it; whoever reads the link learns of that."""
+        """A note is a kind and then JSON values. A dead link drops it, and its reader raises."""
         with self._lock, suppress(LinkError):
             self._outbox.append((note, arrays))
             if len(self._outbox) == 1:
                 self.link.send(self._take_outbox)
 
     def notes(self) -> Iterator[tuple[list[Any], list[Any]]]:
-        """Each with its arrays."""
+        """Yields each note that arrives, with its arrays."""
         while True:
             message = self._reading = self.link.receive()
             arrays = iter(message.arrays)
@@ -61,7 +61,7 @@ class Peer:
                 yield note, list(islice(arrays, count))
 
     def look_ahead(self) -> list[list[Any]]:
-        """The notes that have arrived, from the frame that `notes` is at."""
+        """The notes of the frame being read and of later ones, without consuming them."""
         messages = (self._reading, *self.link.unread())
         return [note for message in messages for note, _ in message.fields["notes"]]
 
@@ -108,7 +108,7 @@ class Cluster:
         self.peers.append(Peer(link, 0))
 
     def gather(self, value: Any) -> list[Any]:
-        """Every process's JSON value, on all of them. For start-up, before any note is posted."""
+        """All-gathers a JSON value. It may be used only at start-up, before any note is posted."""
         if self.index:
             self._send(value=value)
             return self._receive(self.peers[0])

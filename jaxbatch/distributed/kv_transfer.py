@@ -123,7 +123,7 @@ class KVConnector:
             self._hosts.append(Rejoining(group, open_session, [remote]))
 
     def replacers(self) -> list[Callable[[NewWeights], AbstractContextManager[Callable[[], None]]]]:
-        """For each worker, what replaces its weights."""
+        """A `weight_manager.Replace` for each worker."""
         return [partial(weight_transfer.replacing, host) for host in self._hosts]
 
     def exchange(self) -> dict[int, Unreachable]:
@@ -204,7 +204,7 @@ class KVSender:
         self._layouts = {"page": runner.setup.page_layout, "state": runner.setup.state_layout}
 
     def execute(self, step: Step) -> PendingOutput:
-        labels: dict[tuple[str, int, int], tuple[str, int, int | None]] = {}  # as `exported` is
+        labels: dict[tuple[str, int, int], tuple[str, int, int | None]] = {}  # keyed as `exported`
         for replica, output in enumerate(step):
             output.exports, output.state_exports = pages, states = list[int](), list[int]()
             for chunk in output.chunks:
@@ -229,7 +229,7 @@ class KVSender:
         return {"compilations": len(self._runner.programs.compiled)}
 
     def _filled(self, ticket: int, chunk: Chunk) -> Iterator[tuple[int, int]]:
-        """Pages, each with its number of tokens."""
+        """The pages that this chunk completes, each with its number of tokens."""
         size, end = self._runner.capacity.page_size, chunk.start + len(chunk.tokens)
         pages = self._scheduler.groups[ticket].sequences[0].pages
         for index in range(self.next_page[ticket], (end + chunk.samples * (size - 1)) // size):

@@ -39,7 +39,7 @@ def watching(seconds: float, on_hang: Callable[[Hang], None]) -> Iterator[None]:
 def watched(
     steps: Iterable[None], seconds: float, on_hang: Callable[[Hang], None]
 ) -> Iterator[None]:
-    """The same for each step of an iteration."""
+    """Iterates over `steps`, and applies `watching` to each of them."""
     remaining = iter(steps)
     while True:
         with watching(seconds, on_hang):

@@ -35,7 +35,7 @@ class BeamSearch:
         self.ended: list[tuple[float, Beam]] = []  # with their merits, the best first
 
     def advance(self, candidates: LogprobRows) -> list[Fork]:
-        """From a row for each sequence to what it becomes. Empty if the search has ended."""
+        """Chooses the next beams from each beam's likeliest tokens. Empty if the search ends."""
         request, self._length = self._request, self._length + 1
         ranked: list[tuple[int, Beam]] = []  # with the sequence that each continues
         for index, (parent, row) in enumerate(zip(self._beams, candidates)):
@@ -93,7 +93,7 @@ class BeamSearches:
 
 
 def search_output(result: RequestOutput, tokenizer: Tokenizer | None) -> BeamSearchOutput:
-    """From the samples of a search."""
+    """Converts the result of a beam search, whose samples are its best beams."""
     text = result.prompt
     if text is None:
         text = tokenizer.decode(result.prompt_token_ids) if tokenizer else ""

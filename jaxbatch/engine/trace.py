@@ -52,7 +52,7 @@ class Trace:
         self._write(ph="M", name=kind, args={"name": name}, **track)
 
     def _write(self, **event: Any) -> None:
-        """Over the closing bracket, so that the file is whole at any time."""
+        """Overwrites the closing bracket and adds it again, so the file is always valid JSON."""
         self._file.seek(-1, 1)
         self._file.write(self._separator + json.dumps(event).encode() + b"]")
         self._file.flush()

@@ -69,7 +69,7 @@ def absent_devices(card: Card, count: int) -> list[Any]:
 
 
 def free_when_idle(card: Card) -> FreeMemory:
-    """With this version of JAX, and the environment's memory fraction."""
+    """An idle card's free memory, with this JAX and the environment's memory fraction."""
     options: Any = xla_client.generate_pjrt_gpu_plugin_options()
     most = card.memory - _CONTEXT_BYTES
     reserved = min(int(card.memory * options.get("memory_fraction", 0.75)), most)

@@ -51,7 +51,7 @@ class Instruction:
         return match and match[1]
 
     def source(self) -> "Instruction":
-        """What has made its bytes."""
+        """The instruction that produced its bytes, looking through views."""
         is_view = self.opcode in ("bitcast", "get-tuple-element")
         return self.operands[0].source() if is_view else self
 

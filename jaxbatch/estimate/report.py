@@ -99,7 +99,7 @@ def _refuse_other_models_and_hosts(config: EngineConfig) -> None:
 
 
 def _memory(setup: Setup, config: EngineConfig, card: Card, workload: Workload) -> dict[str, Any]:
-    """As the engine would settle it on an idle card."""
+    """The memory and the KV pool, as the engine would size them on an idle card."""
     free, footprint, refusal = free_when_idle(card), setup.footprint, None
     try:
         num_pages = memory.choose_num_pages(config, setup.capacity, footprint, free, setup.platform)

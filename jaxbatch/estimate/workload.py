@@ -74,7 +74,7 @@ def output_of(
 
 
 def attention_specs(setup: Setup) -> list[AttentionSpec]:
-    """Of a tensor shard, for each layer that keeps keys and values."""
+    """One tensor shard's attention spec for each layer that keeps keys and values."""
     modules = (module for _, module in nnx.iter_modules(setup.model.layers))
     shards = setup.mesh.sizes.shard
     return [m.attention_spec().of_shard(shards) for m in modules if isinstance(m, Attention)]
@@ -90,14 +90,14 @@ def floors_of(output: SchedulerOutput, setup: Setup) -> Floors:
     def count(module: Any) -> int:
         return sum(math.prod(leaf_shape(t, sizes)) for t in jax.tree.leaves(module))
 
-    def held_bytes(module: Any) -> int:
+    def device_bytes(module: Any) -> int:
         return size_of(setup.loader.blocks(module))
 
-    read, flops = float(held_bytes(layers)), 2.0 * tokens * count(layers)
+    read, flops = float(device_bytes(layers)), 2.0 * tokens * count(layers)
     for mlp in sparse_mlps(layers):
         share = mlp.gate.active / mlp.experts.sizes[0]
         routed = tokens * (sizes.replica if mlp.experts.is_spread else 1)
-        read -= held_bytes(mlp.experts) * (1 - share) ** routed  # with even routing
+        read -= device_bytes(mlp.experts) * (1 - share) ** routed  # with even routing
         flops -= 2 * count(mlp.experts) * (tokens - routed * share)
 
     written = 0

@@ -98,7 +98,7 @@ class Attention(SelfAttention, SharedInput):
         kv_heads = Axis("kv_heads", config.num_key_value_heads, dim)
         self.kv_heads, self.dim, self.window = kv_heads.count, dim, window
         self.heads, self.own_rope, self._scoring = heads.count, rope, (scale, soft_cap)
-        self.sinks = weight(Axis("heads", heads.count), held="float32") if sinks else None
+        self.sinks = weight(Axis("heads", heads.count), fixed_type="float32") if sinks else None
         self.q_proj = Linear(width, heads, qkv_bias)
         self.k_proj = Linear(width, kv_heads, qkv_bias)
         self.v_proj = Linear(width, kv_heads, qkv_bias)

@@ -44,7 +44,7 @@ class Convolution(nnx.Module):
     """The weights that convolve each channel with its own last few values."""
 
     def __init__(self, channels: Axis, taps: int) -> None:
-        self.weight = weight(taps, 1, channels, transposed=True, held="float32")
+        self.weight = weight(taps, 1, channels, transposed=True, fixed_type="float32")
 
 
 class DeltaAttention(SelfAttention):
@@ -58,7 +58,8 @@ class DeltaAttention(SelfAttention):
             Convolution(channels, taps) for _ in range(3)
         )
         self.f_a_proj, self.f_b_proj = Linear(width, dim, False), Linear(dim, channels, False)
-        self.dt_bias, self.A_log = weight(channels, held="float32"), weight(heads, held="float32")
+        self.dt_bias = weight(channels, fixed_type="float32")
+        self.A_log = weight(heads, fixed_type="float32")
         self.b_proj = Linear(width, heads, False)
         self.g_a_proj, self.g_b_proj = Linear(width, dim, False), Linear(dim, channels, False)
         self.o_norm = RMSNorm(dim, config.rms_norm_eps)

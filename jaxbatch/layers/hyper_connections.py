@@ -20,7 +20,8 @@ class HyperConnection(nnx.Module):
     def __init__(self, config: Any) -> None:
         streams, outputs = config.hc_mult, (2 + config.hc_mult) * config.hc_mult
         self.fn = weight(streams * config.hidden_size, outputs, transposed=True)
-        self.base, self.scale = weight(outputs, held="float32"), weight(3, held="float32")
+        self.base = weight(outputs, fixed_type="float32")
+        self.scale = weight(3, fixed_type="float32")
         self.mixing = Mixing(config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters)
 
     def __call__(self, block: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

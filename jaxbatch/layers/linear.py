@@ -21,7 +21,7 @@ class Linear(Projection):
         return self.quant_method.dequantize(self.tensors(), dtype)
 
     def product(self, x: jax.Array) -> jax.Array:
-        """In float32, without the bias or the all-reduce."""
+        """The matrix product in float32, without the bias or the all-reduce."""
         return self.quant_method.matmul(x, self.tensors())
 
     def __call__(self, x: jax.Array, context: Context | None = None) -> jax.Array:

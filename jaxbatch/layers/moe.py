@@ -31,9 +31,10 @@ class ExpertLinear(Projection):
 
     def stacked(self) -> tuple[Matrices, Any, int]:
         """The matrices of all layers, where this layer's begin, and how many they are."""
-        held = [t if isinstance(t, InStack) else InStack(t[None], 0) for t in self.tensors()]
-        tensors, count = [lax.collapse(each.stack, 0, 2) for each in held], held[0].stack.shape[1]
-        return Matrices(tensors, self.quant_method), held[0].layer * count, count
+        stacks = [t if isinstance(t, InStack) else InStack(t[None], 0) for t in self.tensors()]
+        tensors = [lax.collapse(each.stack, 0, 2) for each in stacks]
+        count = stacks[0].stack.shape[1]
+        return Matrices(tensors, self.quant_method), stacks[0].layer * count, count
 
 
 def pick_layer(layers: Any, index: Any) -> Any:
@@ -77,7 +78,7 @@ class RoutedExperts(nnx.Module):
         return mix_experts(x, choices, shares, Experts((gate, up, down), first, count, self.limit))
 
     @property
-    def num_held(self) -> int:
+    def num_local(self) -> int:
         return self.gate_proj.stacked()[2]
 
 
@@ -90,7 +91,7 @@ class Router(nnx.Module):
                 f"config.json sets num_experts_per_tok={active}, "
                 f"which must be from 1 to the {count} experts"
             )
-        self.weight = weight(width, count, transposed=True, held="float32")
+        self.weight = weight(width, count, transposed=True, fixed_type="float32")
         self.active, self.normalise = active, normalise
 
     @jax.named_scope("router")
@@ -120,7 +121,7 @@ class GroupedRouter(Router):
                 f"config.json's n_group={groups} must divide the {count} experts into groups of "
                 f"two or more, and topk_group={kept} of them must hold {active} experts"
             )
-        self.e_score_correction_bias = weight(count, held="float32")
+        self.e_score_correction_bias = weight(count, fixed_type="float32")
         self.groups, self.kept, self.scale = groups, kept, config.routed_scaling_factor
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -48,7 +48,7 @@ def convert_model(
         weights = source.weights(described, config.seed if config.load_format == "dummy" else None)
         dtype = None if config.dtype == "auto" else jnp.dtype(config.dtype)
         tree = {
-            t.name: _Unread(t, weights, dtype if dtype and not t.held else weights.dtype(t))
+            t.name: _Unread(t, weights, dtype if dtype and not t.fixed_type else weights.dtype(t))
             for t in stored_tensors(described)
         }
         _save(tree, folder)
@@ -95,7 +95,7 @@ class _Unread:
         return math.prod(self.tensor.shape) * self.dtype.itemsize
 
     def rows(self, rows: slice) -> np.ndarray:
-        """In the checkpoint's layout."""
+        """Reads these rows, in the checkpoint's layout."""
         tensor = self.tensor
         if tensor.transposed:
             array = self.weights.read(tensor, (*tensor.whole[:-1], rows)).T
@@ -199,16 +199,16 @@ def _check_output(output: Path) -> None:
 
 @contextmanager
 def _locked(output: Path) -> Iterator[None]:
-    """The system drops the lock when its process dies."""
+    """Keeps other conversions from writing `output`. The lock ends if the process dies."""
     path = output.with_name(f".{output.name}.jaxbatch-lock")
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # The last holder may have removed the file since it was opened here.
-            held = os.path.samestat(os.fstat(file.fileno()), path.stat())
+            locked = os.path.samestat(os.fstat(file.fileno()), path.stat())
         except (BlockingIOError, FileNotFoundError):
-            held = False
-        if not held:
+            locked = False
+        if not locked:
             raise InputError(f"another conversion is writing {output}: wait, or name another")
         try:
             yield

@@ -129,7 +129,7 @@ class ModelFolder:
         return self.repo.commit if self.repo else None
 
     def tokenizer_path(self, config: EngineConfig) -> Path:
-        """Of the tokenizer that goes with this model."""
+        """The folder of the tokenizer that goes with this model."""
         if config.tokenizer not in (None, config.model) or config.tokenizer_revision:
             name, revision = config.tokenizer or config.model, config.tokenizer_revision
             return self.open(name, revision, hub_options(config), _NEEDED_BY_TOKENIZER).path
@@ -187,7 +187,7 @@ class ModelFolder:
         return [(path / name).parent for name in sizes if name.endswith("/zarr.json")]
 
     def weight_names(self) -> list[str]:
-        """Of the safetensors files."""
+        """The names of the model's safetensors files."""
         whole, index = "model.safetensors", "model.safetensors.index.json"
         if (self.path / whole).exists() or not (self.path / index).exists():
             return [whole]
@@ -197,7 +197,7 @@ class ModelFolder:
         return sorted(set(map(str, files.values())))
 
     def weight_files(self, names: list[str] | None = None) -> list[Path]:
-        """Downloads them. Default: all."""
+        """The paths of these safetensors files, or of all, after downloading missing ones."""
         path, names = self.path, self.weight_names() if names is None else names
         if self.repo and not all((path / name).exists() for name in names):
             path = self.repo.download(names)

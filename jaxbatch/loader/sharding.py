@@ -50,18 +50,18 @@ def block_shape(dimensions: tuple[Dimension, ...], sizes: Place) -> tuple[int, .
 
 def part_of(dimensions: tuple[Dimension, ...], place: Place, sizes: Place) -> Part | None:
     """What a device's block holds before its padding. None if it is all padding."""
-    held = [_entries(dimension, place, sizes) for dimension in dimensions]
-    return tuple(slice(int(e[0]), int(e[-1]) + 1) for e in held) if all(map(len, held)) else None
+    own = [_entries(dimension, place, sizes) for dimension in dimensions]
+    return tuple(slice(int(e[0]), int(e[-1]) + 1) for e in own) if all(map(len, own)) else None
 
 
-def as_held(
+def to_block(
     array: np.ndarray, dimensions: tuple[Dimension, ...], place: Place, sizes: Place
 ) -> np.ndarray:
     """From what `part_of` names to the device's block before its padding."""
     for axis, dimension in enumerate(dimensions):
         if isinstance(dimension, Blocks):
-            held = _entries(dimension, place, sizes)
-            array = array.take(held - held[0], axis)
+            indices = _entries(dimension, place, sizes)
+            array = array.take(indices - indices[0], axis)
     return array
 
 

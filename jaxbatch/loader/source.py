@@ -117,7 +117,7 @@ class ModelSource:
         described = describe(self.family(self.config, dtype))
         weights = self.weights(described)
         return jax.tree.map(
-            lambda t: jnp.asarray(weights.read(t, t.whole), t.held or dtype), described
+            lambda t: jnp.asarray(weights.read(t, t.whole), t.fixed_type or dtype), described
         )
 
 

@@ -31,12 +31,12 @@ class Entry(NamedTuple):
 
 
 def plain_name(name: str) -> str:
-    """Equal for all spellings of a tensor."""
+    """A name that is the same for all spellings of a tensor."""
     return ".".join(_MIXTRAL.get(word, word) for word in name.split("."))
 
 
 def entries(headers: dict[str, Header]) -> dict[str, Entry]:
-    """By plain name."""
+    """The checkpoint's tensors by their plain names, with fused experts taken apart."""
     found: dict[str, Entry] = {}
     for name, header in headers.items():
         for key, entry in _unfuse(Entry(name, *header)).items():

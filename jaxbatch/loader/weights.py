@@ -37,7 +37,7 @@ class Tensor:
     dimensions: tuple[Dimension, ...]  # in the model
     transposed: bool = False  # the checkpoint holds the matrix the other way round
     per_expert: bool = False  # the checkpoint holds a tensor for each index of the first dimension
-    held: str | None = None  # its type, if that must not follow the activations'
+    fixed_type: str | None = None  # its dtype, if that must not follow the activations'
     repack: Callable[[Any], Any] = lambda part: part  # into what a device holds, of equal shape
     by_output: bool = False  # a device holds its part of the matrix transposed
 
@@ -90,11 +90,11 @@ class Weights(ABC):
 
     @abstractmethod
     def read(self, tensor: Tensor, part: Part) -> np.ndarray:
-        """In the model's layout. The rest of the tensor stays on the disk."""
+        """Reads a part of a tensor, in the model's layout. The rest stays on the disk."""
 
 
 class SplitWeights(Weights):
-    """With a tensor for each expert."""
+    """Weights that store each expert as a tensor of its own. Reading stacks them."""
 
     def dtype(self, tensor: Tensor) -> np.dtype:
         types = {self._stored_type(stored) for stored in tensor.stored()}
@@ -188,7 +188,7 @@ class StoredWeights(SplitWeights):
                     f"a block of {name} spans the gate and the up-projection, which is not "
                     "implemented: save the checkpoint with a tensor for each expert"
                 )
-        elif tensor.held == FP8:
+        elif tensor.fixed_type == FP8:
             raise InputError(f"{tensor.name} is {dtype}, but quantization_config implies FP8")
         elif dtype not in _FLOAT_TYPES:
             raise InputError(
@@ -203,20 +203,20 @@ class StoredWeights(SplitWeights):
         return self._entries[plain_name(tensor.name)]
 
     def _scales(self, tensor: Tensor) -> Tensor:
-        """Of an FP8 matrix, in the files' layout."""
+        """The tensor that has an FP8 matrix's scales, in the files' layout."""
         sizes = zip(tensor.stored_shape, self._block or ())
         return Tensor(tensor.name + SCALES, tuple(Blocks(*pair) for pair in sizes))
 
     def _stored_type(self, tensor: Tensor) -> np.dtype:
         if (dtype := self._entry(tensor).dtype) == _FP8_NAME:
-            return jnp.dtype(FP8 if tensor.held == FP8 else "float32")
+            return jnp.dtype(FP8 if tensor.fixed_type == FP8 else "float32")
         return np.dtype(_FLOAT_TYPES[dtype])
 
     def _read_stored(self, tensor: Tensor, part: Part) -> np.ndarray:
         entry, part = self._entry(tensor), part[::-1] if tensor.transposed else part
         array = self._read(entry.name, entry.locate(part))
         array = array if entry.expert is None else array[0]
-        if entry.dtype == _FP8_NAME and tensor.held != FP8:
+        if entry.dtype == _FP8_NAME and tensor.fixed_type != FP8:
             scales = self._scales(tensor)
             sizes = zip(part, self._block or ())
             blocks = (np.arange(span.start, span.stop) // size for span, size in sizes)
@@ -225,7 +225,7 @@ class StoredWeights(SplitWeights):
 
     @abstractmethod
     def _read(self, name: str, part: Part = (slice(None),)) -> np.ndarray:
-        """In the files' layout."""
+        """Reads a part of a stored tensor, in the files' layout."""
 
 
 class DummyWeights(SplitWeights):
@@ -237,14 +237,14 @@ class DummyWeights(SplitWeights):
         self._fp8_noise = noise.astype(jnp.dtype(FP8))  # its scales are 0.02
 
     def _stored_type(self, tensor: Tensor) -> np.dtype:
-        return (self._fp8_noise if tensor.held == FP8 else self._noise).dtype
+        return (self._fp8_noise if tensor.fixed_type == FP8 else self._noise).dtype
 
     def _read_stored(self, tensor: Tensor, part: Part) -> np.ndarray:
         if tensor.name.endswith("norm.weight"):
             return np.ones(tensor.shape, self._noise.dtype)[part]
         if tensor.name.endswith(SCALES):
             return np.full(tensor.shape, 0.02, self._noise.dtype)[part]
-        noise = self._fp8_noise if tensor.held == FP8 else self._noise
+        noise = self._fp8_noise if tensor.fixed_type == FP8 else self._noise
         # The noise repeats through the tensor as it is stored. Only the part's rows are made.
         shape, part = tensor.stored_shape, part[::-1] if tensor.transposed else part
         width, period = shape[-1], len(noise)

@@ -18,7 +18,7 @@ from jaxbatch.runner.weights.placement import size_of
 
 
 class Footprint(NamedTuple):
-    """On one device."""
+    """The memory that a model takes on one device."""
 
     weight_bytes: int
     working_bytes: int  # the sampler's tables and the temporaries of the largest step

@@ -69,7 +69,7 @@ class Mesh:
 
 
 def divided(*axes: str) -> tuple[str, ...]:
-    """Within a program: those of the axes that have several devices. Over none, a sum is free."""
+    """Within a program: the axes that have several devices. An all-reduce over none is free."""
     return tuple(axis for axis in axes if lax.axis_size(axis) > 1)
 
 

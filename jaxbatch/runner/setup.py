@@ -209,7 +209,7 @@ def _predictor(config: EngineConfig, model: CausalLM) -> Any:
 
 
 def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh, platform: Platform) -> Capacity:
-    """With no pages yet."""
+    """Checks the sizes and fills in their defaults. The number of pages is chosen later."""
     limit = model.ends.rope.max_positions
     if (max_model_len := config.max_model_len or limit) > limit:
         raise InputError(

@@ -27,7 +27,7 @@ from jaxbatch.trees import Tree, levels, ranks
 
 
 class DraftModel(Drafter):
-    """Each replica has a copy on one device of this process."""
+    """Drafts with a small model, of which each replica has a copy on one local device."""
 
     def __init__(self, setups: list[Setup], vocab_size: int, width: int, cost: float) -> None:
         """`vocab_size` is the other model's, and `width` the most children that a node has."""
@@ -90,7 +90,7 @@ class DraftRunner:
         self._no_candidates = setup.mesh.zeros(np.zeros(self._sizes[-1] * self._width, np.int32))
 
     def draft(self, wanted: list[tuple[Sequence, Tree]]) -> Iterator[Draft]:
-        """Queues the work. Iterating waits for it."""
+        """Launches the draft model's steps. Iterating over the result waits for them."""
         output, steps = self._catch_up([sequence for sequence, _ in wanted]), []
         chunks, candidates = dict(enumerate(output.chunks)), self._no_candidates
         needed = int(np.bitwise_or.reduce([0, *(s.request.sampling_flags for s, _ in wanted)]))
@@ -162,7 +162,7 @@ class DraftRunner:
         return SchedulerOutput(chunks=chunks, updates=updates)
 
     def _changed_cells(self, sequence: Sequence) -> list[tuple[int, int, int]]:
-        """It does not run at every step, so it compares its rows with the scheduler's itself."""
+        """The draft model skips steps and so misses updates. It finds the changed cells itself."""
         owner, old = self.rows.get(sequence.row, (None, []))
         columns = old[:NUM_SAMPLING_COLUMNS]
         if owner != sequence.id:
@@ -214,16 +214,16 @@ class DraftPages:
 
     def __init__(self, page_size: int) -> None:
         self._size = page_size
-        self._held: dict[int, tuple[bytes, list[int]]] = {}  # all that is before, and its own
+        self._contents: dict[int, tuple[bytes, list[int]]] = {}  # all that is before, and its own
 
     def computed(self, sequence: Sequence) -> int:
         """The leading tokens that are in the pool. Never the last, whose logits are needed."""
         count = 0
         for index in range(-(-len(sequence.tokens) // self._size)):
-            held = self._held.get(sequence.pages[index])
-            if held != (wanted := self._content(sequence, index)):
-                if held and held[0] == wanted[0]:
-                    count += sum(takewhile(bool, map(eq, held[1], wanted[1])))
+            found = self._contents.get(sequence.pages[index])
+            if found != (wanted := self._content(sequence, index)):
+                if found and found[0] == wanted[0]:
+                    count += sum(takewhile(bool, map(eq, found[1], wanted[1])))
                 break
             count += len(wanted[1])
         return min(count, len(sequence.tokens) - 1)
@@ -231,16 +231,16 @@ class DraftPages:
     def fill(self, sequence: Sequence, start: int) -> None:
         """The tokens from `start` on are about to be computed."""
         for index in range(start // self._size, -(-len(sequence.tokens) // self._size)):
-            self._held[sequence.pages[index]] = self._content(sequence, index)
+            self._contents[sequence.pages[index]] = self._content(sequence, index)
 
     def overwrite(self, sequence: Sequence, num_drafts: int) -> None:
         """Drafts are about to be computed, behind the tokens."""
         first, end = (-(-(len(sequence.tokens) + more) // self._size) for more in (0, num_drafts))
         for page in sequence.pages[first:end]:
-            self._held.pop(page, None)
+            self._contents.pop(page, None)
 
     def clear(self) -> None:
-        self._held.clear()
+        self._contents.clear()
 
     def _content(self, sequence: Sequence, index: int) -> tuple[bytes, list[int]]:
         before = sequence.digest(index - 1, self._size) if index else b""

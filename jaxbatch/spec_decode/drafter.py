@@ -18,10 +18,10 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, wanted: list[tuple[Sequence, Tree]]) -> list[Draft]:
-        """For each sequence, all or a part of its tree."""
+        """Drafts tokens for all or a part of each sequence's tree."""
 
     def behind(self, sequence: Sequence) -> int:
-        """The tokens that it would have to compute first."""
+        """How many of the sequence's tokens it must compute before it can draft."""
         return 0
 
     @property

@@ -57,7 +57,7 @@ def logprobs(folder, **options):
 
 def fp8_names(folder):
     described = ModelSource.open(str(folder)).describe(jnp.dtype("float32"))
-    return {tensor.name for tensor in stored_tensors(described) if tensor.held == FP8}
+    return {tensor.name for tensor in stored_tensors(described) if tensor.fixed_type == FP8}
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def split_layers(
 
 
 class Depth:
-    """Enough micro-batches to keep the slowest host or link busy while one goes round."""
+    """Estimates how many micro-batches in flight keep the slowest host or link busy."""
 
     def __init__(self, num_stages: int) -> None:
         self.value = self._least = num_stages

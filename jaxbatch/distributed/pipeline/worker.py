@@ -20,11 +20,11 @@ _CONNECT_SECONDS = 10.0
 
 
 class Report(NamedTuple):
-    """What a host adds to a micro-batch. Times are in microseconds."""
+    """Each host attaches these measurements to a micro-batch. Times are in microseconds."""
 
     step: int
     num_stages: int  # so the micro-batch took this many steps
-    wire: int  # for which it will fill the link onward
+    wire: int  # for which the micro-batch will occupy the link to the next host
     delay: int  # of that link, one way
     compilations: int
     raw_bytes: int  # on that link, since the last report
@@ -32,10 +32,10 @@ class Report(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
-    """A step between hosts."""
+    """A step as it travels from one host to the next."""
 
     step: Step
-    encoded: Encoded  # the same, which is passed on as it came
+    encoded: Encoded  # the step as it arrived, which is passed on unchanged
     activations: Sequence[Any] = ()  # for each replica
     reports: Sequence[Any] = ()
 
@@ -47,7 +47,7 @@ class MicroBatch(NamedTuple):
 
 
 class PipelineWorker:
-    """Its thread only queues work on the devices. The link's thread waits for the output."""
+    """Runs one host's layers. Its thread only launches steps; the link's awaits their output."""
 
     def __init__(
         self,

@@ -86,7 +86,7 @@ class Link:
         return message
 
     def unread(self) -> list[Message]:
-        """What has arrived, and `receive` has yet to give."""
+        """The messages that have arrived, but that `receive` has not returned yet."""
         return [message for message, _ in self._received.peek()]
 
     def on_failure(self, callback: Callable[[LinkError], object]) -> None:

@@ -77,7 +77,7 @@ class Window:
         self._changed = threading.Condition()
 
     def use(self, raw_size: int, wait: bool) -> bool:
-        """False if it is full. A message of any size fits while it is not."""
+        """Counts a message, or returns False if the window is full. Any size fits until then."""
         with self._changed:
             while self._used - self.taken >= WINDOW:
                 if self._closed:

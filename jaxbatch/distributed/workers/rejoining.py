@@ -10,10 +10,10 @@ from typing import Protocol
 from jaxbatch.distributed.workers.remote import Remote, WorkerGroup
 from jaxbatch.errors import EngineError
 
-MOST_LOSSES = 4  # in a row with no token between them: the work itself may be the cause
+MOST_LOSSES = 4  # after so many without a token between them, the request is blamed
 _DIAL_SECONDS = 3.0
 _PAUSE_SECONDS = 1.0
-_ABSENCE_SECONDS = 1.0  # nobody has asked for this long, so nobody has been waiting
+_ABSENCE_SECONDS = 1.0  # if `wait` was not called for this long, the timeout starts anew
 
 logger = logging.getLogger(__name__)
 

@@ -34,7 +34,7 @@ _PIECE_BYTES = 1 << 25
 
 @contextmanager
 def replacing(hosts: Rejoining, new: NewWeights) -> Iterator[Callable[[], None]]:
-    """See `weight_manager.Replace`."""
+    """Sends the workers new weights, and yields the call that makes them switch over."""
     group, version = hosts.group, secrets.token_hex(8)
     with hosts.suspended(), ExitStack() as links:
         remotes = group.dialer.dial(group.asked, group.timeout)
@@ -70,7 +70,7 @@ def _send_weights(remote: Remote, new: NewWeights) -> None:
 
 
 def receive_weights(runner: ModelRunner, link: Link, on_commit: Callable[[], None]) -> None:
-    """The worker's side, after `update`."""
+    """Takes new weights on a worker, once it has received `update`."""
     leaves = jax.tree.leaves(runner.setup.described)
     pieces: dict[str, list[np.ndarray]] = {t.name: [] for leaf in leaves for t in tensors_of(leaf)}
     link.send(Message("wanted", {"names": list(pieces)}))

@@ -198,7 +198,7 @@ class LoadedRunner:
         return self._runner
 
     def distrust(self) -> None:
-        """Its pools may be lost, so the next session loads anew."""
+        """After a failure the KV cache may be lost, so the next session loads everything again."""
         self._loaded_for = None
 
     def sleep(self, weights_too: bool) -> None:

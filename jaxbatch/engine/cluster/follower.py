@@ -61,12 +61,12 @@ class Follower:
         self.open_together(state, lambda first: [])
 
     def exclusively(self, action: Callable[[], None]) -> None:
-        """In a thread, as on process 0: out of reach of Ctrl-C, and of the caller's JAX mesh."""
+        """Runs it in another thread, where neither Ctrl-C nor the caller's JAX mesh reaches it."""
         with ThreadPoolExecutor(1) as worker:
             worker.submit(action).result()
 
     def hold(self) -> None:
-        """Process 0 has the requests and the pages, so this and the next three are its work."""
+        """This and the next three do nothing, since process 0 has the requests and the pages."""
 
     def drain(self) -> None:
         pass
@@ -92,7 +92,7 @@ class Follower:
             return [self._collectors[number] for number in open_ids]
 
     def warmup(self) -> None:
-        """Waits for the one that process 0 leads."""
+        """Waits for the warm-up, which process 0 drives."""
         with self._changed:
             self._changed.wait_for(lambda: self._warmups or self._refusal or self._leader_closing)
             self.check_open()
@@ -102,7 +102,7 @@ class Follower:
         return self._thread is threading.current_thread()
 
     def stats(self) -> dict[str, int]:
-        """Process 0's, as they were when a request of this process last ended."""
+        """The stats of process 0, as they were when a request of this process last ended."""
         return dict(self._stats)
 
     def close(self) -> None:
@@ -128,7 +128,7 @@ class Follower:
         return bool(self._collectors)
 
     def abandon(self, error: BaseException) -> None:
-        """The thread follows on, until process 0 has wound down."""
+        """Reports the script's error. The thread still runs steps until process 0 has stopped."""
         with self._changed:
             if not (self._ended or self.failure):
                 self._leader.post("abandoned", self._cluster.report(error))
@@ -207,7 +207,7 @@ class Follower:
             self._calls.popleft()[1].set_exception(EngineError(self._refusal or closed))
 
     def _link_failed(self, failure: BaseException) -> None:
-        """The thread finds the reason among its notes, unless it is held up in a step."""
+        """The thread will read the reason itself. If it is stuck in a step, this looks for it."""
         self._thread.join(2)
         for note in self._leader.look_ahead():
             match note:

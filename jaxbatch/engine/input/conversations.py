@@ -113,7 +113,7 @@ class _Reader:
 
 
 def _plain(value: Any) -> Any:
-    """From the objects of OpenAI's client, and the arrays of pandas."""
+    """Converts the objects of OpenAI's client, and pandas' arrays, to dicts and lists."""
     if isinstance(value, BaseModel):
         return value.model_dump(exclude_none=True)
     return value.tolist() if hasattr(value, "tolist") else value

@@ -106,11 +106,11 @@ class Tokenizer:
         return reveal(rendered), ids
 
     def split_special(self, text: str) -> list[str]:
-        """Every second part spells a special token."""
+        """Splits the text at special tokens, which become the parts with odd indices."""
         return self._special.split(text)
 
     def template_source(self) -> str:
-        """Of all its chat templates together, to see what they mention."""
+        """The text of all its chat templates joined, in which to look for what they mention."""
         named = self.inner.chat_template or ""
         return "".join(named.values()) if isinstance(named, dict) else named
 
@@ -129,7 +129,7 @@ class Tokenizer:
 
     @cached_property
     def callers_copy(self) -> Any:
-        """One that callers may reconfigure without affecting the engine."""
+        """A copy of the tokenizer that callers may reconfigure without affecting the engine."""
         return copy.deepcopy(self.inner)
 
     @cached_property
@@ -142,7 +142,7 @@ class Tokenizer:
 
 
 def _settle(inner: Any, as_text: bool) -> Any:
-    """transformers stores a call's settings, and drops the file's padding and truncation."""
+    """transformers changes a tokenizer's settings at its first call, so this makes that call."""
     inner.encode("a", split_special_tokens=as_text)
     return inner
 

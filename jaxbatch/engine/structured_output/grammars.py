@@ -20,7 +20,7 @@ from jaxbatch.engine.structured_output.sandbox import Query, Vocabulary
 from jaxbatch.errors import Busy, InputError, RequestFailed
 
 COMPILE_SECONDS = 5.0  # of processor time
-_QUICK_SECONDS = 0.25  # a grammar that needs more starts again in its turn, and holds up no other
+_QUICK_SECONDS = 0.25  # a grammar that needs more is queued and restarted, so it delays no other
 _SLOW_AT_ONCE, _MOST_WAITING = 2, 48  # the server has more threads than that for its requests
 _MOST_CACHED = 64
 _POLL_SECONDS = 0.05
@@ -41,7 +41,7 @@ class Grammar:
             self._connection.send((ended, queries))
 
     def answer(self) -> bytes:
-        """To the next query. If the process dies, that query has killed it."""
+        """Reads the masks for the next query. If the process dies, that query is the cause."""
         try:
             masks = self._connection.recv()
         except (EOFError, OSError):
@@ -52,13 +52,13 @@ class Grammar:
         return masks
 
     def has_died(self) -> bool:
-        """Between queries, when a process has nothing to say."""
+        """Call it between queries: the socket is then readable only if the process has ended."""
         self.alive = self.alive and not self._connection.poll()
         return not self.alive
 
 
 class Grammars:
-    """Any thread may compile one."""
+    """Compiles and caches grammars. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, eos
@@ -73,10 +73,10 @@ class Grammars:
         self, spec: str, abandoned: threading.Event | None = None, urgent: bool = False
     ) -> Grammar:
         """`spec` is from `spec_of`. A caller who may be `abandoned` gets an error then, or if too
-        many wait already. An `urgent` one does not wait for its turn."""
+        many wait already. An `urgent` one skips the queue."""
         try:
             found = self._known(spec) or self._attempt(spec, _QUICK_SECONDS, abandoned)
-            found = found or (self._slowly(spec) if urgent else self._in_turn(spec, abandoned))
+            found = found or (self._slowly(spec) if urgent else self._queued(spec, abandoned))
         except (OSError, EOFError) as error:
             raise RequestFailed(f"cannot start a process for the grammar: {error!r}") from error
         with self._cache_lock:
@@ -98,8 +98,8 @@ class Grammars:
         found = self._cache.get(spec) or self._in_use.get(spec)
         return None if isinstance(found, Grammar) and not found.alive else found
 
-    def _in_turn(self, spec: str, abandoned: threading.Event | None) -> Grammar | str:
-        """Meanwhile another thread may compile the same."""
+    def _queued(self, spec: str, abandoned: threading.Event | None) -> Grammar | str:
+        """Queues for a slow compilation. Meanwhile another thread may compile the same grammar."""
         with ExitStack() as stack:
             if abandoned:
                 if not self._waiting.acquire(blocking=False):
@@ -110,7 +110,7 @@ class Grammars:
                 if self._slow.acquire(timeout=_POLL_SECONDS):
                     stack.callback(self._slow.release)
                     found = self._known(spec) or self._slowly(spec, abandoned)
-                    with self._cache_lock:  # before the next has its turn
+                    with self._cache_lock:  # before the next in the queue looks
                         self._cache[spec] = found
                     break
             return found
@@ -122,7 +122,7 @@ class Grammars:
     def _attempt(
         self, spec: str, seconds: float, abandoned: threading.Event | None
     ) -> Grammar | str | None:
-        """None if the process dies."""
+        """Compiles in a new process. Returns the grammar, a refusal, or None if that dies."""
         _stop_if(abandoned)
         connection = self._new_process()
         process_id = connection.recv()
@@ -188,7 +188,7 @@ class _Parent:
 
 
 def spec_of(structure: dict[str, Any], form: ReplyForm) -> str:
-    """All that decides a grammar, as text."""
+    """Everything that defines a grammar, as JSON text. It is also the key in the cache."""
     frame = {name: getattr(form, name) for name in ("reasoning", "call_opening", "call_schema")}
     return json.dumps({"structure": structure, "tags": form.tags} | frame)
 

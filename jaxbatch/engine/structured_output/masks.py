@@ -85,7 +85,7 @@ class Constraint:
         return matcher.grammar, Query(matcher.number, new, chunk.tree, tuple(chunk.drafts))
 
     def release(self, index: int | None = None) -> None:
-        """A sample has ended. Default: all have."""
+        """Frees the matcher of a sample that has ended or, without an index, of all samples."""
         for each in list(self._matchers) if index is None else [index]:
             if matcher := self._matchers.pop(each, None):
                 matcher.grammar.ended.append(matcher.number)
@@ -123,7 +123,7 @@ class Masked(NamedTuple):
 
 
 def make_masks(wanted: list[Masked]) -> list[np.ndarray | Exception]:
-    """For each: its `Chunk.allowed`, or why its request must end."""
+    """Gives each chunk's `Chunk.allowed`, or the error with which its request must end."""
     by_grammar = _grammar_masks({i: w for i, w in enumerate(wanted) if w.constraint.has_grammar})
     return [_with_rules(each, by_grammar.get(place)) for place, each in enumerate(wanted)]
 

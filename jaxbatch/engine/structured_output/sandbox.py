@@ -90,7 +90,7 @@ def _confine() -> None:
 
 
 def _serve(compiler: Any, engine: Connection) -> None:
-    """The timer's signal ends the process."""
+    """Compiles a grammar and answers queries. If either takes too long, a timer kills it."""
     engine.send(os.getpid())
     spec, seconds = engine.recv()
     signal.setitimer(signal.ITIMER_PROF, seconds)

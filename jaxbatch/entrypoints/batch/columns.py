@@ -19,12 +19,12 @@ class Columns:
 
     @property
     def chosen(self) -> dict[str, Any]:
-        """Those that are not left at their defaults."""
+        """The column flags that are not left at their defaults."""
         return {name: value for name, value in asdict(self).items() if value}
 
     @property
     def names(self) -> set[str]:
-        """Of the columns that the flags name."""
+        """The columns that the flags name."""
         named = {self.prompt_column, self.id_column, *set(self.keep_columns) - {"all"}}
         return {name for name in named if name}
 

@@ -42,7 +42,7 @@ class Progress:
             print(self._meter(), file=sys.stderr)
 
     def count(self, results: Sequence[RequestOutput]) -> None:
-        """Those of one row."""
+        """Adds the results of one row to the totals."""
         samples = [sample for result in results for sample in result.outputs]
         self._prompt_tokens += sum(len(result.prompt_token_ids) for result in results)
         self._output_tokens += sum(len(sample.token_ids) for sample in samples)
@@ -130,7 +130,7 @@ def _endpoint(body: dict[str, Any]) -> str:
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """A table that is saved as rows has a null for each empty cell."""
+    """Drops nulls, since a table that is saved as rows has one for each empty cell."""
     return {name: value for name, value in fields.items() if value is not None}
 
 

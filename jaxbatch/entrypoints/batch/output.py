@@ -147,7 +147,7 @@ class Output:
 
 @contextmanager
 def open_output(path: Path, source: Input, identity: Identity) -> Iterator[Output]:
-    """Locked until the block or the process ends."""
+    """Opens the output, and locks it until the block or the process ends."""
     if os.path.exists(path) and path.samefile(source.path):
         raise InputError(f"the output {path} is the input: name another")
     if os.path.exists(path) and not os.path.isfile(path):

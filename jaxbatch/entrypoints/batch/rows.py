@@ -106,13 +106,13 @@ def _values(
             end, failure = decoder.raw_decode(buffer, start)[1], None
         except (ValueError, RecursionError) as error:
             end, failure = len(buffer), error
-        held = len(buffer) - start
-        if end == len(buffer) and held <= MAX_CHARACTERS and (more := text.read(_CHUNK + held)):
+        unread = len(buffer) - start
+        if end == len(buffer) and unread <= MAX_CHARACTERS and (more := text.read(_CHUNK + unread)):
             buffer, start = buffer[start:] + more, 0
         elif not failure:
             yield line, buffer[start:end]
             line, start = line + buffer.count("\n", start, end), end
-        elif held:
+        elif unread:
             reason = getattr(failure, "msg", "a value is too large")
             raise InputError(
                 f"the row that begins on line {line} is not valid JSON, or has over "

@@ -18,7 +18,7 @@ _PARQUET_ROWS_AT_ONCE = 256
 def csv_rows(
     text: TextIO, usual_delimiter: str, most_characters: int
 ) -> Iterator[tuple[int, dict[str, Any] | str]]:
-    """A `str` says what is wrong with a row."""
+    """Yields each row's line and cells or, in place of the cells, what is wrong with the row."""
     header = text.readline(most_characters)
     csv.field_size_limit(most_characters)
     # Spreadsheets in many countries write semicolons.

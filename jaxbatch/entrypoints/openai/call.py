@@ -31,7 +31,7 @@ class TextChoice:
         self._offsets = Offsets(speller, request.params.skip_special_tokens)
 
     def visible(self, delta: CompletionOutput) -> CompletionOutput:
-        """The engine samples at least one token, even for max_tokens=0."""
+        """Hides the one token that the engine samples even for max_tokens=0."""
         if not self._prompt_only or delta.finish_reason == "abort":
             return delta
         entries: list[Entry] | None = None if delta.logprobs is None else []
@@ -93,7 +93,7 @@ class ChatChoice:
         }
 
     def _news_of(self, call: ToolCall, whole: bool) -> dict[str, Any] | None:
-        """An open call that this does not continue was malformed, and stays unfinished."""
+        """The call's next delta. An open call that it does not continue stays unfinished."""
         if self._called and not self._body.parallel_tool_calls:
             return None
         sent = self._open_call if self._open_call and self._open_call.name == call.name else None
@@ -136,10 +136,10 @@ class Call:
 
 
 class Answer:
-    """A response in the making."""
+    """Builds the response to a call, either whole or chunk by chunk."""
 
     def __init__(self, call: Call, streamed: bool, cached_tokens: bool = False) -> None:
-        """`cached_tokens`: the usage says how many of the prompts' tokens were."""
+        """With `cached_tokens`, the usage says how many prompt tokens hit the prefix cache."""
         self._cached_tokens = cached_tokens
         self._call, self._chat = call, isinstance(call.body, ChatBody)
         chat_kind = "chat.completion.chunk" if streamed else "chat.completion"

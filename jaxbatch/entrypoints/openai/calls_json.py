@@ -45,7 +45,7 @@ def _write_json(value: Any) -> str:
 
 
 def call_of(value: Any) -> ToolCall:
-    """From an object with a name and arguments. Raises ValueError."""
+    """Reads a call from an object with a name and arguments, or raises ValueError."""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str) or not value["name"]:
         raise ValueError("a call needs a name")
     arguments = value.get("arguments", value.get("parameters"))
@@ -57,7 +57,7 @@ def call_of(value: Any) -> ToolCall:
 
 
 def begun_call(value: Any) -> ToolCall | None:
-    """From what has been read of a call. Its last string or number may yet grow."""
+    """The certain part of an unfinished call, whose last string or number may still grow."""
     try:
         call = call_of(value)
     except ValueError:
@@ -69,7 +69,7 @@ def begun_call(value: Any) -> ToolCall | None:
 
 
 def read_partial_json(text: str) -> Any:
-    """None if no JSON begins so."""
+    """Parses the beginning of a JSON value. None if the text cannot begin one."""
     try:
         return pydantic_core.from_json(text, allow_partial="trailing-strings")
     except ValueError:
@@ -77,7 +77,7 @@ def read_partial_json(text: str) -> Any:
 
 
 def begun_json_call(text: str) -> ToolCall | None:
-    """Of {"name": ..., "arguments": ...}, once the name is whole."""
+    """Reads an unfinished {"name": ..., "arguments": ...}, once the name is complete."""
     value = read_partial_json(text)
     return begun_call(value) if isinstance(value, dict) and list(value)[-1:] != ["name"] else None
 

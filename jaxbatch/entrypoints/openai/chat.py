@@ -78,7 +78,7 @@ def offered_tools(body: ChatBody) -> dict[str, Schema]:
 
 
 def forced_calls_schema(body: ChatBody, schemas: dict[str, Schema]) -> dict[str, Any] | None:
-    """Of a list of the calls that `tool_choice` demands. None if it demands none."""
+    """The JSON schema of the list of calls that `tool_choice` demands, if it demands any."""
     match body.tool_choice:
         case "auto" | "none":
             return None

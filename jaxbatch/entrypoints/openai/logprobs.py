@@ -70,7 +70,7 @@ def completion_logprobs(
 def prompt_logprobs(
     tokens: Sequence[int], entries: Sequence[Entry | None], num_top: int
 ) -> list[dict[str, Any] | None]:
-    """In vLLM's shape."""
+    """The field `prompt_logprobs` of a response, in vLLM's shape."""
 
     def describe(token: int, entry: Entry) -> dict[str, Any]:
         return {
@@ -82,7 +82,7 @@ def prompt_logprobs(
 
 
 def trimmed(entry: Entry, token: int, num_top: int) -> Entry:
-    """With only the token itself and so many of the likeliest. -1: all."""
+    """Keeps the token itself and the `num_top` likeliest tokens, or all of them for -1."""
     return {t: x for t, x in entry.items() if t == token or num_top < 0 or x.rank <= num_top}
 
 

@@ -92,7 +92,7 @@ class ReplyParser:
         return True
 
     def _read_start(self, last: bool) -> bool:
-        """False while it is open whether the reply begins with THINK."""
+        """Returns False until it is clear whether the reply begins with THINK."""
         if self._may_think:
             start = self._unread.lstrip()
             if start.startswith(THINK):

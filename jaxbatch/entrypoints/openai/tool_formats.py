@@ -32,10 +32,10 @@ class ToolFormat(ABC):
 
     @abstractmethod
     def begun(self, text: str) -> ToolCall | None:
-        """What is certain of a call that begins so, if it turns out well formed."""
+        """The part of an unfinished call that is certain, if the call turns out well formed."""
 
     def untagged_schema(self) -> dict[str, Any] | None:
-        """Of a call that needs no opening tag."""
+        """The JSON schema of a call without an opening tag, if the format allows one."""
         return None
 
 
@@ -45,7 +45,7 @@ class TaggedFormat(ToolFormat):
 
     @abstractmethod
     def read(self, text: str) -> ToolCall | None:
-        """None if it is malformed."""
+        """Parses the text between a call's tags. None if it is malformed."""
 
     @abstractmethod
     def ends_in_value(self, text: str) -> bool:
@@ -151,7 +151,7 @@ class CallList(ToolFormat):
     _GAP: re.Pattern[str]  # before a call
 
     def may_be_call(self, text: str) -> bool:
-        """If not, then neither is any text that begins so."""
+        """Whether the text could still grow into a call."""
         return True
 
     def take(self, text: str) -> tuple[ToolCall, int] | None:
@@ -166,7 +166,7 @@ class CallList(ToolFormat):
         return begun_json_call(text[self._start(text) :])
 
     def leftover(self, text: str) -> str:
-        """What is content of the text after the last call."""
+        """The part of the text after the last call that counts as content."""
         return re.sub(r"^[\s,;\]]+", "", text)
 
     def _start(self, text: str) -> int:

@@ -26,7 +26,7 @@ MAX_STOPS, MAX_BAD_WORDS, MAX_STOP_LENGTH = 64, 4096, 256
 
 
 class _Context(NamedTuple):
-    """What goes with a body's own fields."""
+    """What the translation of one request needs beside its body."""
 
     sampling: dict[str, Any]  # keywords for `SamplingParams`
     speller: Speller
@@ -44,7 +44,7 @@ class Translator:
         reasoning_parser: str = "auto",
         template_variables: dict[str, Any] | None = None,
     ) -> None:
-        """The parsers go by their own names, from `parsers`."""
+        """The parsers' names must be ours, as `parsers` returns them, and not vLLM's aliases."""
         self.model_name, self._engine, self.checker = model_name, llm._engine, llm._engine.checker
         tokenizer = self.checker.tokenizer
         self._token_bytes = TokenBytes(tokenizer) if tokenizer else None

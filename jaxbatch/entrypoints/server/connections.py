@@ -78,7 +78,7 @@ class Connection(HttpToolsProtocol):
         return self.cycle is None or self.cycle.response_complete or self.cycle.more_body
 
     def _refuse(self, status: int, message: str) -> None:
-        """With a response, if the client has begun a request that has none."""
+        """Closes the connection. A request that has begun and is unanswered gets the error."""
         answered = self.cycle and not self._in_head and self.cycle.response_started
         if self._sending and self._num_bytes and not answered:
             body = to_json(Refusal(status, message).body)

@@ -17,7 +17,7 @@ from jaxbatch.errors import Busy, InputError
 # Parsed, a body can take thirty times its size. So few of the large ones are worked on at once.
 _LARGE_BYTES = 1 << 20
 _SMALL_AT_ONCE, _LARGE_AT_ONCE = 64, 2
-_LEAST_HELD_BYTES = 1 << 30
+_MIN_BUFFER = 1 << 30  # bytes of bodies that may wait, however small the limit on one is
 Work = Callable[[dict[str, Any], threading.Event], Any]  # the event is set if the client leaves
 
 
@@ -26,7 +26,7 @@ class Intake:
         self, monitor: Monitor, key: bytes | None, names: list[str], max_body_bytes: int
     ) -> None:
         self._monitor, self._key, self._names = monitor, key, names
-        self._max_bytes, self._held_bytes = max_body_bytes, 0
+        self._max_bytes, self._buffered_bytes = max_body_bytes, 0
         self._small = ThreadPoolExecutor(_SMALL_AT_ONCE)
         self._large = ThreadPoolExecutor(_LARGE_AT_ONCE)
 
@@ -38,7 +38,7 @@ class Intake:
             self._check_size(int(request.headers.get("content-length", 0)))
             async for part in request.stream():
                 body += part
-                self._held_bytes += len(part)
+                self._buffered_bytes += len(part)
                 self._check_size(len(body))
             with self._monitor.translating():
                 threads = self._large if len(body) > _LARGE_BYTES else self._small
@@ -46,7 +46,7 @@ class Intake:
                 return await messages.unless_disconnected(asyncio.wrap_future(job), request.receive)
         finally:
             abandoned.set()
-            self._held_bytes -= len(body)
+            self._buffered_bytes -= len(body)
 
     def check_model(self, model: Any) -> None:
         if model not in (None, "", *self._names):
@@ -57,7 +57,7 @@ class Intake:
         if size > self._max_bytes:
             remedy = "shorten it, or raise --max-body-bytes"
             raise Refusal(413, f"the body is longer than {self._max_bytes} bytes: {remedy}")
-        if size > _LARGE_BYTES and self._held_bytes > max(_LEAST_HELD_BYTES, 4 * self._max_bytes):
+        if size > _LARGE_BYTES and self._buffered_bytes > max(_MIN_BUFFER, 4 * self._max_bytes):
             raise Busy("too many large bodies are waiting: try again later")
 
     def _parse(self, text: bytearray) -> dict[str, Any]:

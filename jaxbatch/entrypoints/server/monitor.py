@@ -45,7 +45,7 @@ class Monitor:
             self._num_translating -= 1
 
     def admit(self, handles: list[RequestHandle], n: int) -> None:
-        """Of prompts with `n` samples each."""
+        """Counts these prompts, with `n` samples each, as open. Raises if there is no room."""
         if self._stopped:
             raise EngineError("the server is shutting down")
         self._llm._engine.loop.check_open()

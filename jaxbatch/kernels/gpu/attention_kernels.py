@@ -209,7 +209,7 @@ class AttentionKernel:
     def _write_tokens(
         self, staging: Ref, num_tokens: Any, head: Any, target: Ref, first: Any
     ) -> None:
-        """Only the tile's own rows: those after them are other sequences'."""
+        """Writes only the tile's own rows, since those after them belong to other sequences."""
         group = self.spec.group
 
         def write(token: Any, _: None) -> None:

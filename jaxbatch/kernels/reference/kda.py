@@ -45,7 +45,7 @@ def recurrent(
     query: jax.Array,  # [..., heads, dim]
     update: Update,
 ) -> tuple[jax.Array, jax.Array]:  # the new matrix, and [..., heads, dim]
-    """One token."""
+    """Applies one token's update to the matrix, and reads the result with its query."""
     key = update.keys[..., None]
     matrix *= jnp.exp(update.log_decays)[..., None]
     correction = update.rates * (update.values - (matrix * key).sum(-2))
@@ -84,7 +84,7 @@ def whole_sequence(
     update: Update,
     tile_tokens: int = 16,
 ) -> jax.Array:  # [tokens, heads, dim]
-    """From an empty matrix, and differentiable."""
+    """Runs a whole sequence from an empty matrix. It is differentiable."""
     length, heads, dim = queries.shape
 
     def tiles(x: jax.Array) -> jax.Array:

@@ -42,7 +42,7 @@ class Projection(nnx.Module):
         self.quantize(QuantMethod())
 
     def quantize(self, method: QuantMethod) -> None:
-        """Call it while the module is empty."""
+        """Declares the method's tensors. Call it before any weights are loaded."""
         tensors = method.declare(*self._declaration[0], **dict(self._declaration[1]))
         self.quant_method, self._tensor_names = method, tuple(tensors)
         for name, tensor in tensors.items():

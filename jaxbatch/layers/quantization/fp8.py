@@ -21,8 +21,8 @@ class BlockFp8(QuantMethod):
         *stack, inputs, outputs = dimensions
         blocks = Blocks(inputs, self.block[1]), Blocks(outputs, self.block[0])
         return {
-            "weight": weight(*dimensions, **storage, held=FP8, repack=_as_bytes),
-            "weight" + SCALES: weight(*stack, *blocks, **storage, held="float32"),
+            "weight": weight(*dimensions, **storage, fixed_type=FP8, repack=_as_bytes),
+            "weight" + SCALES: weight(*stack, *blocks, **storage, fixed_type="float32"),
         }
 
     def dequantize(self, tensors: list[jax.Array], dtype: jnp.dtype) -> jax.Array:

@@ -84,7 +84,7 @@ def dispatch(
     choices = jnp.where(real[:, None], choices, -1)
     if not experts.is_spread:
         return experts(x, choices, shares)
-    first = lax.axis_index(("data", "tensor")) * experts.num_held  # as in `sharding.py`
+    first = lax.axis_index(("data", "tensor")) * experts.num_local  # as in `sharding.py`
     if not divided("data"):
         return experts(x, choices - first, shares)
     # The shards of a replica have the same tokens already.

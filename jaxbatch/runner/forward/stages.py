@@ -44,7 +44,7 @@ def tensors_of(leaf: Leaf) -> list[Tensor]:
 
 
 class Store(NamedTuple):
-    """Layers whose weights and state have equal shapes are kept together."""
+    """A group of layers whose weights and state have equal shapes, and so can be stacked."""
 
     depth: int  # the most that any stage has
     paged_state: tuple[tuple[str, Paged], ...]
@@ -89,7 +89,7 @@ class Stages:
     def of(
         cls, layers: Sequence[DecoderLayer], num_stages: int, unrolled: bool, extra: Any = None
     ) -> "Stages":
-        """From described layers. Each leaf becomes a `Stacked`."""
+        """Groups layers whose weights are not loaded yet. Each leaf becomes a `Stacked`."""
         members: dict[Any, list[list[list[Tensor]]]] = {}  # by shapes, stage and layer: leaves
         kinds: dict[Kind, int] = {}
         orders: list[list[Entry]] = [[] for _ in range(num_stages)]
@@ -179,7 +179,7 @@ class Stages:
 
 
 def deal(num_layers: int, num_stages: int) -> list[range]:
-    """The first stages take the layers that are left over."""
+    """Divides the layers evenly among the stages. The first stages take any that are left over."""
     counts = (len(range(stage, num_layers, num_stages)) for stage in range(num_stages))
     ends = list(accumulate(counts))
     return [range(start, end) for start, end in zip([0, *ends], ends)]

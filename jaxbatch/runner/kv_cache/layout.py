@@ -16,7 +16,7 @@ from jaxbatch.runner.forward.stages import Stages
 
 
 class Piece(NamedTuple):
-    """One layer's share of one thing that it declares."""
+    """Where one array of one layer's state lies, in the pools and in a `PageData`."""
 
     pool: int  # among the leaves of the pools
     row: int  # the layer's index there

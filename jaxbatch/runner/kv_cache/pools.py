@@ -32,7 +32,7 @@ class TokenMoves(NamedTuple):
 
 
 class PagedState:
-    """It holds recurrent states too, as pages of another shape. It may have no pools at all."""
+    """A set of pools, which may be empty. Recurrent states are kept as pages of another shape."""
 
     def __init__(
         self,
@@ -167,7 +167,7 @@ class PagedState:
 
 
 def _bundled(moves: list[PageMove]) -> Iterator[PageMove | TokenMoves]:
-    """Successive tokens can move at once, since none is read after it has been written."""
+    """Batches successive token copies, which is safe since none reads what another has written."""
     for kind, same in groupby(moves, lambda move: move.kind):
         if kind != "copy_token":
             yield from same

@@ -14,7 +14,7 @@ from jaxbatch.errors import EngineError
 
 
 class FreeMemory(NamedTuple):
-    """In bytes, on one device."""
+    """The memory that one device has free, in bytes."""
 
     where: str
     total: int

@@ -64,7 +64,7 @@ def kernel_for(device: Any, backend: str) -> PagedAttention:
 
 
 def _capability(device: Any) -> tuple[int, ...]:
-    """(0, 0) for all but NVIDIA's cards."""
+    """The device's CUDA compute capability, or (0, 0) if it is no NVIDIA card."""
     text = getattr(device, "compute_capability", "")
     return tuple(map(int, text.split("."))) if text[:1].isdigit() else (0, 0)
 

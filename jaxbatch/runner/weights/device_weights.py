@@ -72,7 +72,7 @@ class DeviceWeights:
 
 @partial(jax.jit, donate_argnums=0, keep_unused=True)
 def _overwrite(old: jax.Array, new: jax.Array) -> jax.Array:
-    """In the old memory: if weights moved into the pools' space, those might not fit again."""
+    """Reuses the old buffer: if weights moved into the KV cache's space, it might not fit again."""
     return jnp.copy(new)
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch.loader.sharding import Place, as_held, block_shape, part_of, same_in_replicas
+from jaxbatch.loader.sharding import Place, block_shape, part_of, same_in_replicas, to_block
 from jaxbatch.loader.weights import Merged, Weights
 from jaxbatch.runner.forward.stages import Leaf, Stacked, tensors_of
 from jaxbatch.runner.mesh import Mesh
@@ -21,7 +21,7 @@ _XLA_ALIGNMENT = 64
 
 
 def leaf_shape(leaf: Leaf, sizes: Place) -> tuple[int, ...]:
-    """Of a device's block."""
+    """The shape of one device's block of the leaf."""
     if isinstance(leaf, Stacked):
         return (leaf.depth, *leaf_shape(next(own[0] for own in leaf.by_stage if own), sizes))
     if isinstance(leaf, Merged):
@@ -48,18 +48,18 @@ class Loader:
 
     def blocks(self, described: Any) -> Any:
         """The shapes and types of a device's blocks."""
-        return _blocks(described, self.mesh.sizes, self._held_type)
+        return _blocks(described, self.mesh.sizes, self._device_type)
 
     def load(self, described: Any) -> Any:
-        """One leaf at a time, so that the host never holds them all."""
-        return jax.tree.map(lambda leaf: self._from_host(leaf, self._held_type(leaf)), described)
+        """Loads one leaf at a time, so that the host never holds them all."""
+        return jax.tree.map(lambda leaf: self._from_host(leaf, self._device_type(leaf)), described)
 
     def reload(self, leaves: list[Leaf], types: list[np.dtype]) -> list[jax.Array]:
-        """In the `types` that the programs take, unless narrow ones would round the weights."""
+        """Loads new weights in the programs' `types`, or wider if those would round them."""
         weights = self.weights
         wide = [jnp.dtype(_fixed_type(leaf) or self.dtype) for leaf in leaves]
         if not isinstance(weights, ArrayWeights):
-            exact = all(t in (w, self._held_type(x)) for x, t, w in zip(leaves, types, wide))
+            exact = all(t in (w, self._device_type(x)) for x, t, w in zip(leaves, types, wide))
             return list(map(self._from_host, leaves, types if exact else wide))
         weights.home = self.mesh.device
         try:
@@ -107,12 +107,12 @@ class Loader:
             flat, unfilled = np.split(unfilled, [math.prod(shape)])
             target = flat.reshape(shape)
             if part := part_of(tensor.dimensions, place, sizes):
-                array = as_held(self.weights.read(tensor, part), tensor.dimensions, place, sizes)
-                held = target.T if tensor.by_output else target
-                held[tuple(map(slice, array.shape))] = tensor.repack(array)
+                array = to_block(self.weights.read(tensor, part), tensor.dimensions, place, sizes)
+                view = target.T if tensor.by_output else target
+                view[tuple(map(slice, array.shape))] = tensor.repack(array)
         return block
 
-    def _held_type(self, leaf: Leaf) -> np.dtype:
+    def _device_type(self, leaf: Leaf) -> np.dtype:
         if fixed := _fixed_type(leaf):
             return jnp.dtype(fixed)
         narrow = all(self.weights.dtype(tensor) == jnp.bfloat16 for tensor in tensors_of(leaf))
@@ -134,21 +134,21 @@ def _cut(whole: Any, dimensions: Any, repack: Any, place: Place, sizes: Place, d
     block = jnp.zeros(block_shape(dimensions, sizes), dtype)
     if not (part := part_of(dimensions, place, sizes)):
         return block
-    array = repack(as_held(whole[part], dimensions, place, sizes)).astype(dtype)
+    array = repack(to_block(whole[part], dimensions, place, sizes)).astype(dtype)
     return block.at[tuple(map(slice, array.shape))].set(array)
 
 
 @partial(jax.jit, static_argnums=1)
 def _joined(pieces: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
-    """One after another, and then zeros."""
+    """Concatenates the pieces, and pads them with zeros to `shape`."""
     flat = jnp.concatenate([piece.ravel() for piece in pieces])
     return jnp.pad(flat, (0, math.prod(shape) - len(flat))).reshape(shape)
 
 
 def _fixed_type(leaf: Leaf) -> str | None:
     """The type on a device, if the leaf's does not follow the activations'."""
-    fixed = (t.repack(np.zeros(0, t.held)).dtype.name for t in tensors_of(leaf) if t.held)
-    return next(fixed, None)
+    fixed = (tensor for tensor in tensors_of(leaf) if tensor.fixed_type)
+    return next((t.repack(np.zeros(0, t.fixed_type)).dtype.name for t in fixed), None)
 
 
 def _blocks(described: Any, sizes: Place, type_of: Callable[[Leaf], Any]) -> Any:

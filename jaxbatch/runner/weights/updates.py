@@ -63,7 +63,7 @@ class ArrayWeights(Weights):
         return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
 
     def move_to_host(self) -> None:
-        """Those that span processes, so that one process can read them alone."""
+        """Copies arrays that span processes to the host, where one process can read them alone."""
         for name, array in self.arrays.items():
             if isinstance(array, jax.Array) and not array.is_fully_addressable:
                 self.arrays[name] = np.asarray(_whole(array))
@@ -78,7 +78,7 @@ class ArrayWeights(Weights):
 
 
 class NamedArrays(ArrayWeights, StoredWeights):
-    """With the names and the layout of a Hugging Face checkpoint."""
+    """Arrays with the names and the layout of a Hugging Face checkpoint."""
 
     origin = "the mapping"
 
@@ -95,7 +95,7 @@ class NamedArrays(ArrayWeights, StoredWeights):
 
 
 class ModelArrays(ArrayWeights):
-    """In the model's layout, by the names of its `Tensor`s."""
+    """Arrays in the model's layout, by the names of its `Tensor`s."""
 
     def check(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -130,7 +130,7 @@ def _summary(array: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def _whole(array: Any) -> Any:
-    """On one device. `device_put` alone would join the shards on the host."""
+    """Gathers a sharded array on one device. `device_put` would join the shards on the host."""
     if not isinstance(array, jax.Array):
         return array
     if not array.is_fully_replicated and isinstance(array.sharding, NamedSharding):
