@@ -1,5 +1,6 @@
 """The processes of `jax.distributed` that share one mesh, and the links between them."""
 
+import os
 import secrets
 import socket
 import threading
@@ -14,31 +15,27 @@ import numpy as np
 from jax._src.distributed import global_state  # no public call gives the coordinator's address
 from jax.experimental import multihost_utils
 
+from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.distributed.transport.link import (
-    Link,
-    LinkError,
-    Listener,
-    connect,
-    is_loopback,
-    parse_address,
-)
-from jaxbatch.errors import EngineError
+from jaxbatch.distributed.transport.link import Link, Listener, connect, is_loopback, parse_address
+from jaxbatch.errors import EngineError, InputError, LinkError
 from jaxbatch.runner.compilation import without_tracebacks
+from jaxbatch.runner.mesh import spans_processes
 
 JOIN_SECONDS = 60
 WIND_DOWN_SECONDS = 60  # for the steps that have begun, once a script has raised
 _SECRET_WORDS = 8
+HEARTBEAT_SECONDS = 15  # after which JAX ends the processes that have outlived another
 
 
 def _broadcast(secret: np.ndarray, port: int) -> np.ndarray:
-    """Process 0's."""
+    """Gives every process the secret and the port of process 0."""
     with without_tracebacks():
         return multihost_utils.broadcast_one_to_all(np.append(secret, np.int32(port)))
 
 
 class Peer:
-    """Another process. Notes to it keep their order and never wait; several may share a frame."""
+    """Another process. A *note* is a small message to it: posting never blocks, and keeps order."""
 
     def __init__(self, link: Link, index: int) -> None:
         self.host = link.peer.rpartition(":")[0]
@@ -49,14 +46,14 @@ class Peer:
         self._lock = threading.RLock()  # the garbage collector can abort a request anywhere
 
     def post(self, *note: Any, arrays: Sequence[Any] = ()) -> None:
-        """A kind, then JSON values. A dead link drops it; whoever reads the link learns of that."""
+        """A note is a kind and then JSON values. A dead link drops it, and its reader raises."""
         with self._lock, suppress(LinkError):
             self._outbox.append((note, arrays))
             if len(self._outbox) == 1:
                 self.link.send(self._take_outbox)
 
     def notes(self) -> Iterator[tuple[list[Any], list[Any]]]:
-        """Each with its arrays."""
+        """Yields each note that arrives, with its arrays."""
         while True:
             message = self._reading = self.link.receive()
             arrays = iter(message.arrays)
@@ -64,7 +61,7 @@ class Peer:
                 yield note, list(islice(arrays, count))
 
     def look_ahead(self) -> list[list[Any]]:
-        """The notes that have arrived, from the frame that `notes` is at."""
+        """The notes of the frame being read and of later ones, without consuming them."""
         messages = (self._reading, *self.link.unread())
         return [note for message in messages for note, _ in message.fields["notes"]]
 
@@ -111,7 +108,7 @@ class Cluster:
         self.peers.append(Peer(link, 0))
 
     def gather(self, value: Any) -> list[Any]:
-        """Every process's JSON value, on all of them. For start-up, before any note is posted."""
+        """All-gathers a JSON value. It may be used only at start-up, before any note is posted."""
         if self.index:
             self._send(value=value)
             return self._receive(self.peers[0])
@@ -168,3 +165,50 @@ class Cluster:
         if "error" in fields:
             raise EngineError(fields["error"])
         return fields["value"]
+
+
+def join_cluster(config: EngineConfig) -> Cluster | None:
+    """None if the engine is this process's alone."""
+    _start_distributed(config)
+    if config.workers != ["auto"]:
+        return Cluster() if spans_processes(config) else None
+    if jax.process_count() == 1:
+        raise InputError(
+            "workers='auto' needs several processes under jax.distributed: start more, "
+            "or give the addresses of workers"
+        )
+    return Cluster()
+
+
+def _start_distributed(config: EngineConfig) -> None:
+    """Start `jax.distributed` if the config or the environment asks, and the caller has not."""
+    if jax.distributed.is_initialized():
+        return
+    address, count, index = config.coordinator_address, config.num_processes, config.process_id
+    if (address, count, index) == (None, None, None):
+        launched = "SLURM_STEP_NODELIST" in os.environ and os.environ.get("SLURM_NTASKS") != "1"
+        launched = launched or "JAX_COORDINATOR_ADDRESS" in os.environ
+        mesh = config.num_devices > 1 and config.devices is None and not config.workers
+        if not (launched and (mesh or config.workers == ["auto"])):
+            return
+    if address := address or os.environ.get("JAX_COORDINATOR_ADDRESS"):
+        host, _ = parse_address(address)
+    if "JAX_ENABLE_PREEMPTION_SERVICE" not in os.environ:  # it would swallow SIGTERM
+        jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            address,
+            _from_environment("JAX_NUM_PROCESSES") if count is None else count,
+            _from_environment("JAX_PROCESS_ID") if index is None else index,
+            coordinator_bind_address=address if address and is_loopback(host) else None,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise InputError(
+            f"cannot start jax.distributed ({error}): give coordinator_address, num_processes and "
+            "process_id, and build the LLM before any other use of JAX's devices"
+        ) from error
+
+
+def _from_environment(name: str) -> int | None:
+    return int(os.environ[name]) if name in os.environ else None

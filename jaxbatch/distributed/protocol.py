@@ -1,6 +1,7 @@
 """The records as JSON values and arrays. The processes of a mesh and the workers of a pipeline are
 sent the same bytes for a step, and need nothing else to run it."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from itertools import islice
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxbatch.errors import InputError
 from jaxbatch.records import (
     Chunk,
     Decodes,
@@ -30,16 +32,7 @@ def encode_step(step: Step) -> Encoded:
         arrays += np.array(output.decodes, np.int32), output.updates
         arrays += [chunk.allowed for chunk in output.chunks if chunk.allowed is not None]
         arrays += [array for move in output.moves for array in move.data]
-        chunks = [
-            (
-                *chunk[:-3],
-                chunk.scored.start,
-                chunk.scored.stop,
-                chunk.penalties,
-                chunk.allowed is not None,
-            )
-            for chunk in output.chunks
-        ]
+        chunks = list(map(_encode_chunk, output.chunks))
         moves = [(*move[:-1], len(move.data)) for move in output.moves]
         wanted = output.sampling_flags, output.num_logprobs, output.num_prompt_logprobs
         values.append([output.step, chunks, moves, *wanted])
@@ -54,6 +47,11 @@ def decode_step(values: list[Any], arrays: Iterable[Any]) -> Step:
         moves = [PageMove._make([*move, tuple(islice(data, count))]) for *move, count in moves]
         step.append(SchedulerOutput(number, decodes, chunks, updates, moves, *wanted))
     return tuple(step)
+
+
+def _encode_chunk(chunk: Chunk) -> list[Any]:
+    first, end = chunk.scored.start, chunk.scored.stop
+    return [*chunk[:-3], first, end, chunk.penalties, chunk.allowed is not None]
 
 
 def _decode_chunk(values: list[Any], data: Iterator[Any]) -> Chunk:
@@ -97,3 +95,14 @@ def decode_request(values: dict[str, Any]) -> Request:
         "stop_token_ids": frozenset(values["stop_token_ids"]),
     }
     return Request(**values | typed)
+
+
+def refuse_differences(first: dict[str, Any], second: dict[str, Any], one: str, other: str) -> None:
+    """Refuses hosts that differ. The values are compared as JSON, in which one side's came."""
+    first, second = json.loads(json.dumps([first, second]))
+    for name in first | second:
+        if first.get(name) != second.get(name):
+            raise InputError(
+                f"{name} is {first.get(name)!r} on {one}, but {second.get(name)!r} on {other}: "
+                "start both with the same model, options and versions"
+            )

@@ -12,9 +12,14 @@ from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.estimate.attention_cost import with_attention_costs
 from jaxbatch.estimate.cards import CARDS, Card, absent_devices, free_when_idle
-from jaxbatch.estimate.compiling import CompiledProgram, compile_step
 from jaxbatch.estimate.hlo import Module
-from jaxbatch.estimate.launches import Launch, launches_of, unaligned_operands
+from jaxbatch.estimate.launches import (
+    CompiledProgram,
+    Launch,
+    compile_step,
+    launches_of,
+    unaligned_operands,
+)
 from jaxbatch.estimate.workload import Workload, floors_of, output_of
 from jaxbatch.runner import memory
 from jaxbatch.runner.setup import Setup
@@ -60,6 +65,7 @@ def estimate(
     floors = floors_of(output, setup)
     peak = card.float32_flops if setup.dtype == "float32" else card.bfloat16_flops
     least = max((floors.bytes_read + floors.bytes_written) / card.bandwidth, floors.flops / peak)
+    all_tokens = output.num_tokens * config.data_parallel_size
     total["seconds"] = max(total["seconds"], least)
     return {
         "model": config.model,
@@ -73,9 +79,7 @@ def estimate(
         "step_tokens": output.num_tokens,
         "total": total,
         "floor": floors._asdict() | {"cuda_graphs": 1, "loops": 0, "seconds": least},
-        "estimated_tokens_per_second": output.num_tokens
-        * config.data_parallel_size
-        / total["seconds"],
+        "estimated_tokens_per_second": all_tokens / total["seconds"],
         "has_uncounted_loops": any(each.repeats is None for own in launches for each in own),
         "programs": rows,
         "layer": _mean_layer(launches[0]),
@@ -95,7 +99,7 @@ def _refuse_other_models_and_hosts(config: EngineConfig) -> None:
 
 
 def _memory(setup: Setup, config: EngineConfig, card: Card, workload: Workload) -> dict[str, Any]:
-    """As the engine would settle it on an idle card."""
+    """The memory and the KV pool, as the engine would size them on an idle card."""
     free, footprint, refusal = free_when_idle(card), setup.footprint, None
     try:
         num_pages = memory.choose_num_pages(config, setup.capacity, footprint, free, setup.platform)

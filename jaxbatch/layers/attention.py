@@ -70,10 +70,8 @@ class FullAttention(Backend):
             # A sequence that has gone wrong still shows it, through its keys.
             k, v = layer.write("keys", k), layer.write("values", jnp.where(jnp.isfinite(v), v, 0))
         with jax.named_scope("attention"):
-            cache, spec = (
-                LayerCache(k, v, layer.first_page),
-                self.spec.of_shard(layer.step.num_shards),
-            )
+            cache = LayerCache(k, v, layer.first_page)
+            spec = self.spec.of_shard(layer.step.num_shards)
             return layer.step.attention(q, cache, layer.plan, spec, sinks), {"keys": k, "values": v}
 
 
@@ -100,7 +98,7 @@ class Attention(SelfAttention, SharedInput):
         kv_heads = Axis("kv_heads", config.num_key_value_heads, dim)
         self.kv_heads, self.dim, self.window = kv_heads.count, dim, window
         self.heads, self.own_rope, self._scoring = heads.count, rope, (scale, soft_cap)
-        self.sinks = weight(Axis("heads", heads.count), held="float32") if sinks else None
+        self.sinks = weight(Axis("heads", heads.count), fixed_type="float32") if sinks else None
         self.q_proj = Linear(width, heads, qkv_bias)
         self.k_proj = Linear(width, kv_heads, qkv_bias)
         self.v_proj = Linear(width, kv_heads, qkv_bias)
@@ -115,9 +113,8 @@ class Attention(SelfAttention, SharedInput):
         return (FullAttention(self.attention_spec()),)
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        queries, keys, values = (
-            y.reshape(*x.shape[:-1], -1, self.dim) for y in self._project_input(x)
-        )
+        by_head = *x.shape[:-1], -1, self.dim
+        queries, keys, values = (y.reshape(by_head) for y in self._project_input(x))
         if self.q_norm is not None and self.k_norm is not None:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         rotate = context.rotation(self.own_rope).apply

@@ -18,7 +18,7 @@ from jaxbatch.runner.weights.placement import size_of
 
 
 class Footprint(NamedTuple):
-    """On one device."""
+    """The memory that a model takes on one device."""
 
     weight_bytes: int
     working_bytes: int  # the sampler's tables and the temporaries of the largest step
@@ -46,7 +46,7 @@ def recurrent_bytes(
     """Recurrent state and block tables, and an upper estimate of hybrid layers' temporaries."""
     if not capacity.is_recurrent:
         return 0
-    held = size_of(stages.state_shapes(capacity.num_states, capacity.max_speculative, dtype, sizes))
+    kept = size_of(stages.state_shapes(capacity.num_states, capacity.max_speculative, dtype, sizes))
     tables = 4 * capacity.max_num_seqs * -(-capacity.max_model_len // capacity.page_size)
     tokens, sequences = capacity.buckets[-1], min(loops.sequences, capacity.max_num_seqs)
 
@@ -57,37 +57,7 @@ def recurrent_bytes(
         sum(copies(s) * math.prod(block_shape(s.dimensions, sizes)) for _, s in store.slot_state)
         for store in stages.stores
     )
-    return held + tables + 4 * (in_use + 2 * loops.gathered)
-
-
-def pages_that_fit(free: FreeMemory, utilization: float, footprint: Footprint, wanted: int) -> int:
-    """How many pages fit beside the weights on a device. Raises if fewer than `wanted` do."""
-    room = int(free.total * utilization) - footprint.weight_bytes - footprint.working_bytes
-    room = min(room, free.in_one_piece)
-    if room < wanted * footprint.page_bytes:
-        remedy = (
-            "lower num_pages"
-            if room >= footprint.page_bytes
-            else "use a smaller model or more devices"
-        )
-        pieces = f" ({_size(free.in_one_piece)} in one piece)" * (free.in_one_piece < free.total)
-        raise InputError(
-            f"the model does not fit in the memory of {free.where}: it needs "
-            f"{_size(footprint.weight_bytes)} for weights, {_size(footprint.working_bytes)} to "
-            f"work in and {_size(wanted * footprint.page_bytes)} for num_pages={wanted}, but may "
-            f"use gpu_memory_utilization={utilization} of the {_size(free.total)} that are "
-            f"free{pieces}; {remedy}, lower max_num_seqs or max_num_batched_tokens, or use "
-            "dtype='bfloat16'"
-        )
-    return room // footprint.page_bytes
-
-
-def check_host_pages(num_host_pages: int, page_bytes: int) -> None:
-    if num_host_pages and num_host_pages * page_bytes > (free := free_host_bytes()):
-        raise InputError(
-            f"num_host_pages={num_host_pages} needs {_size(num_host_pages * page_bytes)} of host "
-            f"memory, but {_size(free)} are free: lower it to {free // page_bytes} at most"
-        )
+    return kept + tables + 4 * (in_use + 2 * loops.gathered)
 
 
 def choose_num_pages(
@@ -97,14 +67,36 @@ def choose_num_pages(
     free: FreeMemory,
     platform: Platform,
 ) -> int:
-    """Raises if the model does not fit."""
-    fitting = pages_that_fit(free, config.gpu_memory_utilization, footprint, config.num_pages or 1)
+    """The size of the KV pool, which lies beside the weights. Raises if they do not fit."""
+    utilization, wanted = config.gpu_memory_utilization, config.num_pages or 1
+    room = int(free.total * utilization) - footprint.weight_bytes - footprint.working_bytes
+    room = min(room, free.in_one_piece)
+    if room < wanted * footprint.page_bytes:
+        any_fit = room >= footprint.page_bytes
+        remedy = "lower num_pages" if any_fit else "use a smaller model or more devices"
+        pieces = f" ({_size(free.in_one_piece)} in one piece)" * (free.in_one_piece < free.total)
+        raise InputError(
+            f"the model does not fit in the memory of {free.where}: it needs "
+            f"{_size(footprint.weight_bytes)} for weights, {_size(footprint.working_bytes)} to "
+            f"work in and {_size(wanted * footprint.page_bytes)} for num_pages={wanted}, but may "
+            f"use gpu_memory_utilization={utilization} of the {_size(free.total)} that are "
+            f"free{pieces}; {remedy}, lower max_num_seqs or max_num_batched_tokens, or use "
+            "dtype='bfloat16'"
+        )
     if config.num_pages:
         return config.num_pages
     sequence_pages = -(-capacity.max_model_len // capacity.page_size)
-    wanted = sequence_pages if config.max_model_len else 1
-    default = platform.default_pages(fitting, wanted, footprint, free)
+    least = sequence_pages if config.max_model_len else 1
+    default = platform.default_pages(room // footprint.page_bytes, least, footprint, free)
     return min(default, sequence_pages * capacity.max_num_seqs)
+
+
+def check_host_pages(num_host_pages: int, page_bytes: int) -> None:
+    if num_host_pages and num_host_pages * page_bytes > (free := free_host_bytes()):
+        raise InputError(
+            f"num_host_pages={num_host_pages} needs {_size(num_host_pages * page_bytes)} of host "
+            f"memory, but {_size(free)} are free: lower it to {free // page_bytes} at most"
+        )
 
 
 def _size(count: int) -> str:

@@ -19,16 +19,16 @@ from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.records import Capacity
 from jaxbatch.runner import memory
 from jaxbatch.runner.buckets import bucket_sizes, thinned
-from jaxbatch.runner.devices import candidate_devices, choose_mesh
 from jaxbatch.runner.forward.paged_run import RecurrentShape
 from jaxbatch.runner.forward.stages import Stages
 from jaxbatch.runner.kv_cache.layout import PageLayout, RecurrentLayout
-from jaxbatch.runner.mesh import Mesh
+from jaxbatch.runner.mesh import Mesh, candidate_devices, choose_mesh
 from jaxbatch.runner.platforms import Platform, platform_of
 from jaxbatch.runner.weights.placement import Loader, narrowest_blocks, size_of
 
 WEIGHTS_HASH = "the weights' hash"  # in a fingerprint
 SCORE_ROWS = 64  # prompt tokens scored at a time, which bounds the memory of their logits
+open_model = ModelSource.of  # for workers, which may not import the loader
 _MOST_SNAPSHOTS = 16  # each takes as much memory as a running sequence
 
 
@@ -62,7 +62,7 @@ class Setup:
 
         If the devices are `absent`, nothing is asked of them, and the pool has no pages yet.
         """
-        source = open_model(config)
+        source = ModelSource.of(config)
         candidates, shape = candidate_devices(config), source.config
         platform = platform_of(candidates[0])
         auto = config.dtype == "auto"
@@ -170,10 +170,6 @@ class Setup:
         return self.source.fingerprint() | own
 
 
-def open_model(config: EngineConfig) -> ModelSource:
-    return ModelSource.of(config)
-
-
 def overlap_from(config: EngineConfig) -> int | None:
     """The smallest bucket of prefill that runs as two halves, if any does."""
     overlaps = config.enable_prefill_overlap and config.tensor_parallel_size > 1
@@ -213,7 +209,7 @@ def _predictor(config: EngineConfig, model: CausalLM) -> Any:
 
 
 def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh, platform: Platform) -> Capacity:
-    """With no pages yet."""
+    """Checks the sizes and fills in their defaults. The number of pages is chosen later."""
     limit = model.ends.rope.max_positions
     if (max_model_len := config.max_model_len or limit) > limit:
         raise InputError(

@@ -1,7 +1,8 @@
 """Drafts with a small model, which samples with the same noise as the model that it drafts for."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, takewhile
+from operator import eq
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +22,12 @@ from jaxbatch.runner.sample.metadata import SamplingMetadata
 from jaxbatch.runner.sample.sampler import CUT_FLAGS, sample_sizes
 from jaxbatch.runner.setup import Setup
 from jaxbatch.scheduler.sequence import Sequence
-from jaxbatch.spec_decode.draft_pages import DraftPages
 from jaxbatch.spec_decode.drafter import Drafter
 from jaxbatch.trees import Tree, levels, ranks
 
 
 class DraftModel(Drafter):
-    """Each replica has a copy on one device of this process."""
+    """Drafts with a small model, of which each replica has a copy on one local device."""
 
     def __init__(self, setups: list[Setup], vocab_size: int, width: int, cost: float) -> None:
         """`vocab_size` is the other model's, and `width` the most children that a node has."""
@@ -90,7 +90,7 @@ class DraftRunner:
         self._no_candidates = setup.mesh.zeros(np.zeros(self._sizes[-1] * self._width, np.int32))
 
     def draft(self, wanted: list[tuple[Sequence, Tree]]) -> Iterator[Draft]:
-        """Queues the work. Iterating waits for it."""
+        """Launches the draft model's steps. Iterating over the result waits for them."""
         output, steps = self._catch_up([sequence for sequence, _ in wanted]), []
         chunks, candidates = dict(enumerate(output.chunks)), self._no_candidates
         needed = int(np.bitwise_or.reduce([0, *(s.request.sampling_flags for s, _ in wanted)]))
@@ -162,7 +162,7 @@ class DraftRunner:
         return SchedulerOutput(chunks=chunks, updates=updates)
 
     def _changed_cells(self, sequence: Sequence) -> list[tuple[int, int, int]]:
-        """It does not run at every step, so it compares its rows with the scheduler's itself."""
+        """The draft model skips steps and so misses updates. It finds the changed cells itself."""
         owner, old = self.rows.get(sequence.row, (None, []))
         columns = old[:NUM_SAMPLING_COLUMNS]
         if owner != sequence.id:
@@ -203,3 +203,45 @@ def best_candidates(
     logits = ops.with_noise(logits, metadata) if flags & SamplingFlags.RANDOM else logits
     tokens = lax.top_k(logits[:, :vocab_size], width)[1]
     return jnp.pad(tokens.ravel(), (0, (len(packed) - size) * width))
+
+
+class DraftPages:
+    """A sequence has the same page numbers in both models' pools, so one reservation covers both.
+
+    But the draft model runs only while it pays, and its pages are never moved. So it checks what
+    they hold, and computes the rest: after a pause, a fork, a KV transfer or a swap.
+    """
+
+    def __init__(self, page_size: int) -> None:
+        self._size = page_size
+        self._contents: dict[int, tuple[bytes, list[int]]] = {}  # all that is before, and its own
+
+    def computed(self, sequence: Sequence) -> int:
+        """The leading tokens that are in the pool. Never the last, whose logits are needed."""
+        count = 0
+        for index in range(-(-len(sequence.tokens) // self._size)):
+            found = self._contents.get(sequence.pages[index])
+            if found != (wanted := self._content(sequence, index)):
+                if found and found[0] == wanted[0]:
+                    count += sum(takewhile(bool, map(eq, found[1], wanted[1])))
+                break
+            count += len(wanted[1])
+        return min(count, len(sequence.tokens) - 1)
+
+    def fill(self, sequence: Sequence, start: int) -> None:
+        """The tokens from `start` on are about to be computed."""
+        for index in range(start // self._size, -(-len(sequence.tokens) // self._size)):
+            self._contents[sequence.pages[index]] = self._content(sequence, index)
+
+    def overwrite(self, sequence: Sequence, num_drafts: int) -> None:
+        """Drafts are about to be computed, behind the tokens."""
+        first, end = (-(-(len(sequence.tokens) + more) // self._size) for more in (0, num_drafts))
+        for page in sequence.pages[first:end]:
+            self._contents.pop(page, None)
+
+    def clear(self) -> None:
+        self._contents.clear()
+
+    def _content(self, sequence: Sequence, index: int) -> tuple[bytes, list[int]]:
+        before = sequence.digest(index - 1, self._size) if index else b""
+        return before, sequence.tokens[index * self._size : (index + 1) * self._size]

@@ -1,6 +1,6 @@
 """The codec on a real model's activations and KV pages: the size of whole frames, and the rates.
 
-Usage: benchmark_codec.py [MODEL]
+Usage: codec.py [MODEL]
 
 Rates are raw bytes for each second of this thread's CPU time, checksums included.
 """
@@ -9,16 +9,19 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import jax.numpy as jnp
 import numpy as np
 from transformers import AutoTokenizer
 
-from jaxbatch.distributed.transport import frames
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
 from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.layers.context import Context
 from jaxbatch.loader.source import ModelSource
+from tests.support.wire_format import decode_frame, encode_frame
 
 TOKENS, PAGE_SIZE = 512, 64
 
@@ -43,7 +46,7 @@ def run_model(name: str, dtype: jnp.dtype) -> tuple[np.ndarray, np.ndarray, np.n
 
 
 def frame(array: np.ndarray) -> bytes:
-    return frames.encode(Message("activations", {"step": 1000}, [array]), compress=True)
+    return encode_frame(Message("activations", {"step": 1000}, [array]), compress=True)
 
 
 def shares(array: np.ndarray, size: int, axis: int) -> str:
@@ -64,9 +67,9 @@ def rate(work: Callable[[], object], size: int) -> str:
 
 def report_rates(array: np.ndarray) -> None:
     encoded = frame(array)
-    assert frames.decode(encoded).arrays[0].tobytes() == array.tobytes()
+    assert decode_frame(encoded).arrays[0].tobytes() == array.tobytes()
     encoding = rate(lambda: frame(array), array.nbytes)
-    decoding = rate(lambda: frames.decode(encoded), array.nbytes)
+    decoding = rate(lambda: decode_frame(encoded), array.nbytes)
     print(f"  {array.nbytes} bytes: encode {encoding}, decode {decoding}")
 
 

@@ -9,8 +9,7 @@ from jaxbatch.kernels.attention import RaggedBatch
 from jaxbatch.kernels.recurrent_state import LoopSizes, RecurrentMetadata, recent
 from jaxbatch.kernels.reference import kda
 from jaxbatch.kernels.reference.hyper_connections import Mixing, connect
-from jaxbatch.kernels.reference.indexer import Probe, select_pools
-from jaxbatch.kernels.reference.latent import attend_to_pools
+from jaxbatch.kernels.reference.sparse_attention import Probe, attend_to_pools, select_pools
 from jaxbatch.runner.platforms import CPU, GPU
 from tests.support import hybrid_reference as reference
 
@@ -23,10 +22,8 @@ def seated(chunks, block_table=None):
     """From (seat, start, length, tentative) for each sequence. Padding rows name seat 0."""
     seats, starts, lens, tentative = np.array(chunks + [(0, 0, 0, 0)] * (SEATS - len(chunks))).T
     table = np.zeros((SEATS, 1), np.int32) if block_table is None else block_table
-    batch = RaggedBatch(*map(jnp.asarray, (lens, starts + lens, table)))
-    return RecurrentMetadata.of(
-        batch, jnp.asarray(seats), jnp.asarray(starts + lens - tentative), TOKENS
-    )
+    batch = RaggedBatch(*map(jnp.asarray, (lens, starts + lens, table)), None, jnp.asarray(seats))
+    return RecurrentMetadata.of(batch, jnp.asarray(starts + lens - tentative), TOKENS)
 
 
 def padded(rows):

@@ -3,27 +3,33 @@
 Activations go from each host straight to the next. The last samples, and returns only tokens.
 """
 
+import secrets
+import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 from jaxbatch.config import EngineConfig
+from jaxbatch.distributed.executor import RoundTrip
 from jaxbatch.distributed.pipeline.balance import Depth, split_layers
-from jaxbatch.distributed.pipeline.session import PipelineSession
-from jaxbatch.distributed.pipeline.worker import Report
-from jaxbatch.distributed.protocol import decode_results
-from jaxbatch.distributed.transport.link import LinkError
+from jaxbatch.distributed.pipeline.worker import MicroBatch, PipelineWorker, Report
+from jaxbatch.distributed.protocol import decode_results, encode_step
+from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.distributed.workers import weight_transfer
-from jaxbatch.distributed.workers.config import WorkerGroup, configure, layer_config
 from jaxbatch.distributed.workers.rejoining import Rejoining
-from jaxbatch.distributed.workers.remote import Dialer, Remote
-from jaxbatch.errors import EngineError
-from jaxbatch.records import Capacity, ModelRunnerOutput, Step
+from jaxbatch.distributed.workers.remote import (
+    Dialer,
+    Remote,
+    WorkerGroup,
+    configure,
+    worker_config,
+)
+from jaxbatch.errors import EngineError, LinkError
+from jaxbatch.records import ModelRunnerOutput, Step
 from jaxbatch.runner.buckets import bucket_for
 from jaxbatch.runner.memory import Footprint
 from jaxbatch.runner.model_runner import ModelRunner
@@ -31,46 +37,26 @@ from jaxbatch.runner.setup import Setup
 from jaxbatch.runner.weights.updates import NewWeights
 
 
-@dataclass(frozen=True)
-class PipelineSetup:
-    """The hosts' layers and sizes. Once it is made, the workers are loading."""
+def split_over_workers(
+    config: EngineConfig, dialer: Dialer, remotes: list[Remote], drafter: Footprint
+) -> tuple[Setup, WorkerGroup]:
+    """Gives each host its layers, and returns this host's setup. The workers begin to load."""
+    own = config.pipeline_parallel_size, config.tensor_parallel_size
+    meshes = [own, *((remote.num_stages, remote.num_shards) for remote in remotes)]
 
-    setup: Setup  # of this host
-    capacity: Capacity  # for the scheduler, which sees one stage
-    group: WorkerGroup
+    @cache
+    def ranges(model: Any) -> list[range]:
+        layers, head = model.weight_counts()  # only the rows that sample reach the head
+        return split_layers(layers, head // 2, meshes, config.layers_per_host)
 
-    @classmethod
-    def of(
-        cls, config: EngineConfig, dialer: Dialer, remotes: list[Remote], drafter: Footprint
-    ) -> "PipelineSetup":
-        own = config.pipeline_parallel_size, config.tensor_parallel_size
-        meshes = [own, *((remote.num_stages, remote.num_shards) for remote in remotes)]
-
-        @cache
-        def ranges(model: Any) -> list[range]:
-            layers, head = model.weight_counts()  # only the rows that sample reach the head
-            return split_layers(layers, head // 2, meshes, config.layers_per_host)
-
-        setup = Setup.of(config, lambda model: ranges(model)[0], drafter)
-        asked = {
-            remote.address: layer_config(config, setup, remote, layers)
-            for remote, layers in zip(remotes, ranges(setup.model)[1:])
-        }
-        pages = [configure(remote, asked[remote.address]) for remote in remotes]
-        setup = setup.with_num_pages(min(setup.capacity.num_pages, *pages))
-        capacity = replace(setup.capacity, num_stages=1, samples_elsewhere=True)
-        group = WorkerGroup(dialer, asked, capacity.num_pages, config.worker_timeout)
-        return cls(setup, capacity, group)
-
-
-@dataclass(frozen=True)
-class RoundTrip:
-    """A micro-batch on its way round the hosts."""
-
-    time: float
-    stages: tuple[Step, ...]
-    bucket: int
-    read: Callable[[], list[ModelRunnerOutput]]
+    setup = Setup.of(config, lambda model: ranges(model)[0], drafter)
+    asked = {
+        remote.address: worker_config(config, setup, [remote], layers)
+        for remote, layers in zip(remotes, ranges(setup.model)[1:])
+    }
+    num_pages = min(setup.capacity.num_pages, *(configure(r, asked[r.address]) for r in remotes))
+    group = WorkerGroup(dialer, asked, num_pages, config.worker_timeout)
+    return setup.with_num_pages(num_pages), group
 
 
 class PipelineExecutor:
@@ -81,12 +67,10 @@ class PipelineExecutor:
         self._fixed_depth = config.num_micro_batches
         self._depth = Depth(runner.capacity.num_stages + sum(r.num_stages for r in remotes))
         self._compilations = [0] * len(remotes)
-        self._between_workers = Counter[str]()  # bytes, in this session
-        self._earlier = Counter[str]()
+        self._between_workers = Counter(link_raw_bytes=0, link_wire_bytes=0)
         self._loss: BaseException | None = None  # that the loop has yet to hear of
-        self._hosts = Rejoining(
-            group, partial(PipelineSession, runner, config.step_timeout), remotes
-        )
+        open_session = partial(PipelineSession, runner, config.step_timeout)
+        self._hosts = Rejoining(group, open_session, remotes)
 
     @property
     def depth(self) -> int:
@@ -107,8 +91,7 @@ class PipelineExecutor:
 
         def read() -> list[ModelRunnerOutput]:
             _, fields, arrays = future.result()
-            if tokens:
-                self._observe([Report(*report) for report in fields["reports"]])
+            self._observe([Report(*report) for report in fields["reports"]], timed=tokens > 0)
             results = decode_results(fields["results"], arrays)
             if results[0].tokens is not None:
                 self._hosts.made_progress()
@@ -131,14 +114,13 @@ class PipelineExecutor:
             raise EngineError(f"cannot warm up: {error}") from error
 
     def replacing(self, new: NewWeights) -> AbstractContextManager[Callable[[], None]]:
-        """The workers' weights."""
-        self._end_counts()
+        """Replaces the workers' weights: see `weight_manager.Replace`."""
         return weight_transfer.replacing(self._hosts, new)
 
     def stats(self) -> dict[str, int]:
         stats = Counter(self._runner.stats())
-        for more in (self._dialer.stats(), self._earlier, self._between_workers):
-            stats.update(more)
+        stats.update(self._dialer.stats())
+        stats.update(self._between_workers)
         stats.update(compilations=sum(self._compilations), rejoins=self._hosts.rejoins)
         return stats
 
@@ -149,15 +131,77 @@ class PipelineExecutor:
     def _notice_loss(self) -> None:
         if failure := self._hosts.take_loss():
             self._loss = self._loss or failure
-            self._end_counts()
 
-    def _end_counts(self) -> None:
-        self._earlier, self._between_workers = self._earlier + self._between_workers, Counter()
-
-    def _observe(self, reports: list[Report]) -> None:
-        self._depth.observe(reports)
+    def _observe(self, reports: list[Report], timed: bool) -> None:
+        if timed:
+            self._depth.observe(reports)
         self._compilations = [report.compilations for report in reports[1:]]
-        self._between_workers = Counter(
-            link_raw_bytes=sum(report.raw_bytes for report in reports[1:-1]),
-            link_wire_bytes=sum(report.wire_bytes for report in reports[1:-1]),
-        )
+        for report in reports[1:-1]:  # the dialer counts the first link and the last
+            self._between_workers["link_raw_bytes"] += report.raw_bytes
+            self._between_workers["link_wire_bytes"] += report.wire_bytes
+
+
+class PipelineSession:
+    """The hosts of the pipeline, from when all have started until any link fails."""
+
+    def __init__(self, runner: ModelRunner, step_timeout: float, remotes: list[Remote]) -> None:
+        self.failure: BaseException | None = None
+        self._remotes = remotes
+        self._lock = threading.Lock()  # guards the failure and the futures
+        self._results: deque[Future[Any]] = deque()
+        self._warmups: list[deque[Future[Any]]] = [deque() for _ in range(len(remotes) + 1)]
+        name = secrets.token_hex(8)
+        for before, remote, after in [*zip([None, *remotes], remotes, [*remotes[1:], None])][::-1]:
+            neighbours = {"before": before and before.address, "after": after and after.address}
+            remote.send("start", session=name, **neighbours)
+            remote.expect("started")
+        self._worker = PipelineWorker(runner, remotes[0].link, self._fail, step_timeout)
+        for index, remote in enumerate(remotes):
+            threading.Thread(target=self._listen, args=(index, remote), daemon=True).start()
+
+    def execute(self, step: Step) -> Future[Message]:
+        future = self._expect(self._results)
+        self._worker.put(MicroBatch(step, encode_step(step)))
+        return future
+
+    def warm_up(self) -> list[Future[int]]:
+        """Gives a future for each worker's count of compilations, and a last one for this host."""
+        futures = [self._expect(warmups) for warmups in self._warmups]
+        self._worker.warm_up(partial(self._resolve, self._warmups[-1], 0))
+        for remote in self._remotes:
+            remote.send("warm")
+        return futures
+
+    def close(self) -> None:
+        for remote in self._remotes:
+            remote.link.close(0 if self.failure else 1)
+        self._worker.stop()
+
+    def _listen(self, index: int, remote: Remote) -> None:
+        try:
+            while True:
+                if (message := remote.receive()).kind == "results":
+                    self._resolve(self._results, message)
+                else:
+                    self._resolve(self._warmups[index], message.fields["compilations"])
+        except Exception as failure:  # a worker's own error too: it may do better next time
+            self._fail(failure if isinstance(failure, LinkError) else LinkError(failure))
+
+    def _expect(self, futures: deque[Future[Any]]) -> Future[Any]:
+        with self._lock:
+            if self.failure:
+                raise self.failure
+            futures.append(future := Future[Any]())
+            return future
+
+    def _resolve(self, futures: deque[Future[Any]], value: Any) -> None:
+        with self._lock:
+            if not self.failure:
+                futures.popleft().set_result(value)
+
+    def _fail(self, failure: BaseException) -> None:
+        with self._lock:
+            self.failure = self.failure or failure
+            for futures in (self._results, *self._warmups):
+                while futures:
+                    futures.popleft().set_exception(self.failure)

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from jaxbatch.distributed.workers.config import WorkerGroup
-from jaxbatch.distributed.workers.remote import Remote
+from jaxbatch.distributed.workers.remote import Remote, WorkerGroup
 from jaxbatch.errors import EngineError
 
-MOST_LOSSES = 4  # in a row with no token between them: the work itself may be the cause
+MOST_LOSSES = 4  # after so many without a token between them, the request is blamed
 _DIAL_SECONDS = 3.0
 _PAUSE_SECONDS = 1.0
-_ABSENCE_SECONDS = 1.0  # nobody has asked for this long, so nobody has been waiting
+_ABSENCE_SECONDS = 1.0  # if `wait` was not called for this long, the timeout starts anew
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +38,13 @@ class Rejoining[S: Session]:
         self._start, self._timeout = start, group.timeout
         self._problem: BaseException | None = None
         self._loss: BaseException | None = None  # of the last session
-        self._loading: list[Remote] = []  # back, and not yet ready: that is not timed
+        self._loading: list[Remote] = []  # reconnected and loading, which is not timed
         self._losses, self._waited, self._asked = 0, 0.0, 0.0
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
     def take_loss(self) -> BaseException | None:
-        """If the session has failed: why, once. Another is then on its way."""
+        """Returns the session's failure, once, and begins to open another in the background."""
         if self.session is None or (failure := self.session.failure) is None:
             return None
         logger.warning("%s; waiting up to %g s for it", failure, self._timeout)
@@ -72,7 +71,7 @@ class Rejoining[S: Session]:
         self._losses = 0
 
     def wait(self) -> S | None:
-        """The session, for work that needs it. Ask again soon: the time between counts."""
+        """The session, or None. Poll this: the time between calls counts towards the timeout."""
         if self._losses >= MOST_LOSSES:
             self._losses = 0
             raise Unreachable(f"{self._problem}, {MOST_LOSSES} times in a row")
@@ -110,7 +109,8 @@ class Rejoining[S: Session]:
 
     def _open(self, rejoining: bool = False) -> bool:
         try:
-            self._loading, back = self.group.dial(_DIAL_SECONDS), time.monotonic()
+            self._loading = self.group.dialer.dial(self.group.asked, _DIAL_SECONDS)
+            back = time.monotonic()
             if self._closed.is_set():
                 raise EngineError("the engine is closed")
             self.group.configure(self._loading)

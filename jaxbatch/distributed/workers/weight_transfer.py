@@ -21,24 +21,23 @@ import jax
 import numpy as np
 
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.distributed.transport.link import Link, LinkError
+from jaxbatch.distributed.transport.link import Link
 from jaxbatch.distributed.workers.rejoining import Rejoining
 from jaxbatch.distributed.workers.remote import Remote
-from jaxbatch.errors import EngineError
+from jaxbatch.errors import EngineError, LinkError
 from jaxbatch.runner.forward.stages import tensors_of
 from jaxbatch.runner.model_runner import ModelRunner
-from jaxbatch.runner.weights.arrays import ModelArrays
-from jaxbatch.runner.weights.updates import NewWeights
+from jaxbatch.runner.weights.updates import ModelArrays, NewWeights
 
 _PIECE_BYTES = 1 << 25
 
 
 @contextmanager
 def replacing(hosts: Rejoining, new: NewWeights) -> Iterator[Callable[[], None]]:
-    """See `weight_manager.Replace`."""
+    """Sends the workers new weights, and yields the call that makes them switch over."""
     group, version = hosts.group, secrets.token_hex(8)
     with hosts.suspended(), ExitStack() as links:
-        remotes = group.dial(group.timeout)
+        remotes = group.dialer.dial(group.asked, group.timeout)
         for remote in remotes:
             links.callback(remote.link.close, 1)
         group.configure(remotes, version)
@@ -71,7 +70,7 @@ def _send_weights(remote: Remote, new: NewWeights) -> None:
 
 
 def receive_weights(runner: ModelRunner, link: Link, on_commit: Callable[[], None]) -> None:
-    """The worker's side, after `update`."""
+    """Takes new weights on a worker, once it has received `update`."""
     leaves = jax.tree.leaves(runner.setup.described)
     pieces: dict[str, list[np.ndarray]] = {t.name: [] for leaf in leaves for t in tensors_of(leaf)}
     link.send(Message("wanted", {"names": list(pieces)}))

@@ -12,7 +12,7 @@ import numpy as np
 from jaxbatch.engine.input.tokenizer import Tokenizer
 from jaxbatch.engine.reply_form import ReplyForm
 from jaxbatch.engine.structured_output.grammars import Grammar, Grammars, spec_of
-from jaxbatch.engine.structured_output.messages import Query
+from jaxbatch.engine.structured_output.sandbox import Query
 from jaxbatch.errors import InputError
 from jaxbatch.records import Chunk
 from jaxbatch.sampling_params import SamplingParams
@@ -85,7 +85,7 @@ class Constraint:
         return matcher.grammar, Query(matcher.number, new, chunk.tree, tuple(chunk.drafts))
 
     def release(self, index: int | None = None) -> None:
-        """A sample has ended. Default: all have."""
+        """Frees the matcher of a sample that has ended or, without an index, of all samples."""
         for each in list(self._matchers) if index is None else [index]:
             if matcher := self._matchers.pop(each, None):
                 matcher.grammar.ended.append(matcher.number)
@@ -123,7 +123,7 @@ class Masked(NamedTuple):
 
 
 def make_masks(wanted: list[Masked]) -> list[np.ndarray | Exception]:
-    """For each: its `Chunk.allowed`, or why its request must end."""
+    """Gives each chunk's `Chunk.allowed`, or the error with which its request must end."""
     by_grammar = _grammar_masks({i: w for i, w in enumerate(wanted) if w.constraint.has_grammar})
     return [_with_rules(each, by_grammar.get(place)) for place, each in enumerate(wanted)]
 

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import Request
-from starlette.requests import ClientDisconnect
 
 from jaxbatch.entrypoints.server import messages
 from jaxbatch.entrypoints.server.messages import Refusal
@@ -18,7 +17,7 @@ from jaxbatch.errors import Busy, InputError
 # Parsed, a body can take thirty times its size. So few of the large ones are worked on at once.
 _LARGE_BYTES = 1 << 20
 _SMALL_AT_ONCE, _LARGE_AT_ONCE = 64, 2
-_LEAST_HELD_BYTES = 1 << 30
+_MIN_BUFFER = 1 << 30  # bytes of bodies that may wait, however small the limit on one is
 Work = Callable[[dict[str, Any], threading.Event], Any]  # the event is set if the client leaves
 
 
@@ -27,24 +26,27 @@ class Intake:
         self, monitor: Monitor, key: bytes | None, names: list[str], max_body_bytes: int
     ) -> None:
         self._monitor, self._key, self._names = monitor, key, names
-        self._max_bytes, self._held_bytes = max_body_bytes, 0
+        self._max_bytes, self._buffered_bytes = max_body_bytes, 0
         self._small = ThreadPoolExecutor(_SMALL_AT_ONCE)
         self._large = ThreadPoolExecutor(_LARGE_AT_ONCE)
 
     async def read(self, request: Request, work: Work) -> Any:
-        """What `work` makes of the body."""
+        """Reads the body, and returns what `work` makes of it in another thread."""
         messages.check_key(request, self._key)
-        body = bytearray()
+        body, abandoned = bytearray(), threading.Event()
         try:
             self._check_size(int(request.headers.get("content-length", 0)))
             async for part in request.stream():
                 body += part
-                self._held_bytes += len(part)
+                self._buffered_bytes += len(part)
                 self._check_size(len(body))
             with self._monitor.translating():
-                return await self._in_thread(request, body, work)
+                threads = self._large if len(body) > _LARGE_BYTES else self._small
+                job = threads.submit(lambda: work(self._parse(body), abandoned))
+                return await messages.unless_disconnected(asyncio.wrap_future(job), request.receive)
         finally:
-            self._held_bytes -= len(body)
+            abandoned.set()
+            self._buffered_bytes -= len(body)
 
     def check_model(self, model: Any) -> None:
         if model not in (None, "", *self._names):
@@ -55,23 +57,8 @@ class Intake:
         if size > self._max_bytes:
             remedy = "shorten it, or raise --max-body-bytes"
             raise Refusal(413, f"the body is longer than {self._max_bytes} bytes: {remedy}")
-        if size > _LARGE_BYTES and self._held_bytes > max(_LEAST_HELD_BYTES, 4 * self._max_bytes):
+        if size > _LARGE_BYTES and self._buffered_bytes > max(_MIN_BUFFER, 4 * self._max_bytes):
             raise Busy("too many large bodies are waiting: try again later")
-
-    async def _in_thread(self, request: Request, body: bytearray, work: Work) -> Any:
-        abandoned = threading.Event()
-        threads = self._large if len(body) > _LARGE_BYTES else self._small
-        working = asyncio.wrap_future(threads.submit(lambda: work(self._parse(body), abandoned)))
-        leaving = asyncio.create_task(messages.wait_for_disconnect(request.receive))
-        try:
-            await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if not working.done():
-                raise ClientDisconnect
-            return working.result()
-        finally:
-            abandoned.set()
-            working.cancel()
-            leaving.cancel()
 
     def _parse(self, text: bytearray) -> dict[str, Any]:
         try:

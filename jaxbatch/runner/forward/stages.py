@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.tree import static
 
 from jaxbatch.layers.backend import Backend, Paged, Recurrent, SelfAttention
 from jaxbatch.layers.decoder import DecoderLayer
@@ -43,7 +44,7 @@ def tensors_of(leaf: Leaf) -> list[Tensor]:
 
 
 class Store(NamedTuple):
-    """Layers whose weights and state have equal shapes are kept together."""
+    """A group of layers whose weights and state have equal shapes, and so can be stacked."""
 
     depth: int  # the most that any stage has
     paged_state: tuple[tuple[str, Paged], ...]
@@ -70,10 +71,6 @@ class Entry(NamedTuple):
     real: bool  # a stage that has fewer layers than the first ends with one that does nothing
 
 
-def static() -> Any:
-    return field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stages:
@@ -92,7 +89,7 @@ class Stages:
     def of(
         cls, layers: Sequence[DecoderLayer], num_stages: int, unrolled: bool, extra: Any = None
     ) -> "Stages":
-        """From described layers. Each leaf becomes a `Stacked`."""
+        """Groups layers whose weights are not loaded yet. Each leaf becomes a `Stacked`."""
         members: dict[Any, list[list[list[Tensor]]]] = {}  # by shapes, stage and layer: leaves
         kinds: dict[Kind, int] = {}
         orders: list[list[Entry]] = [[] for _ in range(num_stages)]
@@ -100,8 +97,8 @@ class Stages:
         def place(layer: Any, stage: int) -> Entry:
             leaves, structure = jax.tree.flatten(layer)
             state = tuple(layer.paged_state().items()), tuple(layer.slot_state().items())
-            held = (tuple((t.dimensions, t.by_output) for t in tensors_of(x)) for x in leaves)
-            shapes = (state, *held)
+            layouts = (tuple((t.dimensions, t.by_output) for t in tensors_of(x)) for x in leaves)
+            shapes = (state, *layouts)
             own = members.setdefault(shapes, [[] for _ in range(num_stages)])[stage]
             kind = kinds.setdefault(Kind(structure, list(members).index(shapes)), len(kinds))
             own.append(leaves)
@@ -125,8 +122,8 @@ class Stages:
         dealt = tuple(stores), tuple(kinds), tuple(map(tuple, orders))
         return cls(weights, *dealt, unrolled, backends, ropes, last)
 
-    def held(self, stage: int) -> list[Entry]:
-        """A stage's real layers, in order."""
+    def real_layers(self, stage: int) -> list[Entry]:
+        """A stage's layers in order, without the one that only pads it."""
         extra = [self.extra] if self.extra and stage == len(self.orders) - 1 else []
         return [entry for entry in self.orders[stage] if entry.real] + extra
 
@@ -182,7 +179,7 @@ class Stages:
 
 
 def deal(num_layers: int, num_stages: int) -> list[range]:
-    """The first stages take the layers that are left over."""
+    """Divides the layers evenly among the stages. The first stages take any that are left over."""
     counts = (len(range(stage, num_layers, num_stages)) for stage in range(num_stages))
     ends = list(accumulate(counts))
     return [range(start, end) for start, end in zip([0, *ends], ends)]

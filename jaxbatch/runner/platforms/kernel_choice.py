@@ -30,8 +30,14 @@ def choose_attention(
         return GpuXlaAttention()
     try:
         kernel = kernel_for(device, backend)
+        from jaxbatch.kernels.gpu.attention import unsupported
+
         for spec in specs:
-            _check(kernel, device if checked else None, dtype, spec, page_size)
+            if problem := unsupported(dtype, spec, page_size):
+                raise ValueError(problem)
+            difference = kernel_error(kernel, device, spec, page_size) if checked else 0.0
+            if not difference <= KERNEL_TOLERANCE:  # NaN too
+                raise ValueError(f"its output differs from XLA's by {difference:.3g}")
         return kernel
     except Exception as error:  # the kernel can fail in the compiler or the driver too
         reason = f"the GPU attention kernel cannot be used: {error}"
@@ -58,20 +64,9 @@ def kernel_for(device: Any, backend: str) -> PagedAttention:
 
 
 def _capability(device: Any) -> tuple[int, ...]:
-    """(0, 0) for all but NVIDIA's cards."""
+    """The device's CUDA compute capability, or (0, 0) if it is no NVIDIA card."""
     text = getattr(device, "compute_capability", "")
     return tuple(map(int, text.split("."))) if text[:1].isdigit() else (0, 0)
-
-
-def _check(
-    kernel: PagedAttention, device: Any, dtype: jnp.dtype, spec: AttentionSpec, page_size: int
-) -> None:
-    from jaxbatch.kernels.gpu.attention import unsupported
-
-    if reason := unsupported(dtype, spec, page_size):
-        raise ValueError(reason)
-    if device and not (error := kernel_error(kernel, device, spec, page_size)) <= KERNEL_TOLERANCE:
-        raise ValueError(f"its output differs from XLA's by {error:.3g}")
 
 
 def kernel_error(kernel: PagedAttention, device: Any, spec: AttentionSpec, page_size: int) -> float:
@@ -79,14 +74,15 @@ def kernel_error(kernel: PagedAttention, device: Any, spec: AttentionSpec, page_
     query_lens, context_lens = np.array([[1, 1, 37, 20, 0], [1, 700, 37, 550, 0]], np.int32)
     num_tokens, rng = 64, np.random.default_rng(0)
     num_pages = len(query_lens) * -(-context_lens.max() // page_size)
-    table: Any = rng.permutation(num_pages).astype(np.int32).reshape(len(query_lens), -1)
+    table = rng.permutation(num_pages).astype(np.int32).reshape(len(query_lens), -1)
     first_page = 2
     pool = (first_page + num_pages, spec.kv_heads, page_size, spec.dim)
     arrays = [
         rng.standard_normal(size, np.float32).astype(jnp.bfloat16)
         for size in ((num_tokens, spec.heads, spec.dim), pool, pool)
     ]
-    operands = jax.device_put((*arrays, RaggedBatch(query_lens, context_lens, table)), device)
+    batch = RaggedBatch._make([query_lens, context_lens, table, None, np.arange(len(table))])
+    operands = jax.device_put((*arrays, batch), device)
 
     def run(attention: PagedAttention) -> np.ndarray:
         def attend(queries: Any, keys: Any, values: Any, batch: RaggedBatch) -> jax.Array:
@@ -125,9 +121,8 @@ def cut_errors(search: CutSearch, device: Any, vocab_size: int = 20_000) -> int:
     shares = (masses[rows, counts - 2] + masses[rows, counts - 1]) / 2 / masses[:, -1]
 
     def cuts(logits: Any, k: Any, p: Any) -> jax.Array:
-        return jnp.stack(
-            [keep_top_k(logits, k, search=search), keep_top_p(logits, p, search=search)]
-        )
+        top_k, top_p = keep_top_k(logits, k, search=search), keep_top_p(logits, p, search=search)
+        return jnp.stack([top_k, top_p])
 
     kept = jax.jit(cuts)(*jax.device_put((logits, counts, shares.astype(np.float32)), device))
     return int((np.isfinite(kept) != (logits >= ordered[rows, counts - 1, None])).sum())

@@ -10,7 +10,7 @@ import pytest
 
 from jaxbatch.distributed.transport import duplex, queues
 from jaxbatch.distributed.transport.frames import Message
-from jaxbatch.distributed.transport.link import LinkError
+from jaxbatch.errors import LinkError
 
 SILENCE = 0.4
 
@@ -67,8 +67,9 @@ def test_send_does_not_wait_for_a_callable_and_the_link_fails_if_it_raises(pair)
     assert failed.empty()
 
 
-def test_a_message_over_the_limit_is_not_sent(pair):
-    near, far = pair(limit=1000)
+def test_a_message_over_the_limit_is_not_sent(pair, monkeypatch):
+    monkeypatch.setattr(duplex, "LIMIT", 1000)
+    near, far = pair()
     near.send(numbered(0, 1000))
     with pytest.raises(LinkError, match="over the limit of 1000"):
         near.receive(5)
