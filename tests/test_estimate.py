@@ -12,7 +12,7 @@ from jaxbatch.estimate.cards import CARDS
 from jaxbatch.estimate.hlo import Module
 from jaxbatch.estimate.launches import launches_of, unaligned_operands
 from jaxbatch.estimate.report import estimate
-from jaxbatch.estimate.workload import Workload, floors_of, plan_of
+from jaxbatch.estimate.workload import Workload, floors_of, output_of
 from jaxbatch.runner.setup import Setup
 from tests.support.helpers import mesh
 from tests.support.processes import PATIENCE
@@ -77,7 +77,7 @@ def test_the_command_offers_every_card():
 def step_of(folder, workload, params=None, **options):
     config = EngineConfig(model=folder, dtype="bfloat16", max_num_batched_tokens=64, **options)
     setup = Setup.of(config)
-    return plan_of(workload, setup, config, params or SamplingParams()), setup
+    return output_of(workload, setup, config, params or SamplingParams()), setup
 
 
 @pytest.mark.parametrize(
@@ -89,8 +89,8 @@ def step_of(folder, workload, params=None, **options):
     ],
 )
 def test_a_step_takes_its_share_of_the_batch(tiny_folder, workload, options, chunks):
-    plan, _ = step_of(tiny_folder("llama"), workload, **options)
-    assert [(chunk.start, len(chunk.tokens)) for chunk in plan.chunks] == chunks
+    output, _ = step_of(tiny_folder("llama"), workload, **options)
+    assert [(chunk.start, len(chunk.tokens)) for chunk in output.chunks] == chunks
 
 
 def test_the_floor_reads_only_the_window_and_the_chosen_experts(tiny_folder):

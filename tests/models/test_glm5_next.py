@@ -177,7 +177,7 @@ def test_the_indexer_selects_the_pools_of_the_reference(glm_folder):
 
     tensors = load_file(glm_folder / "model.safetensors")
     weights = reference.Weights(tensors, f"{tiny_glm.PREFIX}layers.2.self_attn.indexer.")
-    expected = reference.sparse_attention(weights, tiny_glm.TEXT, x, query_latents)
+    expected = reference.indexer(weights, tiny_glm.TEXT, x, query_latents)
     assert [sorted(set(pools) - {-1}) for pools in select(model).tolist()] == expected
     assert len({tuple(pools) for pools in expected}) > 20
 

@@ -10,7 +10,8 @@ from jaxbatch import LLM, InputError, SamplingParams
 from jaxbatch.engine import startup
 from jaxbatch.entrypoints import bench
 from jaxbatch.kernels.reference.attention import GpuXlaAttention
-from jaxbatch.runner import compilation, setup
+from jaxbatch.runner import setup
+from jaxbatch.runner.platforms import gpu
 from tests.kernels.interpreter import gpu_on_cpus
 from tests.support.fake_runner import FakeRunner
 from tests.support.helpers import mesh, run, tokens_of
@@ -103,7 +104,7 @@ def test_temporary_memory_does_not_grow_with_the_pool(make_llm, name, unroll, dt
 
 def test_xla_knows_the_options_for_gpu_meshes():
     program = jax.jit(jnp.negative).lower(1.0)
-    assert program.compile(compilation._GPU_MESH_OPTIONS)(1.0) == -1
+    assert program.compile(gpu._MESH_OPTIONS)(1.0) == -1
     with pytest.raises(Exception, match="xla_gpu_no_such_option"):
         program.compile({"xla_gpu_no_such_option": True})
 
