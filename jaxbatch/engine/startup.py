@@ -17,7 +17,7 @@ from jaxbatch.distributed.cluster import Cluster
 from jaxbatch.distributed.executor import Executor
 from jaxbatch.distributed.kv_transfer import KVConnector
 from jaxbatch.distributed.pipeline.executor import PipelineExecutor, split_over_workers
-from jaxbatch.distributed.protocol import refuse_differences
+from jaxbatch.distributed.protocol import VERSION, refuse_differences
 from jaxbatch.distributed.spmd_executor import SpmdExecutor, SpmdWorker
 from jaxbatch.distributed.workers.remote import Dialer, Remote
 from jaxbatch.distributed.workers.worker import Worker
@@ -170,6 +170,7 @@ def _agreed_setup(config: EngineConfig, cluster: Cluster, setup: Setup) -> Setup
     own = config.model_dump(exclude=_LOCAL_OPTIONS) | setup.fingerprint(commits)
     own["speculative_config"] = config.speculative_config and config.speculative_config.shared
     own |= {"the attention": setup.attention.name, "JAX's version": jax.__version__}
+    own["jaxbatch's protocol version"] = VERSION
     own["the use of the GPU kernel for top-k and top-p"] = setup.cut_search is not None
     first, *others = everyone = cluster.gather([own, setup.capacity.num_pages])
     for index, (theirs, _) in enumerate(others, 1):

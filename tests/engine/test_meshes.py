@@ -103,6 +103,7 @@ def test_a_warmup_in_mid_generation_spares_what_is_between_stages(make_deep, mon
     assert tokens_of(run(llm, prompts, greedy(4))) == expected
 
 
+@pytest.mark.usual_programs
 @pytest.mark.parametrize("stages", [2, 3])
 def test_each_device_holds_an_even_share_of_smollm2(stages):
     before = {id(array) for array in jax.live_arrays()}

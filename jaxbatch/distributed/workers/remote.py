@@ -21,12 +21,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxbatch.config import EngineConfig
+from jaxbatch.distributed.protocol import VERSION
 from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.distributed.transport.link import Link, connect
 from jaxbatch.errors import EngineError, InputError, RefusedError, reported
 from jaxbatch.runner.setup import Setup
 
-VERSION = 4  # of the messages between an engine and its workers
 WorkerConfig = dict[str, Any]  # as JSON
 _REQUIRED = {"hf_overrides", "load_format", "page_size", "logprobs_mode", "max_logprobs"}
 _OFFERED = {"num_pages", "enable_prefix_caching", "compression", "step_timeout"}

@@ -12,11 +12,11 @@ import jax
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.pipeline.worker import PipelineServer
-from jaxbatch.distributed.protocol import refuse_differences
+from jaxbatch.distributed.protocol import VERSION, refuse_differences
 from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.distributed.transport.link import Link, Listener
 from jaxbatch.distributed.watchdog import Hang
-from jaxbatch.distributed.workers.remote import VERSION, WorkerConfig
+from jaxbatch.distributed.workers.remote import WorkerConfig
 from jaxbatch.distributed.workers.weight_transfer import receive_weights
 from jaxbatch.errors import EngineError, InputError, LinkError
 from jaxbatch.runner.model_runner import ModelRunner
