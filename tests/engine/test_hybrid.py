@@ -1,4 +1,4 @@
-"""A model with recurrent state, under every feature of the engine, against the model without a cache."""
+"""A hybrid model under every feature of the engine, against the model without a cache."""
 
 from itertools import cycle
 
