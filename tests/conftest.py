@@ -1,5 +1,6 @@
 import json
 import os
+from collections import Counter
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from jaxbatch import LLM
 from jaxbatch.scheduler import swapping
 from tests.support import tiny_glm, tiny_models
+from tests.support.fake_runner import fake_runners
 from tests.support.helpers import configured, mesh, run
 from tests.support.processes import Process, Workers
 from tests.support.quick import quick_programs, shared_programs, tune_process, usual_programs
@@ -36,10 +38,26 @@ TINY_OPTIONS = {
     "page_size": 4,
     "num_pages": 256,
 }
+COMPILATIONS = {"forward": 400, "sample": 400}  # the most for one run; they are most of its time
 
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="give random tests many more cases")
+
+
+def pytest_sessionfinish(session):
+    """Counts the programs in the disk cache, which all processes of the run share."""
+    config = session.config
+    if hasattr(config, "workerinput") or config.getoption("--long"):
+        return
+    cached = config._tmp_path_factory.getbasetemp().glob("jax/jit_*-cache")
+    counts = Counter(path.name.split("-")[0].removeprefix("jit_") for path in cached)
+    for name, budget in COMPILATIONS.items():
+        print(f"\n{counts[name]} `{name}` programs were compiled; the budget is {budget}", end="")
+        if counts[name] > budget:
+            print(": FAILED. Use the fake runner, or an engine that another test has", end="")
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+    print()
 
 
 @pytest.fixture(scope="session")
@@ -83,6 +101,17 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def make_llm(tiny_folder):
     return lambda name="llama", **options: LLM(tiny_folder(name), **TINY_OPTIONS | options)
+
+
+@pytest.fixture(scope="session")
+def make_fake(spelt_folder):
+    """The tiny Llama over a `FakeRunner`."""
+
+    def make(**options):
+        with fake_runners():
+            return LLM(spelt_folder, **TINY_OPTIONS | options)
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -28,10 +28,13 @@ def expected(record):
 
 @pytest.fixture(autouse=True)
 def ctrl_c_interrupts():
-    """A process that was started in the background ignores it."""
+    """A process that was started in the background ignores it, and Python drops an exception
+    in a callback of the garbage collector, which Hypothesis has."""
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
+    gc.callbacks += callbacks
 
 
 @pytest.fixture

@@ -41,14 +41,25 @@ def has_ended(process):
 
 
 @pytest.fixture(scope="module")
+def make_spelt(make_fake):
+    return partial(make_fake, skip_tokenizer_init=False)
+
+
+@pytest.fixture(scope="module")
+def spelt(make_spelt):
+    return make_spelt()
+
+
+@pytest.fixture(scope="module")
 def good(spelt):
     return tokens_of(run(spelt, [[3]], GOOD))
 
 
 @pytest.mark.parametrize("padding", [1, 128])
-def test_a_grammar_works_with_more_embeddings_than_tokens(make_spelt, tmp_path, padding):
+def test_a_grammar_works_with_more_embeddings_than_tokens(tmp_path, padding):
     folder = tiny_models.write_model(tmp_path, "llama", vocab_size=tiny_models.VOCAB + padding)
-    with make_spelt(tiny_models.write_tokenizer(folder)) as llm:
+    options = TINY_OPTIONS | {"skip_tokenizer_init": False}
+    with LLM(tiny_models.write_tokenizer(folder), **options) as llm:
         assert re.fullmatch(PATTERN, run(llm, [[3]], GOOD)[0].outputs[0].text)
 
 

@@ -12,7 +12,6 @@ from jaxbatch.engine.core import EngineCore
 from jaxbatch.engine.output import sample
 from jaxbatch.engine.output.detokenizer import Detokenizer
 from jaxbatch.runner.compilation import Programs
-from tests.support.fake_runner import fake_runners
 from tests.support.helpers import greedy, ids, mesh, run
 from tests.support.tiny_models import random_prompt
 
@@ -42,9 +41,9 @@ def test_a_decode_step_is_two_launches_and_one_small_upload(make_deep, layout, o
 
 
 @pytest.fixture(scope="module")
-def fake(make_spelt):
-    with fake_runners():
-        return make_spelt(max_num_seqs=64, max_num_batched_tokens=64, num_pages=4096)
+def fake(make_fake):
+    sizes = {"max_num_seqs": 64, "max_num_batched_tokens": 64, "num_pages": 4096}
+    return make_fake(skip_tokenizer_init=False, **sizes)
 
 
 def test_a_stream_among_many_sequences_yields_token_by_token(fake):

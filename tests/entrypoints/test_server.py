@@ -24,8 +24,8 @@ PROMPTS = ["The capital of France is", "One, two, three,"]
 def server(tmp_path_factory):
     flags = ["org/other-name", "--no-warmup", "--max-num-batched-tokens", 48, "--num-pages", 64]
     flags += ["--enable-prompt-tokens-details"]
-    usual = {"USUAL_PROGRAMS": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
-    with Server(tmp_path_factory.mktemp("server"), SMOL, *flags, environment=usual) as server:
+    usual = {"runner": "usual", "environment": {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}}
+    with Server(tmp_path_factory.mktemp("server"), SMOL, *flags, **usual) as server:
         yield server
         assert "Traceback" not in server.process.output
 
@@ -216,7 +216,9 @@ def test_tool_calls_and_reasoning_arrive_whole_and_streamed_and_can_be_sent_back
         tmp_path / "model", reciting.GLM_TEMPLATE, reciting.GLM_REPLY, special_tags=True
     )
     request = ASK | {"tools": [reciting.WEATHER]}
-    with Server(tmp_path, model, "--max-num-batched-tokens", 8, "--no-warmup") as server:
+    with Server(
+        tmp_path, model, "--max-num-batched-tokens", 8, "--no-warmup", runner="quick"
+    ) as server:
         whole = server.client.chat.completions.create(**request)
         *_, last = chunks = list(server.client.chat.completions.create(**request, stream=True))
         state = openai.lib.streaming.chat.ChatCompletionStreamState()

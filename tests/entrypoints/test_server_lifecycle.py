@@ -51,7 +51,11 @@ def own(tmp_path, tiny_folder):
 
 
 @pytest.fixture(scope="module")
-def expected(llm):
+def expected(make_fake):
+    return alone(make_fake())
+
+
+def alone(llm):
     return tokens_of(run(llm, [SHORT["prompt"]], greedy(4)))[0][0]
 
 
@@ -61,12 +65,6 @@ def complete(server, body=SHORT, **options):
 
 def disconnects(server):
     return server.metric("responses_total", route=URL, status="499")
-
-
-def test_a_warm_server_compiles_nothing(server, expected):
-    before = server.metric("compilations_total")
-    assert complete(server).choices[0].token_ids == expected
-    assert server.metric("compilations_total") == before > 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -197,17 +195,19 @@ def test_sigterm_ends_a_server_whose_engine_is_stuck(own):
         assert "the engine is stuck" in server.process.output
 
 
-def test_in_a_cluster_process_0_listens_and_all_end_with_it(tmp_path, tiny_folder, expected):
+def test_in_a_cluster_process_0_listens_once_warm_and_all_end_with_it(tmp_path, tiny_folder, llm):
     arguments = [tiny_folder("llama"), *FLAGS, "--pipeline-parallel-size", 2]
     first, second = (
-        Server(tmp_path / str(index), *arguments, environment=environment)
+        Server(tmp_path / str(index), *arguments, environment=environment, runner="quick")
         for index, environment in enumerate(environments(2, 1))
     )
     try:
         with first:
+            expected, compiled = alone(llm), first.metric("compilations_total")
             assert complete(first).choices[0].token_ids == expected
             second.process.popen.terminate()
             assert complete(first).choices[0].token_ids == expected
+            assert first.metric("compilations_total") == compiled > 0
             first.process.popen.terminate()
             assert [server.process.popen.wait(PATIENCE) for server in (first, second)] == [0, 0]
         assert "listening" not in second.process.output

@@ -1,4 +1,7 @@
-"""A model runner that compiles nothing, for tests of what lies around the model."""
+"""A model runner that compiles nothing, for tests of what lies around the model.
+
+As a program, it is `jaxbatch` with that runner, and with steps that last long enough to interrupt.
+"""
 
 import time
 from collections import deque
@@ -9,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 
 from jaxbatch.engine import startup
+from jaxbatch.entrypoints import cli
 from jaxbatch.records import ModelRunnerOutput, SchedulerOutput
 from jaxbatch.runner.buckets import bucket_for
 from jaxbatch.runner.model_runner import ModelRunner
@@ -23,7 +27,7 @@ class FakeRunner:
     """Its logits are a hash of the position and the token there. It knows temperature 0, seeds,
     masks and logprobs, and no other sampling option."""
 
-    depth = ModelRunner.depth
+    depth, step_seconds = ModelRunner.depth, 0
 
     def __init__(self, setup, config):
         self.capacity, self.micro_batches = setup.capacity, setup.capacity.num_stages
@@ -34,6 +38,7 @@ class FakeRunner:
         self._counters = dict.fromkeys(("scheduled_tokens", "padded_tokens", "compilations"), 0)
 
     def execute(self, step):
+        time.sleep(self.step_seconds)
         self._pipeline.appendleft(step)
         sizes = [output.num_tokens for own in self._pipeline for output in own]
         bucket = max(sizes) and bucket_for(max(sizes), self.capacity.buckets)
@@ -104,3 +109,13 @@ def fake_runners():
     """For the engines that are made meanwhile."""
     with patch.object(startup, "ModelRunner", FakeRunner):
         yield
+
+
+def main():
+    FakeRunner.step_seconds = 0.002
+    with fake_runners():
+        cli.main()
+
+
+if __name__ == "__main__":
+    main()

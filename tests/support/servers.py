@@ -23,16 +23,18 @@ def eventually(condition):
 class Server:
     """While the file `hold` exists no step is made, and with the file `fail` a step raises.
 
-    While the file `slow` exists no text is tokenised, and the log says so.
+    While the file `slow` exists no text is tokenised, and the log says so. `runner` is "fake",
+    or the real one with "quick" or "usual" programs.
     """
 
-    def __init__(self, folder, model, *flags, environment=None):
+    def __init__(self, folder, model, *flags, environment=None, runner="fake"):
         from tests.support.processes import Process
 
         folder.mkdir(exist_ok=True)
         self.hold, self.fail, self.slow = folder / "hold", folder / "fail", folder / "slow"
         command = ["-m", "tests.support.servers", "serve", "--model", model, "--port", 0]
-        environment = {"HINDRANCES": str(folder), "JAXBATCH_API_KEY": KEY} | (environment or {})
+        environment = {"JAXBATCH_API_KEY": KEY} | (environment or {})
+        environment |= {"HINDRANCES": str(folder), "RUNNER": runner}
         self.process = Process(
             folder / "log", [*command, "--served-model-name", NAME, *flags], environment
         )
@@ -94,7 +96,8 @@ if __name__ == "__main__":
     from jaxbatch.engine.core import EngineCore
     from jaxbatch.engine.input.tokenizer import Tokenizer
     from jaxbatch.entrypoints.cli import main
-    from tests.support.quick import quick_programs, tune_process
+    from tests.support.fake_runner import fake_runners
+    from tests.support.quick import quick_programs, tune_process, usual_programs
 
     folder, step, encode = Path(os.environ["HINDRANCES"]), EngineCore.step, Tokenizer.encode
 
@@ -113,5 +116,6 @@ if __name__ == "__main__":
 
     EngineCore.step, Tokenizer.encode = hindered_step, hindered_encode
     tune_process()
-    with quick_programs(*["USUAL_PROGRAMS" not in os.environ] * 2):
+    runners = {"fake": fake_runners, "quick": quick_programs, "usual": usual_programs}
+    with runners[os.environ["RUNNER"]]():
         main()

@@ -8,6 +8,7 @@ from jaxbatch.config import EngineConfig
 from jaxbatch.entrypoints.batch import command
 from jaxbatch.entrypoints.cli import main
 from tests.entrypoints.batch import files
+from tests.support.fake_runner import fake_runners
 
 
 @pytest.fixture(scope="session")
@@ -27,12 +28,13 @@ def output(tmp_path):
 
 @pytest.fixture(scope="session")
 def engines():
-    """One for each config, however its options are spelt."""
+    """One over a `FakeRunner` for each config, however its options are spelt."""
     made = {}
 
     def engine(options):
         if (key := repr(EngineConfig(**options))) not in made:
-            made[key] = LLM(**options)
+            with fake_runners():
+                made[key] = LLM(**options)
         return made[key]
 
     return engine

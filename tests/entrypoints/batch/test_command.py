@@ -303,8 +303,9 @@ def test_an_output_that_is_deleted_under_the_job_is_no_success(batch, output, mo
     assert "deleted or replaced" in err
 
 
-def test_an_output_of_format_1_still_resumes(batch, output):
+def test_an_output_of_format_1_still_resumes(batch, output, monkeypatch):
     """Never write these files again: users have outputs like them."""
+    monkeypatch.setattr(command, "LLM", LLM)  # with the real runner
     stored = (STORED / "output.jsonl").read_bytes().splitlines(keepends=True)
     output.write_bytes(b"".join(stored[:3]) + stored[3][:70])
     assert batch(input=STORED / "input.jsonl", seed=3, top_k=40)[0] == 0

@@ -1,4 +1,4 @@
-"""Real job processes, and what happens to them."""
+"""Real job processes over the fake runner, and what happens to them."""
 
 import random
 import signal
@@ -12,8 +12,8 @@ from tests.support.helpers import mesh
 from tests.support.processes import PATIENCE, Process
 
 COUNT = 240
-MODULE = ["-m", "jaxbatch"]
-SPREAD = mesh(2) | {"max_num_seqs": 2, "max_num_batched_tokens": 1}  # few programs
+MODULE = ["-m", "tests.support.fake_runner"]
+SPREAD = mesh(2) | {"max_num_seqs": 2, "max_num_batched_tokens": 1}
 
 
 def command(model, source, output, python=MODULE, **options):
@@ -32,7 +32,7 @@ def command(model, source, output, python=MODULE, **options):
 
 def with_room_for(size):
     script = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size}))"
-    return ["-c", f"{script}; from jaxbatch.entrypoints.cli import main; main()"]
+    return ["-c", f"{script}; from tests.support.fake_runner import main; main()"]
 
 
 def status(process):
