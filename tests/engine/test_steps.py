@@ -32,7 +32,7 @@ def test_a_decode_step_is_two_launches_and_one_small_upload(make_deep, layout, o
         return launch(programs, function, *arguments, **static)
 
     params = SamplingParams(max_tokens=30, ignore_eos=True, **options)
-    with make_deep(**layout) as llm, patch.object(Programs, "run", counted):
+    with patch.object(Programs, "run", counted), make_deep(**layout) as llm:
         run(llm, [random_prompt(3, seed) for seed in range(4)], params)
     forward, sampled = launches[-2:]  # over 20 steps, each sequence gets five new pages
     assert launches[-40:] == [forward, sampled] * 20
