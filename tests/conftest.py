@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from collections import Counter
@@ -38,7 +39,7 @@ TINY_OPTIONS = {
     "page_size": 4,
     "num_pages": 256,
 }
-COMPILATIONS = {"forward": 400, "sample": 400}  # the most for one run; they are most of its time
+COMPILATIONS = {"forward": 310, "sample": 365}  # the most for one run; they are most of its time
 
 
 def pytest_addoption(parser):
@@ -77,6 +78,14 @@ def quick_compilation(tmp_path_factory, worker_id):
     }
     with configured(**options), quick_programs():
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """What outlives a file's tests, mostly JAX's caches, is never scanned for cycles again."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
