@@ -60,6 +60,16 @@ class HubRepo:
         pinned = replace(self, revision=snapshot.name)
         return pinned if pinned.commit else self
 
+    def resolved(self) -> "HubRepo":
+        """At the commit that config.json comes from, as in transformers. A caching mirror can list
+        a branch at an older commit, whose files it no longer has."""
+        from huggingface_hub import hf_hub_download
+
+        with suppress(Exception):  # a tokenizer has no such file, and `download` reports the rest
+            file = hf_hub_download(self.name, "config.json", revision=self.revision, **self.options)
+            return self.pinned(Path(file).parent)
+        return self
+
     def download(self, needed: list[str], optional: list[str] | None = None) -> Path:
         """The folder with the files that match. Offline, the cache may lack the `optional` ones."""
         from huggingface_hub import snapshot_download
@@ -120,7 +130,7 @@ class ModelFolder:
             return cls(path)
         if os.path.exists(path) or name.startswith(("/", ".", "~")):
             raise InputError(f"{name!r} is not a folder: give a model's folder or hub name")
-        repo = HubRepo(name, revision, hub_options or {})
+        repo = HubRepo(name, revision, hub_options or {}).resolved()
         path = repo.download(needed, optional=TOKENIZER_FILES)
         return cls(path, repo.pinned(path))
 

@@ -15,6 +15,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.downloads = {}, []
+        self.stale = None  # a commit that is gone, but is still listed as the branch's
         self.after_download = lambda name: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -29,6 +30,8 @@ class _Handler(BaseHTTPRequestHandler):
         if not (found := re.fullmatch(route, urlsplit(self.path).path)):
             return self._send(b"", 404)
         kind, revision, name = found.groups()
+        if self.server.stale and revision == self.server.stale:
+            return self._send(b"", 404)
         commit = revision if revision in self.server.commits else self.server.main
         files, headers = self.server.commits[commit], {"X-Repo-Commit": commit}
         listed = [
@@ -36,8 +39,8 @@ class _Handler(BaseHTTPRequestHandler):
             for n, data in files.items()
         ]
         if kind != "resolve":
-            about = listed if kind == "tree" else {"id": NAME, "sha": commit, "siblings": listed}
-            return self._send(json.dumps(about).encode())
+            about = {"id": NAME, "sha": self.server.stale or commit, "siblings": listed}
+            return self._send(json.dumps(listed if kind == "tree" else about).encode())
         if name not in files:
             return self._send(b"", 404, headers | {"X-Error-Code": "EntryNotFound"})
         if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):

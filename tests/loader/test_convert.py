@@ -176,6 +176,7 @@ def test_a_converted_model_on_the_hub_downloads_its_weights_last(tmp_path, monke
         return tmp_path
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     ModelSource.open("owner/model")
     assert not (tmp_path / "orbax").exists()
     assert_same(read_all("owner/model"), read_all(FORMAT_1))

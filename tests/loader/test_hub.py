@@ -37,6 +37,12 @@ def test_a_branch_that_moves_during_the_load_mixes_nothing(hub, tiny_folder, tmp
     assert tokens() == tokens(newer) != tokens(old)
 
 
+def test_a_mirror_may_list_a_commit_that_it_no_longer_has(hub, tiny_folder):
+    hub.push(tiny_folder("llama"))
+    hub.stale = "0" * 40
+    assert tokens() == tokens(tiny_folder("llama"))
+
+
 def test_files_go_to_the_download_dir(hub, spelt_folder, tmp_path):
     hub.push(spelt_folder)
     assert tokens(download_dir=tmp_path / "own", skip_tokenizer_init=False) == tokens(spelt_folder)
