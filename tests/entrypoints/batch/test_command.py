@@ -23,6 +23,7 @@ from tests.entrypoints.batch.files import (
     text_of,
 )
 from tests.support import tiny_models
+from tests.support.fake_runner import fake_runners
 from tests.support.helpers import mesh
 
 TEN = sample_rows(10)
@@ -259,7 +260,9 @@ def test_bad_paths_are_refused_before_the_model_loads(batch, source, output, tmp
 
 def test_an_engine_failure_stops_the_job_and_blames_no_row(batch, output, monkeypatch, model):
     batch(TEN)
-    expected, failing = lines_of(output), LLM(model, **SMALL)
+    expected = lines_of(output)
+    with fake_runners():
+        failing = LLM(model, **SMALL)
     output.unlink()
     runner = failing._engine.loop.core.executor
     launch = runner.execute
