@@ -22,6 +22,8 @@ class FakePending(SimpleNamespace):
     def read(self):
         return self.results
 
+    wait = read
+
 
 class FakeRunner:
     """Its logits are a hash of the position and the token there. It knows temperature 0, seeds,
