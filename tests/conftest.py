@@ -27,6 +27,8 @@ tune_process()
 os.environ.setdefault(
     "GLIBC_TUNABLES", "glibc.malloc.tcache_count=4096:glibc.malloc.top_pad=8388608"
 )
+# XLA would cut each program into 32 parts for as many threads, and pay to set up every one.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 collect_ignore = ["compiled"]  # unless it is named, since it needs a CUDA extra
@@ -97,8 +99,9 @@ def as_in_production(request):
             stack.enter_context(shared_programs())
         if real:
             stack.enter_context(configured(jax_disable_most_optimizations=False))
-        if real or request.node.get_closest_marker("usual_programs"):
             stack.enter_context(usual_programs())
+        elif marker := request.node.get_closest_marker("usual_programs"):
+            stack.enter_context(usual_programs(**marker.kwargs))
         yield
 
 
@@ -158,6 +161,13 @@ def deep_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def glm_folder(tmp_path_factory):
     return tiny_glm.write_model(tmp_path_factory.mktemp("glm"))
+
+
+@pytest.fixture(scope="session")
+def hybrid_folder(tmp_path_factory):
+    """The same with two kinds of layer to compile in place of three, and with no record."""
+    kinds = ["dense", "dense", "sparse", "sparse", "dense"]
+    return tiny_glm.write_model(tmp_path_factory.mktemp("glm"), mlp_layer_types=kinds)
 
 
 @pytest.fixture(scope="session")

@@ -22,13 +22,13 @@ OPTIONS = TINY_OPTIONS | {"page_size": 8, "max_num_batched_tokens": 16}
 
 
 @pytest.fixture(scope="module")
-def make_glm(glm_folder):
-    return lambda **options: LLM(glm_folder, **OPTIONS | options)
+def make_glm(hybrid_folder):
+    return lambda **options: LLM(hybrid_folder, **OPTIONS | options)
 
 
 @pytest.fixture(scope="module")
-def model(glm_folder):
-    return ModelSource.open(str(glm_folder)).load(jnp.dtype("float32"))
+def model(hybrid_folder):
+    return ModelSource.open(str(hybrid_folder)).load(jnp.dtype("float32"))
 
 
 def context_of(model):
@@ -162,10 +162,10 @@ def test_data_2_by_expert_2_with_mtp_and_32_requests_at_once(make_glm, glm):
 
 
 @pytest.mark.parametrize("role", ["prefill_workers", "workers"])
-def test_all_state_crosses_a_link(make_glm, glm, model, glm_folder, workers, role):
+def test_all_state_crosses_a_link(make_glm, glm, model, hybrid_folder, workers, role):
     """Prompts end at every offset within a pool, and samples fork from what has arrived."""
     options = fixed(method="mtp", num_speculative_tokens=2) | {"max_num_seqs": 2}
-    options |= {role: [workers.start(model=glm_folder).address], "max_num_batched_tokens": 8}
+    options |= {role: [workers.start(model=hybrid_folder).address], "max_num_batched_tokens": 8}
     prompts, params = [random_prompt(n) for n in range(16, 21)], PARAMS[5]
     with make_glm(**options) as llm:
         assert tokens_of(run(llm, prompts, params)) == tokens_of(run(glm, prompts, params))
@@ -189,7 +189,7 @@ def test_adaptive_drafting_with_the_predictor(make_glm, alone):
     assert llm.stats()["draft_tokens"] > 0
 
 
-def test_what_recurrent_state_cannot_do_is_refused(make_glm, make_llm, glm_folder, tmp_path):
+def test_what_recurrent_state_cannot_do_is_refused(make_glm, make_llm, hybrid_folder, tmp_path):
     with pytest.raises(InputError, match="only a chain"):
         make_glm(**fixed(tree=[2, 1]))
     with pytest.raises(InputError, match=r"method='mtp' needs.*has none"):
@@ -197,6 +197,6 @@ def test_what_recurrent_state_cannot_do_is_refused(make_glm, make_llm, glm_folde
     with pytest.raises(InputError, match=r"method='mtp' needs.*has none"):
         LLM(tiny_glm.write_model(tmp_path, predictor=False), **OPTIONS | fixed(method="mtp"))
     with pytest.raises(InputError, match=r"draft model.*recurrent layers"):
-        make_llm(speculative_config={"model": glm_folder})
+        make_llm(speculative_config={"model": hybrid_folder})
     with pytest.raises(InputError, match=r"draft model.*recurrent layers"):
-        make_llm(speculative_config={"model": glm_folder, "tree": [2, 1]})
+        make_llm(speculative_config={"model": hybrid_folder, "tree": [2, 1]})

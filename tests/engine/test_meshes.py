@@ -24,7 +24,7 @@ from tests.support.traffic import PARAMS, PROMPTS, assert_same
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
-        pytest.param((2, 1, 1), {}, marks=pytest.mark.usual_programs),
+        pytest.param((2, 1, 1), {}, marks=pytest.mark.usual_programs(two_samplers=True)),
         ((3, 1, 1), {"unroll_layers": True}),
         ((4, 1, 1), {}),
         ((1, 2, 1), {}),

@@ -18,7 +18,7 @@ from jaxbatch.runner.kv_cache.pools import KVCache
 from jaxbatch.runner.platforms import cpu
 from tests.conftest import TINY_OPTIONS
 from tests.spec_decode.oracle import fixed
-from tests.support import tiny_models
+from tests.support import tiny_glm, tiny_models
 from tests.support.helpers import greedy, ids, mesh, run
 from tests.support.tiny_models import random_prompt, read_checkpoint, write_trained
 from tests.support.traffic import assert_same
@@ -164,10 +164,11 @@ def test_experts_in_either_spelling_and_fp8(tiny_folder, tmp_path):
     assert_same(answers(llm), fresh(after[1]))
 
 
-def test_a_hybrid_model_drops_its_snapshots_and_takes_a_new_predictor(glm_folder, tmp_path):
+def test_a_hybrid_model_drops_its_snapshots_and_takes_a_new_predictor(tmp_path):
     options = {"page_size": 8, "max_num_batched_tokens": 16}
-    changed = write_trained(glm_folder, tmp_path)
-    llm = LLM(glm_folder, **TINY_OPTIONS | options | fixed(method="mtp", num_speculative_tokens=1))
+    folder = tiny_glm.write_model(tmp_path / "first", **tiny_glm.TWO_LAYERS)
+    changed = write_trained(folder, tmp_path / "changed")
+    llm = LLM(folder, **TINY_OPTIONS | options | fixed(method="mtp", num_speculative_tokens=1))
     for _ in range(3):
         answers(llm)
     assert llm.stats()["prefix_hit_tokens"] > 0

@@ -12,7 +12,6 @@ from jaxbatch.engine.input.tokenizer import Tokenizer
 from jaxbatch.entrypoints.cli import main
 from tests.support.tiny_models import SMOL
 
-pytestmark = pytest.mark.optimised
 SMALL = ["--model", SMOL, "--max-num-batched-tokens", "1", "--num-pages", "8", "--temperature", "0"]
 
 
@@ -28,11 +27,13 @@ def jaxbatch(monkeypatch, capsys):
     return call
 
 
+@pytest.mark.optimised
 def test_generate_answers_through_the_chat_template(jaxbatch):
     code, out, _ = jaxbatch("generate", *SMALL, "What is the capital of France?")
     assert (code, out) == (0, "The capital of France is Paris.\n")
 
 
+@pytest.mark.optimised
 def test_generate_reads_lines_and_prints_json(jaxbatch):
     flags = ["--no-chat", "--json", "--max-tokens", 2, "--logit-bias", '{"100": 100}', "--n", 2]
     stdin = "\ufeff[bold]é\r\n\r\na\u2028b".encode()

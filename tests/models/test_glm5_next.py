@@ -31,12 +31,6 @@ FLOAT32 = jnp.dtype("float32")
 OPTIONS = TINY_OPTIONS | {"enable_prefix_caching": False, "page_size": 8}
 # Compiling is most of a test's time, so these engines share a program. The longest case just fits.
 SHORT_CHUNKS = {"max_num_batched_tokens": 7, "num_pages": 24}
-# Each kind of attention and of MLP once, for the tests that need no record.
-TWO_LAYERS = {
-    "num_hidden_layers": 2,
-    "layer_types": [tiny_glm.KDA, tiny_glm.MLA],
-    "mlp_layer_types": ["dense", "sparse"],
-}
 
 
 @pytest.fixture
@@ -145,7 +139,7 @@ def test_a_sequence_that_goes_wrong_reaches_no_other(tmp_path, make_glm, glm_fol
 
 def test_fp8_with_spread_experts_equals_the_widened_checkpoint(tmp_path, make_glm):
     not_linear = "_fn", "_ape", "compress_gate"
-    source = tiny_glm.write_model(tmp_path / "source", **TWO_LAYERS)
+    source = tiny_glm.write_model(tmp_path / "source", **tiny_glm.TWO_LAYERS)
     narrow, wide = write_fp8(source, tmp_path, (16, 8), skipped=not_linear)
     llm = make_glm(narrow, **mesh(1, 2, 2), enable_expert_parallel=True)
     prompts, model = [random_prompt(30, seed) for seed in (0, 1)], load(wide)
@@ -204,7 +198,7 @@ def test_the_predictor_equals_the_reference(glm_folder):
 
 @pytest.mark.parametrize(("present", "named"), [(True, 1), (True, 0), (False, 1)])
 def test_a_checkpoint_loads_and_converts_with_or_without_its_predictor(tmp_path, present, named):
-    folder = tiny_glm.write_model(tmp_path / "original", predictor=present, **TWO_LAYERS)
+    folder = tiny_glm.write_model(tmp_path / "original", predictor=present, **tiny_glm.TWO_LAYERS)
     overrides = {"text_config": {"num_nextn_predict_layers": named}}
     config = EngineConfig(model=folder, hf_overrides=overrides, skip_tokenizer_init=True)
     convert_model(config, tmp_path / "converted", print)

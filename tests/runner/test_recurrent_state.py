@@ -31,15 +31,15 @@ def make_runner(folder, max_drafts=SPECULATIVE, **options):
 
 
 @pytest.fixture(scope="module")
-def runners(glm_folder):
+def runners(hybrid_folder):
     divided = mesh(2, 2) | {"prefill_overlap_tokens": 16}
     options = {"one": {"num_host_pages": 8}, "divided": divided}
-    return cache(lambda name: make_runner(glm_folder, **options[name]))
+    return cache(lambda name: make_runner(hybrid_folder, **options[name]))
 
 
 @pytest.fixture(scope="module")
-def expected(glm_folder):
-    model = ModelSource.open(str(glm_folder)).load(jnp.dtype("float32"))
+def expected(hybrid_folder):
+    model = ModelSource.open(str(hybrid_folder)).load(jnp.dtype("float32"))
     forward = jax.jit(lambda model, tokens: jax.nn.log_softmax(model(tokens)))
     return lambda t: np.asarray(forward(model, np.array(t)))[np.arange(LENGTH - 1), t[1:]]
 
@@ -134,13 +134,13 @@ def test_hand_off_between_meshes_at_every_offset(runners, expected, source, targ
         check(runners(target), expected, chunk(TOKENS, start, start + 16, row=1), moves=moves)
 
 
-def test_a_slot_with_other_rings_is_refused(runners, glm_folder):
+def test_a_slot_with_other_rings_is_refused(runners, hybrid_folder):
     with pytest.raises(InputError, match="same model and speculative_config"):
-        launch(make_runner(glm_folder, max_drafts=0), moves=exported(runners("one"), 9))
+        launch(make_runner(hybrid_folder, max_drafts=0), moves=exported(runners("one"), 9))
 
 
-def test_nothing_compiles_after_warmup(glm_folder):
-    runner = make_runner(glm_folder, num_host_pages=8, num_pages=4)  # as many pages as slots
+def test_nothing_compiles_after_warmup(hybrid_folder):
+    runner = make_runner(hybrid_folder, num_host_pages=8, num_pages=4)  # as many pages as slots
     list(runner.warmup())
     before = runner.stats()["compilations"]
     moves = [PageMove(kind, 0, 0) for kind in ("copy_state", "copy", "swap_out", "swap_in")]
@@ -156,10 +156,10 @@ def test_nothing_compiles_after_warmup(glm_folder):
     [{"dtype": "bfloat16", "unroll_layers": True}, mesh(2, 2) | {"prefill_overlap_tokens": 16}],
     ids=["unrolled bfloat16", "looped on a mesh"],
 )
-def test_a_step_copies_no_pool_and_does_not_grow_with_the_room(glm_folder, options):
+def test_a_step_copies_no_pool_and_does_not_grow_with_the_room(hybrid_folder, options):
     def step_bytes(room, snapshots):
         longer = {"hf_overrides": {"max_position_embeddings": room}, "num_pages": room // PAGE}
-        config = EngineConfig(model=glm_folder, **OPTIONS | longer | options)
+        config = EngineConfig(model=hybrid_folder, **OPTIONS | longer | options)
         setup = Setup.of(config)
         capacity = replace(setup.capacity, num_snapshots=snapshots)
         runner = ModelRunner(replace(setup, capacity=capacity), config)

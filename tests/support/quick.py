@@ -34,13 +34,13 @@ class OneLoop(XlaAttention):
 
 
 @contextmanager
-def quick_programs(one_bucket=True, one_loop=True):
+def quick_programs(one_bucket=True, one_loop=True, two_samplers=True):
     """For the engines that are made meanwhile. False gives what a user's engine has."""
     smallest = 2**30 if one_bucket else cpu.CpuPlatform.smallest_bucket
     with (
         patch.object(CPU, "smallest_bucket", smallest),
         patch.object(cpu, "XlaAttention", OneLoop if one_loop else XlaAttention),
-        patch.object(Sampler, "__init__", _two_samplers if one_loop else _SAMPLER_INIT),
+        patch.object(Sampler, "__init__", _two_samplers if two_samplers else _SAMPLER_INIT),
         patch.object(ModelRunner, "__init__", _roomy_runner if one_loop else _RUNNER_INIT),
     ):
         yield
@@ -101,8 +101,8 @@ def shared_programs():
         _sharing.pop()
 
 
-def usual_programs():
-    return quick_programs(one_bucket=False, one_loop=False)
+def usual_programs(two_samplers=False):
+    return quick_programs(one_bucket=False, one_loop=False, two_samplers=two_samplers)
 
 
 def tune_process():

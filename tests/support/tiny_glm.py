@@ -53,6 +53,12 @@ TEXT = {
     "mhc": True,
     "hc_mult": 4,
 }
+# Each kind of attention and of MLP once, for the tests that need no record.
+TWO_LAYERS = {
+    "num_hidden_layers": 2,
+    "layer_types": [KDA, MLA],
+    "mlp_layer_types": ["dense", "sparse"],
+}
 # The other form of the decay, with other sizes of the convolution, the pools and the streams.
 UNBOUNDED = {
     "num_hidden_layers": 2,

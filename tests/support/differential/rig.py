@@ -70,7 +70,8 @@ class Rig:
             options["speculative_config"] = drafts | {"model": self.model(drafts["model"])}
         with ExitStack() as stack:
             stack.enter_context(patch.object(swapping, "TIME_SLICE_TOKENS", combination.time_slice))
-            stack.enter_context(quick_programs(not combination.all_buckets, one_loop=False))
+            one_bucket = not combination.all_buckets
+            stack.enter_context(quick_programs(one_bucket, one_loop=False, two_samplers=False))
             smallest = 0 if combination.streamed else cpu.SMALLEST
             with patch.object(cpu, "SMALLEST", smallest):
                 llm = LLM(self.model(self._family), dtype="float32", **options)
@@ -80,7 +81,7 @@ class Rig:
         self._turn_to(combination.family)
         if (mode := combination.options["logprobs_mode"]) not in self._plain:
             options = PLAIN | {"logprobs_mode": mode, "enable_prefix_caching": False}
-            with quick_programs(one_loop=False):
+            with quick_programs(one_loop=False, two_samplers=False):
                 self._plain[mode] = LLM(self.model(self._family), dtype="float32", **options)
         return self._plain[mode]
 
