@@ -102,7 +102,7 @@ class Traffic:
         return {name: value - before[name] for name, value in self._read().items()}
 
     def _read(self) -> dict[str, float]:
-        others = (t.ident for t in threading.enumerate() if t is not threading.current_thread())
+        others = {t.ident for t in threading.enumerate()} - {threading.get_ident(), None}
         seconds = sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in others)
         return self._llm.stats() | {"seconds": seconds + self._own_seconds}
 
