@@ -18,6 +18,12 @@ from jaxbatch.vllm_arguments import without_vllm_arguments
 
 VLLM_NAMES = {"block_size": "page_size", "num_gpu_blocks_override": "num_pages"}
 _DTYPE_NAMES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16"}
+_KV_CACHE_NAMES: dict[str, str] = {"fp8_e4m3": "fp8", "bfloat16": "auto"}
+_QUANTIZATION_NAMES: dict[str, str] = {  # vLLM names its kernels too
+    **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
+    **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
+    **dict.fromkeys(("modelopt_fp4", "modelopt_mixed"), "modelopt"),
+}
 _MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
@@ -37,6 +43,10 @@ def _dtype_name(value: Any) -> Any:
     return _DTYPE_NAMES.get(name, name)
 
 
+def _also_spelt(names: dict[str, str]) -> BeforeValidator:
+    return BeforeValidator(lambda value: names.get(value, value) if type(value) is str else value)
+
+
 def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -44,6 +54,10 @@ def _path_as_text(value: Any) -> Any:
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 _IN_TOKENS = BeforeValidator(_count_of_tokens)
 DType = Annotated[Literal["auto", "float32", "bfloat16"], BeforeValidator(_dtype_name)]
+Quantization = Annotated[
+    Literal["fp8", "awq", "gptq", "compressed-tensors", "modelopt"],
+    _also_spelt(_QUANTIZATION_NAMES),
+]
 _DEFAULT_DRAFTS = {"ngram": 15, "draft_model": 7, "mtp": 3}
 
 
@@ -124,6 +138,10 @@ class EngineConfig(Options):
     """Keys that replace those of the model's config.json."""
     dtype: DType = "auto"
     """Type of activations and KV. auto: float32 on a CPU or for float32 weights, else bfloat16."""
+    quantization: Quantization | None = None
+    """fp8: quantise the checkpoint as it loads. One that is quantised is known by its config."""
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], _also_spelt(_KV_CACHE_NAMES)] = "auto"
+    """fp8 holds twice the tokens of bfloat16. auto: the type of dtype."""
     load_format: Literal["auto", "dummy"] = "auto"
     """dummy: random weights, from config.json alone."""
     skip_tokenizer_init: bool = False
@@ -252,6 +270,8 @@ def _means_default(name: str, value: Any) -> bool:
         return isinstance(value, str) and ("ATTN" in value or value.startswith(("FLASH", "FLEX")))
     if name == "load_format":
         return value in ("safetensors", "hf", "fastsafetensors", "runai_streamer")
+    if name == "quantization":  # a flag or a YAML file gives None as text
+        return value in ("None", "none", "", False)
     return name == "hf_token" and isinstance(value, bool)
 
 

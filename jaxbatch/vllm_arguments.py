@@ -29,10 +29,7 @@ _SPAN_HOSTS = "span hosts with coordinator_address, num_processes and process_id
 TABLE: dict[Place, dict[str, Rule]] = {
     "engine": {
         "enable_lora default_mm_loras enable_prompt_adapter": Rule(_NO_LORA),
-        "quantization quantization_config": Rule(
-            "leave it out, since an FP8 checkpoint is known by its config"
-        ),
-        "kv_cache_dtype": Rule("leave it out, since KV has the type dtype", ("auto", "bfloat16")),
+        "quantization_config": Rule("use quantization, or a quantised checkpoint"),
         "cpu_offload_gb offload_group_size": Rule("give the model more devices, or workers"),
         "kv_offloading_size": Rule("use num_host_pages"),
         "kv_cache_memory_bytes": Rule("use num_pages, or gpu_memory_utilization"),

@@ -45,7 +45,8 @@ def test_assignment_is_checked_and_numpy_numbers_are_numbers():
     ("options", "reason"),
     [
         ({"max_num_seq": 1}, "did you mean 'max_num_seqs'"),
-        ({"quantization": "awq"}, "^quantization='awq' is not supported: leave it out"),
+        ({"quantization": "gguf"}, "quantization='gguf'.*'fp8', 'awq'"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype='fp8_e5m2'.*'fp8'"),
         ({"dtype": "int8"}, "dtype='int8'.*'bfloat16'"),
         ({"page_size": 0}, "page_size=0"),
         ({"gpu_memory_utilization": float("nan")}, "gpu_memory_utilization=nan"),

@@ -58,6 +58,8 @@ def test_the_gpu_check_reports_and_saves_every_figure(tmp_path, start, monkeypat
         r"top-k and top-p: 0 tokens differ",
         r"the top kernels of .*\n *[\d.]+% +\d+ x",
         r"stray from float32.s by 0\.00\d+ in decoding",
+        r"matmul, int4: error 0\.0",
+        r"bfloat16 experts, 8 tokens, gate and up: [\d,.]+ us; the floor on the h100 is",
         r"an MLP for 8 rows: cuBLAS .* Fastest: ",
         r"on 2 cards: two halves [\d,]+ us, whole [\d,]+ us",
         r"== summary\n2 x \(4 in, 32 out\): [\d,]+ tokens/s",

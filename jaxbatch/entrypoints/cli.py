@@ -38,6 +38,7 @@ _CONVERT_OPTIONS = {
     "hf_token",
     "load_format",
     "model",
+    "quantization",
     "revision",
     "seed",
     "skip_tokenizer_init",

@@ -19,7 +19,15 @@ ConfigFile = Annotated[
     Path | None, typer.Option(help="A YAML file of engine options. Flags override it.")
 ]
 # The options read these themselves, since they take other spellings too, such as half and 32k.
-_AS_TEXT = {"attention_backend", "dtype", "load_format", "max_model_len", "max_num_batched_tokens"}
+_AS_TEXT = {
+    "attention_backend",
+    "dtype",
+    "kv_cache_dtype",
+    "quantization",
+    "load_format",
+    "max_model_len",
+    "max_num_batched_tokens",
+}
 
 
 def with_flags(options: type[Options], skip: Collection[str] = ()) -> Any:

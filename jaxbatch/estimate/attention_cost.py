@@ -60,5 +60,6 @@ def _costs(
     width, narrow = spec.heads * spec.dim, setup.dtype.itemsize
     partials = 4 * width * sum(item.num_tokens for item in split)
     merged = narrow * width * sum(item.num_tokens for item in split if item.split == 0)
-    queries, kv = narrow * width * bucket, narrow * block_entries * len(blocks)
+    queries = narrow * width * bucket
+    kv = (1 if spec.fp8_kv else narrow) * block_entries * len(blocks)
     return np.array([[queries + kv, queries - merged + partials, flops], [partials, merged, 0]])

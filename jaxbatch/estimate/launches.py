@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.estimate.hlo import Array, Instruction, Module
+from jaxbatch.kernels.gpu.matmul import GROUPED_KERNEL, LINEAR_KERNEL
 from jaxbatch.records import SchedulerOutput
 from jaxbatch.runner.ahead_of_time import AheadOfTime
 from jaxbatch.runner.model_runner import ModelRunner
@@ -75,6 +76,7 @@ class Launch(NamedTuple):
     flops: int = 0  # of matrix products
     is_float32: bool = False  # those products
     repeats: int | None = 1  # in loops; None if the data decides how often
+    rows_read: int = 0  # by our matmul kernel: the part of `read` that is not weights
 
 
 def launches_of(module: Module, pools: set[tuple[int, ...]]) -> list[Launch]:
@@ -116,7 +118,8 @@ def _walk(module: Module, body: list[Instruction], pools: set[tuple[int, ...]]) 
             yield from _walk(module, next(module.called(op, "to_apply|calls")), pools)
         elif opcode in _COLLECTIVES:
             sent = sum(operand.nbytes for operand in op.operands)
-            result = op.arrays[-1].nbytes if opcode == "all-gather" else sent
+            gathered = sum(array.nbytes for array in op.arrays[-len(op.operands) :])
+            result = gathered if opcode == "all-gather" else sent
             yield Launch("collective", opcode, op.scope, sent, result)
         elif opcode == "fusion":
             yield _fusion(op, next(module.called(op, "calls")), pools)
@@ -127,7 +130,13 @@ def _walk(module: Module, body: list[Instruction], pools: set[tuple[int, ...]]) 
 def _single(op: Instruction) -> Launch:
     read = sum(operand.nbytes for operand in op.operands)
     if op.target == MOSAIC:  # its scope ends in .../name/mpmd_map
-        return Launch("kernel", op.scope.split("/")[-2], op.scope, read, op.nbytes)
+        launch = Launch("kernel", op.scope.split("/")[-2], op.scope, read, op.nbytes)
+        if launch.name not in (LINEAR_KERNEL, GROUPED_KERNEL):
+            return launch
+        rows, *others = (operand.arrays[0] for operand in op.operands)
+        matrices = sum(len(array.shape) == 2 and array.bits == 16 for array in others)
+        flops = 2 * rows.size * op.arrays[0].shape[-1] * matrices
+        return launch._replace(flops=flops, rows_read=rows.nbytes)
     if "gemm_backend_config" not in op.attributes:
         return Launch("kernel", op.name, op.scope, read, op.nbytes)
     result, left = op.arrays[0], op.operands[0].arrays[0]  # the other result is scratch space

@@ -12,6 +12,7 @@ from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.estimate.attention_cost import with_attention_costs
 from jaxbatch.estimate.cards import CARDS, Card, absent_devices, free_when_idle
+from jaxbatch.estimate.expert_cost import with_expert_costs
 from jaxbatch.estimate.hlo import Module
 from jaxbatch.estimate.launches import (
     CompiledProgram,
@@ -59,6 +60,7 @@ def estimate(
     modules = [Module(program.hlo) for program in programs]
     launches = [launches_of(m, {pool.shape for pool in jax.tree.leaves(pools)}) for m in modules]
     launches[0] = with_attention_costs(launches[0], output, setup)  # the forward pass
+    launches[0] = with_expert_costs(launches[0], output, setup)
     rows = {p.name: _program(p, own, card, setup) for p, own in zip(programs, launches)}
 
     total = {key: sum(row[key] for row in rows.values()) for key in rows["forward"]}
@@ -165,4 +167,10 @@ def _mean_layer(launches: list[Launch]) -> dict[str, Any] | None:
     among = launches[ends[min(ends)] : ends[max(ends)]]
     collectives = Counter(each.name for each in among if each.kind == "collective")
     mean: dict[str, Any] = {key: value / count for key, value in _sums(among).items()}
+    mean["collective_bytes"] = sum(map(_bytes_exchanged, among)) / count
     return mean | {"collectives": {name: n / count for name, n in collectives.items()}}
+
+
+def _bytes_exchanged(launch: Launch) -> int:
+    """The array that a collective gathers or sums. An all-reduce does both, so it counts twice."""
+    return launch.written * (1 + (launch.name == "all-reduce")) * (launch.kind == "collective")

@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import nnx
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.engine.input.processor import InputProcessor
 from jaxbatch.engine.structured_output.masks import Constraints
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import AttentionSpec
-from jaxbatch.layers.attention import Attention
+from jaxbatch.layers.attention import attention_layers
 from jaxbatch.layers.moe import sparse_mlps
+from jaxbatch.loader.sharding import block_shape
 from jaxbatch.records import Chunk, SamplingFlags, SchedulerOutput
 from jaxbatch.runner.setup import Setup
-from jaxbatch.runner.weights.placement import leaf_shape, size_of
+from jaxbatch.runner.weights.placement import size_of
 from jaxbatch.sampling_params import SamplingParams
 
 
@@ -75,9 +75,8 @@ def output_of(
 
 def attention_specs(setup: Setup) -> list[AttentionSpec]:
     """One tensor shard's attention spec for each layer that keeps keys and values."""
-    modules = (module for _, module in nnx.iter_modules(setup.model.layers))
     shards = setup.mesh.sizes.shard
-    return [m.attention_spec().of_shard(shards) for m in modules if isinstance(m, Attention)]
+    return [m.attention_spec().of_shard(shards) for m in attention_layers(setup.model.layers)]
 
 
 def floors_of(output: SchedulerOutput, setup: Setup) -> Floors:
@@ -88,7 +87,8 @@ def floors_of(output: SchedulerOutput, setup: Setup) -> Floors:
     tokens, layers = output.num_tokens, setup.model.layers
 
     def count(module: Any) -> int:
-        return sum(math.prod(leaf_shape(t, sizes)) for t in jax.tree.leaves(module))
+        weights = (t for t in jax.tree.leaves(module) if t.matrix is None or t.field == "codes")
+        return sum(math.prod(block_shape(t.dimensions, sizes)) for t in weights)
 
     def device_bytes(module: Any) -> int:
         return size_of(setup.loader.blocks(module))
@@ -102,7 +102,7 @@ def floors_of(output: SchedulerOutput, setup: Setup) -> Floors:
 
     written = 0
     for spec in attention_specs(setup):
-        token_bytes = 2 * spec.kv_heads * spec.dim * itemsize
+        token_bytes = 2 * spec.kv_heads * spec.dim * (1 if spec.fp8_kv else itemsize)
         written += tokens * token_bytes
         for chunk in output.chunks:
             ends = np.arange(chunk.start, chunk.start + len(chunk.tokens)) + 1

@@ -32,6 +32,7 @@ class AttentionSpec(NamedTuple):
     window: int | None = None  # a token sees this many tokens, itself included
     scale: float | None = None  # of the scores; None: 1 / sqrt(dim)
     soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
+    fp8_kv: bool = False  # the cache is [..., dim / 2] of `FP8_PAIRS`
 
     @property
     def group(self) -> int:
@@ -51,7 +52,7 @@ class AttentionSpec(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """One layer's KV cache. Its type is the pools' own, which need not be the queries'."""
+    """One layer's KV cache, in the queries' type or as `AttentionSpec.fp8_kv` says."""
 
     keys: jax.Array  # [pages, kv_heads, page_size, dim] of all layers
     values: jax.Array  # [pages, kv_heads, page_size, dim]

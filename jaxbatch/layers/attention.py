@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import AttentionSpec, LayerCache
 from jaxbatch.kernels.matmul import einsum
+from jaxbatch.kernels.quantized import FP8_PAIRS, to_fp8_pairs
 from jaxbatch.layers.axes import Axis, weight
 from jaxbatch.layers.backend import Arrays, Backend, LayerState, Paged, SelfAttention, StepMetadata
 from jaxbatch.layers.context import Context
@@ -43,6 +45,8 @@ class FullAttention(Backend):
 
     def state(self) -> dict[str, Any]:
         kept = Paged(Axis("kv_heads", self.spec.kv_heads), self.spec.dim)
+        if self.spec.fp8_kv:
+            kept = kept._replace(dim=kept.dim // 2, dtype=FP8_PAIRS)
         return {"keys": kept, "values": kept}
 
     def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any) -> jax.Array:
@@ -68,7 +72,10 @@ class FullAttention(Backend):
         with jax.named_scope("write_kv"):
             # A page's next owner multiplies its stale values by zero, so they must be finite.
             # A sequence that has gone wrong still shows it, through its keys.
-            k, v = layer.write("keys", k), layer.write("values", jnp.where(jnp.isfinite(v), v, 0))
+            v = jnp.where(jnp.isfinite(v), v, 0)
+            if self.spec.fp8_kv:
+                k, v = to_fp8_pairs(k), to_fp8_pairs(v)
+            k, v = layer.write("keys", k), layer.write("values", v)
         with jax.named_scope("attention"):
             cache = LayerCache(k, v, layer.first_page)
             spec = self.spec.of_shard(layer.step.num_shards)
@@ -79,6 +86,7 @@ class Attention(SelfAttention, SharedInput):
     """Grouped-query attention with rotary positions."""
 
     sharing_input = ("q_proj", "k_proj", "v_proj")
+    fp8_kv = has_kv_scales = False
 
     def __init__(
         self,
@@ -106,8 +114,17 @@ class Attention(SelfAttention, SharedInput):
         self.q_norm = RMSNorm(dim, config.rms_norm_eps) if qk_norm else None
         self.k_norm = RMSNorm(dim, config.rms_norm_eps) if qk_norm else None
 
+    def quantize_kv(self, has_scales: bool) -> None:
+        """Keep keys and values in FP8, divided by the checkpoint's scales if it has any."""
+        self.fp8_kv, self.has_kv_scales = True, has_scales
+        if has_scales:
+            heads = Axis("kv_heads", self.kv_heads)
+            self.k_scale = weight(heads, fixed_type="float32", default=1.0)
+            self.v_scale = weight(heads, fixed_type="float32", default=1.0)
+
     def attention_spec(self) -> AttentionSpec:
-        return AttentionSpec(self.heads, self.kv_heads, self.dim, self.window, *self._scoring)
+        shape = self.heads, self.kv_heads, self.dim
+        return AttentionSpec(*shape, self.window, *self._scoring, self.fp8_kv)
 
     def backends(self) -> tuple[Backend]:
         return (FullAttention(self.attention_spec()),)
@@ -120,5 +137,20 @@ class Attention(SelfAttention, SharedInput):
         rotate = context.rotation(self.own_rope).apply
         sinks = None if self.sinks is None else self.sinks[...]
         backend = FullAttention(self.attention_spec())
-        out = context.attend(backend, rotate(queries), rotate(keys), values, sinks)
+        queries, keys = rotate(queries), rotate(keys)
+        if self.has_kv_scales:  # attention is linear in both, so the queries and results undo them
+            keys, values = keys / self.k_scale[...][:, None], values / self.v_scale[...][:, None]
+            out = context.attend(backend, _scaled(queries, self.k_scale[...]), keys, values, sinks)
+            out = _scaled(out, self.v_scale[...])
+        else:
+            out = context.attend(backend, queries, keys, values, sinks)
         return self.o_proj(out.reshape(*x.shape[:-1], -1), context)
+
+
+def _scaled(x: jax.Array, scales: jax.Array) -> jax.Array:
+    """[..., heads, dim] times the scale of each head's KV head."""
+    return (x * scales.repeat(x.shape[-2] // len(scales))[:, None]).astype(x.dtype)
+
+
+def attention_layers(model: nnx.Module) -> list[Attention]:
+    return [module for _, module in nnx.iter_modules(model) if isinstance(module, Attention)]

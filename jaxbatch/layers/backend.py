@@ -26,6 +26,7 @@ class Paged(NamedTuple):
     heads: Dimension
     dim: int
     tokens: int = 1
+    dtype: str | None = None  # None: that of the activations
 
     def shape(self, num_tokens: int) -> tuple[Dimension, ...]:
         return self.heads, num_tokens // self.tokens, self.dim

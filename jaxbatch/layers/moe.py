@@ -51,6 +51,8 @@ def pick_layer(layers: Any, index: Any) -> Any:
 class RoutedExperts(nnx.Module):
     """Gated MLPs. Devices divide the inner axis of each, until `spread` is called."""
 
+    mix: Any = None  # the runner may set a function in place of `mix_experts`
+
     def __init__(self, count: int, width: int, inner: int, limit: float | None = None) -> None:
         self.sizes, self.limit, self.is_spread = (count, width, inner), limit, False
         self._declare(count, width, Axis("inner", inner))
@@ -72,10 +74,11 @@ class RoutedExperts(nnx.Module):
         x: jax.Array,  # [tokens, width]
         choices: jax.Array,  # [tokens, active] among this device's experts; others are skipped
         shares: jax.Array,  # [tokens, active]
-    ) -> jax.Array:  # [tokens, width] float32
+    ) -> jax.Array:  # [tokens, width] in float32, or as `mix` gives it
         gate, first, count = self.gate_proj.stacked()
         up, down = self.up_proj.stacked()[0], self.down_proj.stacked()[0]
-        return mix_experts(x, choices, shares, Experts((gate, up, down), first, count, self.limit))
+        experts = Experts((gate, up, down), first, count, self.limit)
+        return (self.mix or mix_experts)(x, choices, shares, experts)
 
     @property
     def num_local(self) -> int:
@@ -151,7 +154,8 @@ class SparseMLP(nnx.Module):
         flat = x.reshape(-1, x.shape[-1])
         y = context.dispatch(self.experts, flat, *self.gate(flat))
         if self.shared_experts is not None:
-            y += self.shared_experts.down_proj.product(self.shared_experts.hidden(flat))
+            shared = self.shared_experts.down_proj.product(self.shared_experts.hidden(flat))
+            y = (y + shared).astype(y.dtype)
         return context.all_reduce(y).reshape(x.shape).astype(x.dtype)  # one serves both
 
 

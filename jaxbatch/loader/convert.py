@@ -8,10 +8,11 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
@@ -20,8 +21,16 @@ from tqdm.auto import tqdm
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
-from jaxbatch.loader.folder import FORMAT_VERSION, MARKER, ORBAX, PARTIAL, TOKENIZER_FILES
+from jaxbatch.loader.folder import (
+    FORMAT_VERSION,
+    MARKER,
+    ORBAX,
+    PARTIAL,
+    QUANTIZATION_FILES,
+    TOKENIZER_FILES,
+)
 from jaxbatch.loader.orbax_files import array_spec, reason
+from jaxbatch.loader.quantization.configs import ON_LOAD_CONFIG
 from jaxbatch.loader.source import ModelSource
 from jaxbatch.loader.weights import Tensor, Weights, stored_tensors
 from jaxbatch.models.families import overridden
@@ -37,19 +46,23 @@ def convert_model(
     """`check_tokenizer` raises unless a folder's tokenizer loads."""
     with staged(output) as folder:
         source = ModelSource.of(config)
+        source = replace(source, fp8_kv=source.has_kv_scales())  # so that they are kept
         described = source.describe(jnp.dtype("float32"))
         (folder / "config.json").write_text(_config_text(source, config))
         source.eos_token_ids()  # raises if that file is not valid
-        _copy(source.folder.path, ["generation_config.json"], folder)
+        _copy(source.folder.path, ["generation_config.json", *QUANTIZATION_FILES], folder)
         if not config.skip_tokenizer_init:
             check_tokenizer(tokenizer := source.folder.tokenizer_path(config))
             _copy(tokenizer, TOKENIZER_FILES, folder)
 
         weights = source.weights(described, config.seed if config.load_format == "dummy" else None)
         dtype = None if config.dtype == "auto" else jnp.dtype(config.dtype)
+        tensors = stored_tensors(described)
+        if source.quantizes_on_load:  # the model's own arrays are then those of transformers' FP8
+            tensors = [one for tensor in jax.tree.leaves(described) for one in tensor.split()]
         tree = {
             t.name: _Unread(t, weights, dtype if dtype and not t.fixed_type else weights.dtype(t))
-            for t in stored_tensors(described)
+            for t in tensors
         }
         _save(tree, folder)
 
@@ -65,6 +78,8 @@ def _config_text(source: ModelSource, config: EngineConfig) -> str:
         # One spelling, or the file's own could win over the override's.
         values = {k: v for k, v in values.items() if k not in ("rope_scaling", "rope_theta")}
         values["rope_parameters"] = source.config.rope_parameters
+    if source.quantizes_on_load:
+        values["quantization_config"] = ON_LOAD_CONFIG
     if config.dtype != "auto":
         values.pop("torch_dtype", None)
         values["dtype"] = config.dtype
@@ -101,7 +116,7 @@ class _Unread:
             array = self.weights.read(tensor, (*tensor.whole[:-1], rows)).T
         else:
             array = self.weights.read(tensor, (rows, *tensor.whole[1:]))
-        return array.astype(self.dtype, copy=False)
+        return np.asarray(array, self.dtype)
 
 
 class _BandHandler(ocp.type_handlers.NumpyHandler):

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from jaxbatch.errors import InputError
-from jaxbatch.loader.weights import TYPE_NAMES, Part, StoredWeights, refuse_non_finite
+from jaxbatch.loader.stored_weights import TYPE_NAMES, StoredWeights, refuse_non_finite
+from jaxbatch.loader.weights import Part
 
 
 def array_spec(folder: Path) -> dict[str, Any]:
@@ -42,7 +43,7 @@ class Converted(StoredWeights):
             headers[folder.name] = array.shape, TYPE_NAMES.get(array.dtype.name, array.dtype.name)
         super().__init__(headers)
 
-    def _read(self, name: str, part: Part = (slice(None),)) -> np.ndarray:
+    def _read(self, name: str, part: Part = ()) -> np.ndarray:
         folder, array = self._arrays[name]
         wanted = array[part]
         with _reading(folder):

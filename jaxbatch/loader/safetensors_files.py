@@ -9,7 +9,8 @@ from safetensors import SafetensorError, safe_open
 from jaxbatch.errors import InputError
 from jaxbatch.loader.folder import ModelFolder
 from jaxbatch.loader.spellings import Header
-from jaxbatch.loader.weights import READABLE_TYPES, Part, StoredWeights, refuse_non_finite
+from jaxbatch.loader.stored_weights import READABLE_TYPES, StoredWeights, refuse_non_finite
+from jaxbatch.loader.weights import Part
 
 
 class Checkpoint(StoredWeights):
@@ -48,7 +49,7 @@ class Checkpoint(StoredWeights):
             self.headers[name] = tuple(found["shape"]), found["dtype"]
             self._places[name] = file, start + found["data_offsets"][0]
 
-    def _read(self, name: str, part: Part = (slice(None),)) -> np.ndarray:
+    def _read(self, name: str, part: Part = ()) -> np.ndarray:
         if name not in self._places:
             self._open(*self._folder.weight_files([self._absent[name]]))
         # safetensors cannot give NumPy FP8, and would parse a long header for every expert.

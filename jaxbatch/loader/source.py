@@ -1,7 +1,7 @@
 """Opens a model by name: its config, its empty module and the source of its weights."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,16 @@ import jax.numpy as jnp
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
+from jaxbatch.layers.attention import attention_layers
 from jaxbatch.layers.moe import spread_experts
-from jaxbatch.loader.folder import QUANTIZATION_FILES, ModelFolder, hub_options
+from jaxbatch.loader.dummy import DummyWeights
+from jaxbatch.loader.folder import ModelFolder, hub_options
 from jaxbatch.loader.orbax_files import Converted
-from jaxbatch.loader.quantization import Quantization
+from jaxbatch.loader.quantization.configs import ON_LOAD, read_quantization
+from jaxbatch.loader.quantization.plan import Quantization
 from jaxbatch.loader.safetensors_files import Checkpoint
-from jaxbatch.loader.weights import DummyWeights, Weights, describe
+from jaxbatch.loader.spellings import plain_name
+from jaxbatch.loader.weights import Weights, describe
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.models.families import parse_config
 from jaxbatch.sampling_params import SamplingParams
@@ -30,11 +34,24 @@ class ModelSource:
     folder: ModelFolder
     family: type[CausalLM]
     config: Any  # transformers' config object
-    quantization: Quantization | None = None
+    quantization: Quantization | None = None  # the checkpoint's
+    quantizes_on_load: bool = False
+    fp8_kv: bool = False
 
     @classmethod
     def of(cls, config: EngineConfig) -> "ModelSource":
-        return cls.open(config.model, config.revision, config.hf_overrides, hub_options(config))
+        source = cls.open(config.model, config.revision, config.hf_overrides, hub_options(config))
+        asked, found = config.quantization, source.quantization and source.quantization.name
+        on_load = asked == "fp8" and found is None
+        # vLLM's name for any checkpoint in FP8 is "fp8".
+        is_fp8 = asked == "fp8" and source.quantization and source.quantization.has_fp8
+        if asked and asked != found and not (on_load or is_fp8):
+            kind = f"quantised by {found!r}" if found else "not quantised"
+            raise InputError(
+                f"quantization={asked!r}, but the checkpoint is {kind}: leave it out. Only 'fp8' "
+                "can be applied, to an unquantised checkpoint as it loads"
+            )
+        return replace(source, quantizes_on_load=on_load, fp8_kv=config.kv_cache_dtype == "fp8")
 
     @classmethod
     def open(
@@ -48,9 +65,8 @@ class ModelSource:
         folder.converted_sizes()  # a newer format is refused before its config is interpreted
         values, overrides = folder.read_json("config.json"), overrides or {}
         nested = text if isinstance(text := values.get("text_config"), dict) else {}
-        quantization = Quantization.parse((nested | values | overrides).get("quantization_config"))
-        if quantization is None:
-            _refuse_quantization_files(folder)
+        declared = (nested | values | overrides).get("quantization_config")
+        quantization = read_quantization(declared, folder)
         return cls(folder, *parse_config(values, overrides), quantization)
 
     def eos_token_ids(self) -> frozenset[int]:
@@ -83,7 +99,23 @@ class ModelSource:
             spread_experts(model)
         if self.quantization:
             self.quantization.apply(model, self._tensor_names())
+        elif self.quantizes_on_load:
+            ON_LOAD.apply(model, None, on_load=True)
+        if self.fp8_kv:
+            if not (layers := attention_layers(model)):
+                raise InputError(
+                    "kv_cache_dtype='fp8' is implemented for keys and values, which this model "
+                    "does not keep: leave it out"
+                )
+            has_scales = self.has_kv_scales()
+            for layer in layers:
+                layer.quantize_kv(has_scales)
         return describe(model)
+
+    def has_kv_scales(self) -> bool:
+        if self.quantization is None or (names := self._tensor_names()) is None:
+            return bool(self.quantization and self.quantization.has_kv_scales)
+        return any(plain_name(name).endswith((".k_scale", ".kv_scale")) for name in names)
 
     def _tensor_names(self) -> Iterable[str] | None:
         """The checkpoint's, if they are known without downloading its weights."""
@@ -113,22 +145,9 @@ class ModelSource:
         return {f"the model's {key}": value for key, value in values if not key.startswith(ignored)}
 
     def load(self, dtype: jnp.dtype) -> CausalLM:
-        """The whole module, for use without the engine. FP8 matrices are dequantized once."""
+        """The whole module, for use without the engine. Its matrices are dequantised."""
         described = describe(self.family(self.config, dtype))
         weights = self.weights(described)
         return jax.tree.map(
             lambda t: jnp.asarray(weights.read(t, t.whole), t.fixed_type or dtype), described
         )
-
-
-def _refuse_quantization_files(folder: ModelFolder) -> None:
-    """Some tools declare their format in a file beside config.json."""
-    for name in QUANTIZATION_FILES:
-        values = folder.read_if_any(name)
-        nested = own if isinstance(own := values.get("quantization"), dict) else values
-        declared = {key: nested[key] for key in ("quant_algo", "bits", "w_bit") if nested.get(key)}
-        if declared:
-            raise InputError(
-                f"{name} declares the quantisation {declared}, which is not implemented: use a "
-                "checkpoint that is unquantised, or in FP8 blocks"
-            )

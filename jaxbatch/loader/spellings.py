@@ -1,4 +1,4 @@
-"""The ways in which checkpoints spell experts, read as one: a matrix for each expert."""
+"""The ways in which checkpoints spell experts and scales, read as one."""
 
 import re
 from typing import NamedTuple
@@ -10,6 +10,7 @@ Header = tuple[tuple[int, ...], str]  # a tensor's shape and type
 
 # transformers' own modules, which `save_pretrained(save_original_format=False)` writes as they are.
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv)?")
+_KV_SCALE = re.compile(r"\b([kv])_proj\.(\1|output)_scale$")
 _MIXTRAL = {theirs: ours for ours, theirs in mixtral.NAMES.items()}
 
 
@@ -32,7 +33,10 @@ class Entry(NamedTuple):
 
 def plain_name(name: str) -> str:
     """A name that is the same for all spellings of a tensor."""
-    return ".".join(_MIXTRAL.get(word, word) for word in name.split("."))
+    name = ".".join(_MIXTRAL.get(word, word) for word in name.split("."))
+    if "_scale" not in name:
+        return name
+    return _KV_SCALE.sub(r"\1_scale", name).removesuffix("_inv")
 
 
 def entries(headers: dict[str, Header]) -> dict[str, Entry]:
@@ -46,6 +50,8 @@ def entries(headers: dict[str, Header]) -> dict[str, Entry]:
 
 
 def _unfuse(entry: Entry) -> dict[str, Entry]:
+    if entry.name.endswith(".kv_scale"):  # one for both
+        return {entry.name.removesuffix("kv_scale") + own: entry for own in ("k_scale", "v_scale")}
     if not (match := _FUSED.fullmatch(entry.name)) or len(entry.shape) != 3:
         return {entry.name: entry}
     prefix, projections, suffix = match[1], match[2].split("_"), match[3] or ""

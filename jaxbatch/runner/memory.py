@@ -9,7 +9,6 @@ from jaxbatch.kernels.recurrent_state import LoopSizes
 from jaxbatch.layers.backend import Recurrent
 from jaxbatch.layers.moe import SparseMLP, sparse_mlps
 from jaxbatch.loader.sharding import Place, block_shape
-from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.records import Capacity
 from jaxbatch.runner.forward.stages import Stages
 from jaxbatch.runner.platforms import Platform
@@ -28,16 +27,17 @@ class Footprint(NamedTuple):
 NOTHING = Footprint(0, 0, 0)
 
 
-def expert_bytes(model: CausalLM, platform: Platform, sizes: Place, tokens: int, dtype: Any) -> int:
-    """An upper estimate of the temporaries of one layer's routed experts."""
+def expert_bytes(
+    layers: list[Any], platform: Platform, sizes: Place, tokens: int, dtype: Any
+) -> int:
+    """An upper estimate of the temporaries of one laid-out layer's routed experts."""
 
     def of(mlp: SparseMLP) -> int:
-        count, width, inner = block_shape(mlp.experts.gate_proj.weight.dimensions, sizes)
+        shape = block_shape(mlp.experts.gate_proj.dimensions, sizes)
         pairs = tokens * mlp.gate.active * (sizes.replica if mlp.experts.is_spread else 1)
-        rows = 4 * pairs * 3 * (width + inner)
-        return rows + dtype.itemsize * platform.copied_by_experts(count, width, inner, pairs)
+        return platform.expert_bytes(shape, pairs, dtype, mlp.experts.mix)
 
-    return max(map(of, sparse_mlps(model)), default=0)
+    return max((of(mlp) for layer in layers for mlp in sparse_mlps(layer)), default=0)
 
 
 def recurrent_bytes(

@@ -74,7 +74,12 @@ class Setup:
 
         predictor, samples = _predictor(config, model), layers.stop == len(model.layers)
         own = predictor if samples else None
-        stages = _stages(config, [model.layers[i] for i in layers], own, mesh.sizes, platform)
+        held = [*(model.layers[i] for i in layers), *filter(None, [own])]
+        needs = mesh.device, dtype, held, mesh.sizes, not absent
+        matmul = platform.matmul(config.attention_backend, *needs)
+        held = [platform.lay_out(layer, mesh.sizes, matmul) for layer in held]
+        unroll = platform.unroll_layers if config.unroll_layers is None else config.unroll_layers
+        stages = Stages.of(held[: len(layers)], mesh.sizes.stage, unroll, *held[len(layers) :])
         described = model.ends.part(layers.start == 0 or own is not None, samples), stages
         backend, specs = _attention_needs(config.attention_backend, model, stages, mesh.sizes.shard)
         attention = platform.attention(
@@ -86,7 +91,7 @@ class Setup:
         memory.check_host_pages(config.num_host_pages, page_bytes * len(mesh.local))
 
         working = _working_bytes(shape, mesh.sizes, capacity)
-        working += memory.expert_bytes(model, platform, mesh.sizes, capacity.buckets[-1], dtype)
+        working += memory.expert_bytes(held, platform, mesh.sizes, capacity.buckets[-1], dtype)
         working += memory.recurrent_bytes(stages, capacity, platform.loop_sizes, dtype, mesh.sizes)
         copies = -(-mesh.sizes.replica // len(mesh.local))
 
@@ -166,7 +171,11 @@ class Setup:
         """
         commit = self.source.folder.commit
         same = commit and all(other == commit for other in commits)
-        own = {WEIGHTS_HASH: commit if same else self.weights_hash(), "dtype": self.dtype.name}
+        own: dict[str, Any] = {
+            WEIGHTS_HASH: commit if same else self.weights_hash(),
+            "dtype": self.dtype.name,
+        }
+        own |= {"quantization": self.source.quantizes_on_load, "FP8 KV": self.source.fp8_kv}
         return self.source.fingerprint() | own
 
 
@@ -174,15 +183,6 @@ def overlap_from(config: EngineConfig) -> int | None:
     """The smallest bucket of prefill that runs as two halves, if any does."""
     overlaps = config.enable_prefill_overlap and config.tensor_parallel_size > 1
     return config.prefill_overlap_tokens if overlaps else None
-
-
-def _stages(
-    config: EngineConfig, layers: list[Any], predictor: Any, sizes: Place, platform: Platform
-) -> Stages:
-    layers = [platform.lay_out(layer, sizes) for layer in layers]
-    predictor = predictor and platform.lay_out(predictor, sizes)
-    unroll = platform.unroll_layers if config.unroll_layers is None else config.unroll_layers
-    return Stages.of(layers, sizes.stage, unroll, predictor)
 
 
 def _attention_needs(backend: str, model: CausalLM, stages: Stages, shards: int) -> tuple[str, Any]:

@@ -30,6 +30,7 @@ PARTS = {
     "kernels": ("kernels", 100),
     "engine": ("engine", 330),
     "answers": ("engine", 100),
+    "matmuls": ("matmuls", 120),
     "pytorch": ("peers", 80),
     "choices": ("choices", 120),
     "vllm": ("peers", 200),

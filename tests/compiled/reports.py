@@ -5,13 +5,14 @@ It is a program because a process can compile for only one kind of card.
 
 import json
 import sys
+from itertools import product
 from pathlib import Path
 
 from jaxbatch import SamplingParams
 from jaxbatch.config import EngineConfig
 from jaxbatch.estimate.report import estimate
 from jaxbatch.estimate.workload import Workload
-from scripts.benchmarks.gpu_checks.common import LLAMA_8B, model_folder
+from scripts.benchmarks.gpu_checks.common import LLAMA_8B, QWEN3_30B_A3B, QWEN3_32B, model_folder
 
 LAYERS, CONTEXT, BATCHES = 4, 1024, (1, 32, 256)
 LLAMA = LLAMA_8B | {"num_hidden_layers": LAYERS, "max_position_embeddings": 131072}
@@ -26,6 +27,24 @@ OTHER_SHAPES = {
     "heads of 128, trees": ({}, TREES | {"attention_backend": "portable"}),
     "heads of 256, a window": (WINDOWED | {"head_dim": 256, "num_attention_heads": 16}, TREES),
 }
+# Two layers give one layer's figures, and a small vocabulary compiles sooner.
+SHORT = {"num_hidden_layers": 2, "vocab_size": 1024}
+AWQ = {"quantization_config": {"quant_method": "awq", "group_size": 128}}
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+NARROW = {
+    "experts": QWEN3_30B_A3B | SHORT,
+    "fp8": QWEN3_32B | SHORT | FP8,
+    "awq": LLAMA | SHORT | AWQ,
+}
+STEPS = {str(batch): Workload(batch, CONTEXT, False) for batch in BATCHES}
+STEPS["prefill"] = Workload(1, 4096, True)
+FP4_LAYERS = {
+    "model.layers.0.self_attn": {"quant_algo": "MXFP4"},
+    "model.layers.0.mlp.experts": {"quant_algo": "NVFP4"},
+}
+FP4 = {"quantization_config": {"quant_method": "modelopt", "quantized_layers": FP4_LAYERS}}
+LLAMA_70B = LLAMA | AWQ | {"hidden_size": 8192, "intermediate_size": 28672}
+LLAMA_70B |= {"num_hidden_layers": 80, "num_attention_heads": 64}
 
 
 def reports(card):
@@ -41,6 +60,17 @@ def reports(card):
     for name, (changes, options) in OTHER_SHAPES.items():
         model = LLAMA | {"num_hidden_layers": 1} | changes
         yield name, report(Workload(32, CONTEXT, False), model=model, **options)
+    model = NARROW["experts"] | FP4 | {"num_hidden_layers": 1}
+    yield "FP4, and FP8 KV", report(STEPS["prefill"], model=model, kv_cache_dtype="fp8")
+    if card == "b200":  # it has an A100's products and an H100's copies
+        return
+    for (name, model), (step, workload) in product(NARROW.items(), STEPS.items()):
+        yield f"{name} {step}", report(workload, model=model)
+    if card == "h100":
+        for axis in ("tensor", "data"):
+            options = {f"{axis}_parallel_size": 8, "enable_expert_parallel": True}
+            yield f"experts over {axis}", report(STEPS["256"], model=NARROW["experts"], **options)
+        yield "70B", report(STEPS["32"], model=LLAMA_70B, unroll_layers=False)
 
 
 if __name__ == "__main__":

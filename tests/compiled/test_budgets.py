@@ -1,4 +1,4 @@
-"""What Llama-3.1-8B's layers may compile to for each card. It needs a CUDA extra, and no card."""
+"""What a model's layers may compile to for each card. It needs a CUDA extra, and no card."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from scripts.benchmarks.gpu_checks.common import model_folder
-from tests.compiled.reports import BATCHES, CONTEXT, LAYERS, LLAMA, OTHER_SHAPES
+from tests.compiled.reports import BATCHES, CONTEXT, LAYERS, LLAMA, OTHER_SHAPES, STEPS
 from tests.support.processes import ROOT
 
 CARDS = {"h100": "hopper", "a100": "portable", "b200": "portable"}
@@ -19,6 +19,7 @@ HEAD_WEIGHTS = 4096 * 128256
 TOKEN_KV_BYTES = 2 * 8 * 128 * 2
 
 each_card = pytest.mark.parametrize("card", CARDS)
+two_cards = pytest.mark.parametrize("card", ["h100", "a100"])
 each_batch = pytest.mark.parametrize("batch", BATCHES)
 
 
@@ -111,6 +112,61 @@ def test_on_eight_cards_a_layer_has_two_all_reduces_and_no_other_collective(repo
     assert report["programs"]["forward"]["collectives"] == 2 * LAYERS + 1  # one for the embedding
 
 
+@two_cards
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("model", "kernels", "written"), [("experts", 28, 20e6), ("fp8", 18, 25e6), ("awq", 18, 25e6)]
+)
+def test_experts_and_quantized_layers_take_few_kernels_and_write_little(
+    reports, step, model, kernels, written
+):
+    layer, forward = (
+        reports[f"{model} {step}"]["layer"],
+        reports[f"{model} {step}"]["programs"]["forward"],
+    )
+    print(layer["kernels"], beside_kv := layer["bytes_written"] - layer["kv_bytes_written"])
+    assert forward["loops"] == forward["branches"] == 0
+    assert (forward["cuda_graphs"], forward["outside_graphs"]) == (1, 0)
+    assert 5 <= layer["kernels"] <= kernels
+    assert step not in ("1", "32") or 1e5 < beside_kv <= written
+
+
+@two_cards
+def test_a_prefill_with_experts_does_at_most_twice_the_arithmetic_that_it_must(reports):
+    weights = 2048 * (5120 + 4096 + 128 + 8 * 3 * 768)
+    floor = 2 * 4096 * weights + 4 * 32 * 128 * 4096 * 4097 // 2
+    print(ratio := reports["experts prefill"]["layer"]["flops"] / floor)
+    assert 1 <= ratio <= 2
+
+
+@two_cards
+@pytest.mark.parametrize(
+    ("model", "floor"),
+    [
+        ("experts", 2 * 2048 * (5120 + 4096 + 8 * 3 * 768)),
+        ("fp8", 5120 * (10240 + 8192 + 3 * 25600)),
+        ("awq", LAYER_WEIGHTS * (0.5 + 2.5 / 128)),
+    ],
+)
+def test_one_sequence_reads_little_more_than_its_active_weights_as_stored(reports, model, floor):
+    print(ratio := reports[f"{model} 1"]["layer"]["bytes_read"] / floor)
+    assert 1 <= ratio <= 1.15
+
+
+def test_expert_parallelism_exchanges_each_token_once_each_way_in_bfloat16(compiled):
+    tensor, data = (compiled["h100"][0][f"experts over {a}"]["layer"] for a in ("tensor", "data"))
+    tokens = 256 * 2048 * 2
+    assert tensor["collectives"] == {"all-reduce": 2}  # one is attention's
+    assert tensor["collective_bytes"] == 2 * 2 * tokens
+    assert data["collectives"].keys() == {"all-gather", "reduce-scatter"}
+    assert 2 * tokens <= data["collective_bytes"] <= 1.01 * 2 * tokens
+
+
+def test_llama_70b_in_4_bits_fits_one_h100(compiled):
+    print(memory := compiled["h100"][0]["70B"]["memory"])
+    assert memory["fits"] and memory["batch_fits"]
+
+
 @each_card
 def test_every_shape_gets_our_kernel_with_aligned_operands(reports):
     assert reports.keys() >= OTHER_SHAPES.keys()
@@ -122,7 +178,8 @@ def test_every_shape_gets_our_kernel_with_aligned_operands(reports):
 @each_card
 def test_no_kernel_spills_registers(compiled, card):
     logs = compiled[card][1]
-    for kernel in ("paged_attention", "merge_splits", "search_cut"):
+    matmuls = "quantized_matmul", "grouped_matmul", "gather_pairs"
+    for kernel in ("paged_attention", "merge_splits", "search_cut", *matmuls):
         assert any(name.startswith(kernel) and "spill stores" in log for name, log in logs.items())
     assert [name for name, log in logs.items() if re.search(r"[1-9]\d* bytes spill", log)] == []
 

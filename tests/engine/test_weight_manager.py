@@ -158,7 +158,7 @@ def test_experts_in_either_spelling_and_fp8(tiny_folder, tmp_path):
         tiny_models.write_fp8(f, tmp_path / f.name, [16, 16]) for f in (source, changed)
     )
     llm = LLM(before[0], **TINY_OPTIONS | mesh(1, 2))
-    with pytest.raises(InputError, match="FP8"):
+    with pytest.raises(InputError, match="quantised matrices"):
         llm.update_weights(load_model(after[0]))
     llm.update_weights(read_checkpoint(after[0])[1])
     assert_same(answers(llm), fresh(after[1]))

@@ -54,6 +54,7 @@ def serve(monkeypatch, capsys):
             "--served-model-name a b --port 1",
             "--served-model-name a --served-model-name b --port 1",
         ),
+        ("-q awq_marlin --kv-cache-dtype fp8_e4m3", "--quantization awq --kv-cache-dtype fp8"),
         ("--dtype half --no-enable_prefix_caching", "--dtype bfloat16 --no-enable-prefix-caching"),
         ("--enable-auto-tool-choice --tool-call-parser glm45", "--tool-call-parser glm"),
         ("--tool-call-parser qwen3_xml", "--tool-call-parser qwen3_coder"),
@@ -83,7 +84,7 @@ def test_the_model_may_follow_a_flag_and_the_rest_may_be_in_a_file(serve, tmp_pa
     ("line", "message"),
     [
         ("m --enable-lora", "enable_lora=True is not supported: merge the adapter"),
-        ("m -q awq", "quantization='awq' is not supported"),
+        ("m --cpu-offload-gb 4", "is not supported: give the model more devices"),
         ("m --ssl-keyfile key.pem", "put a proxy in front"),
         ("m --tool-call-parser pythonic", "'pythonic' is not implemented: use auto, glm"),
         ("m --model other", "--model names one too"),

@@ -24,6 +24,7 @@ class Case(NamedTuple):
     scale: float | None = None
     soft_cap: float | None = None
     sinks: bool = False
+    fp8_kv: bool = False
 
 
 def error_against_reference(attention, case, dtype):
@@ -37,6 +38,11 @@ def error_against_reference(attention, case, dtype):
         np.asarray(rng.standard_normal(shape), dtype)
         for shape in ((case.tokens, case.heads, case.dim), pool, pool)
     )
+    stored = keys, values
+    if case.fp8_kv:  # word i holds entries i and i + dim / 2
+        keys, values = (a.astype(jnp.float8_e4m3fn) for a in stored)
+        halves = (np.stack(np.split(a, 2, -1), -1) for a in (keys, values))
+        stored = [pairs.view(np.uint16)[..., 0] for pairs in halves]
     sinks = np.float32(rng.uniform(0, 4, case.heads)) if case.sinks else None
 
     expected, tree_mask = np.zeros(queries.shape), np.zeros(case.tokens, np.int32)
@@ -69,7 +75,7 @@ def error_against_reference(attention, case, dtype):
     rows = np.arange(len(lengths), dtype=np.int32)
     batch = RaggedBatch(*lengths.T, table, tree_mask if case.trees else None, rows)
     shape = case.heads, case.kv_heads, case.dim
-    spec = AttentionSpec(*shape, case.window, case.scale, case.soft_cap)
+    spec = AttentionSpec(*shape, case.window, case.scale, case.soft_cap, case.fp8_kv)
 
     @jax.jit
     def run(queries, keys, values, batch, sinks):
@@ -78,4 +84,4 @@ def error_against_reference(attention, case, dtype):
             queries, LayerCache(keys, values, jnp.int32(first_page)), work, spec, sinks
         )
 
-    return np.abs(np.asarray(run(queries, keys, values, batch, sinks), np.float64) - expected).max()
+    return np.abs(np.asarray(run(queries, *stored, batch, sinks), np.float64) - expected).max()

@@ -8,7 +8,7 @@ import pytest
 from jaxbatch.kernels.reference import experts as kernel
 from jaxbatch.kernels.reference.experts import Experts, Matrices, mix_experts
 from jaxbatch.layers.quantization import QuantMethod
-from jaxbatch.layers.quantization.fp8 import BlockFp8
+from jaxbatch.layers.quantization.scaled import Scaled
 
 COUNT, WIDTH, INNER, LIMIT = 7, 16, 12, 0.8
 
@@ -29,7 +29,7 @@ def case(tokens, active=3, scaled=False):
         values = np.full((3 * COUNT, *shape), np.nan, np.float32)
         values[COUNT:-COUNT] = rng.normal(0, 0.3, (COUNT, *shape))
         scales = rng.uniform(0.5, 2, (3 * COUNT, 2, 4)).astype(np.float32) if scaled else None
-        fp8 = Matrices([values.astype(jnp.float8_e4m3fn), scales], BlockFp8((1, 1)))
+        fp8 = Matrices([values.astype(jnp.float8_e4m3fn), scales], Scaled("fp8", (1, 1)))
         stacks.append(fp8 if scaled else Matrices([values], QuantMethod()))
     x = rng.standard_normal((tokens, WIDTH), np.float32)
     choices = rng.random((tokens, COUNT)).argsort()[:, :active].astype(np.int32)

@@ -63,10 +63,10 @@ def test_offline_a_cache_needs_only_the_files_that_count(hub, spelt_folder, tmp_
 
 def test_a_quantisation_beside_the_config_is_refused_before_any_weight(hub, tmp_path):
     folder = tiny_models.write_model(tmp_path / "repository", "llama")
-    declared = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
+    declared = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "W4A8_AWQ"}}
     (folder / "hf_quant_config.json").write_text(json.dumps(declared))
     hub.push(folder)
-    with pytest.raises(InputError, match=r"hf_quant_config\.json declares .*NVFP4"):
+    with pytest.raises(InputError, match=r"hf_quant_config\.json has quant_algo='W4A8_AWQ'"):
         tokens()
     assert sorted(hub.downloads) == ["config.json", "hf_quant_config.json"]
 

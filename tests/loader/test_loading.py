@@ -19,7 +19,7 @@ from tests.support.tiny_models import read_checkpoint, write_checkpoint, write_m
     [
         ("llama", {"model_type": "gpt2"}, "gpt2.*llama, mistral"),
         ("llama", {"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"rope_scaling": {"rope_type": "default", "mrope_section": [4]}}, "mrope_sec"),

@@ -204,6 +204,46 @@ def write_fp8(source, folder, block, skipped=()):
     )
 
 
+def write_gptq(source, folder, group, desc_act=False):
+    """Rounds the layers' matrices to nearest, in 4 bits. Their sizes must be multiples of 8."""
+    config = json.loads((source / "config.json").read_text())
+    tensors = {k: v for file in source.glob("*.safetensors") for k, v in load_file(file).items()}
+
+    def packed(codes):  # along the last axis
+        return (
+            (codes.reshape(len(codes), -1, 8).astype("u4") << np.uint32(range(0, 32, 4)))
+            .sum(2, "u4")
+            .view("i4")
+        )
+
+    for key in [
+        k for k, t in tensors.items() if t.ndim == 2 and "layers" in k and ".gate." not in k
+    ]:
+        matrix, name = tensors.pop(key).astype(np.float32), key.removesuffix("weight")
+        inputs = np.arange(matrix.shape[1])
+        order = (
+            np.random.RandomState(zlib.crc32(key.encode())).permutation(inputs)
+            if desc_act
+            else inputs
+        )
+        groups = np.int32(order // group)
+        members = matrix[:, np.argsort(order)].reshape(len(matrix), -1, group)
+        low, high = np.minimum(members.min(2), 0), np.maximum(members.max(2), 0)
+        scales = np.float16((high - low) / 15)
+        zeros = np.rint(-low / scales)
+        codes = np.rint(matrix / scales[:, groups] + zeros[:, groups]).clip(0, 15)
+        own = {
+            "qweight": packed(codes).T,
+            "qzeros": packed(zeros.T),
+            "scales": scales.T,
+            "g_idx": groups,
+        }
+        tensors |= {name + last: np.ascontiguousarray(array) for last, array in own.items()}
+    declared = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4}
+    declared |= {"group_size": group, "desc_act": desc_act}
+    return write_checkpoint(folder, config | {"quantization_config": declared}, tensors)
+
+
 def write_checkpoint(folder, config, tensors):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -212,13 +252,20 @@ def write_checkpoint(folder, config, tensors):
 
 
 def read_checkpoint(folder):
-    """The config, and the tensors of a single file. safetensors' own reader lacks FP8."""
-    types = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "BF16": ml_dtypes.bfloat16, "F32": np.float32}
-    tensors = {
+    """The config, and the tensors of a single file."""
+    config = json.loads((folder / "config.json").read_text())
+    return config, read_tensors(folder / "model.safetensors")
+
+
+def read_tensors(file):
+    """safetensors' own reader lacks FP8."""
+    types = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
+    types |= {"BF16": ml_dtypes.bfloat16, "F16": "f2", "F32": "f4"}
+    types |= {"U8": "u1", "I32": "i4", "I64": "i8"}
+    return {
         name: np.frombuffer(found["data"], types[found["dtype"]]).reshape(found["shape"])
-        for name, found in deserialize((folder / "model.safetensors").read_bytes())
+        for name, found in deserialize(file.read_bytes())
     }
-    return json.loads((folder / "config.json").read_text()), tensors
 
 
 def fuse_experts(tensors):

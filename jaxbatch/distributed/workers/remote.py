@@ -28,7 +28,15 @@ from jaxbatch.errors import EngineError, InputError, RefusedError, reported
 from jaxbatch.runner.setup import Setup
 
 WorkerConfig = dict[str, Any]  # as JSON
-_REQUIRED = {"hf_overrides", "load_format", "page_size", "logprobs_mode", "max_logprobs"}
+_REQUIRED = {
+    "kv_cache_dtype",
+    "quantization",
+    "hf_overrides",
+    "load_format",
+    "page_size",
+    "logprobs_mode",
+    "max_logprobs",
+}
 _OFFERED = {"num_pages", "enable_prefix_caching", "compression", "step_timeout"}
 
 

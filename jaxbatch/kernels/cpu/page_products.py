@@ -7,7 +7,7 @@ block. Queries are [items, kv_heads, rows, dim]; scores and weights, [items, kv_
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,21 +15,23 @@ from jax import lax
 
 from jaxbatch.kernels.cpu.sums import sums_across, sums_along
 from jaxbatch.kernels.matmul import einsum
+from jaxbatch.kernels.quantized import read_kv
 
 IN_PLACE_ROWS = 8  # with more, the copy that a dot needs repays itself
 
 
 class PageProducts(NamedTuple):
     scores: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # of queries, keys and pages
-    mix: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # of weights, values and pages
+    mix: Callable[..., jax.Array]  # of weights, values, pages and the queries' type
 
 
 def _gathered_scores(queries: jax.Array, keys: jax.Array, pages: jax.Array) -> jax.Array:
-    return einsum("ihrd,ihkd->ihrk", queries, _read_blocks(keys, pages))
+    return einsum("ihrd,ihkd->ihrk", queries, read_kv(_read_blocks(keys, pages), queries.dtype))
 
 
-def _gathered_mix(weights: jax.Array, values: jax.Array, pages: jax.Array) -> jax.Array:
-    return einsum("ihrk,ihkd->ihrd", weights.astype(values.dtype), _read_blocks(values, pages))
+def _gathered_mix(weights: jax.Array, values: jax.Array, pages: jax.Array, dtype: Any) -> jax.Array:
+    blocks = read_kv(_read_blocks(values, pages), dtype)
+    return einsum("ihrk,ihkd->ihrd", weights.astype(dtype), blocks)
 
 
 def _read_blocks(
@@ -56,7 +58,7 @@ def _scores_in_place(queries: jax.Array, keys: jax.Array, pages: jax.Array) -> j
     return lax.optimization_barrier(jnp.stack(by_row, 2).reshape(*queries.shape[:3], -1))
 
 
-def _mix_in_place(weights: jax.Array, values: jax.Array, pages: jax.Array) -> jax.Array:
+def _mix_in_place(weights: jax.Array, values: jax.Array, pages: jax.Array, _: Any) -> jax.Array:
     weights, pages = lax.optimization_barrier((weights, pages))
     runs = _view(values, pages, math.gcd(values.shape[2], 16))
     rows = jnp.unstack(weights.reshape(*weights.shape[:3], *runs.shape[2:-1], 1), axis=2)
@@ -68,7 +70,7 @@ def _view(pool: jax.Array, pages: jax.Array, run: int) -> jax.Array:
     """[items, kv_heads, block_pages, runs, run, dim] in float32, for a loop to fuse."""
     runs = pool.reshape(*pool.shape[:2], -1, run, pool.shape[3])
     blocks = runs.at[pages].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return blocks.swapaxes(1, 2).astype(jnp.float32)
+    return read_kv(blocks.swapaxes(1, 2), jnp.float32)
 
 
 GATHERED = PageProducts(_gathered_scores, _gathered_mix)  # copies the blocks, for XLA's dot

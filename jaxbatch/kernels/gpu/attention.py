@@ -72,8 +72,8 @@ class MosaicAttention(PagedAttention):
             work.block_table,
             work.limits,
             jnp.pad(rows, ((0, 0), (0, geometry.tile_rows), (0, 0))),  # a tile reads all its rows
-            cache.keys.reshape(-1, spec.dim),
-            cache.values.reshape(-1, spec.dim),
+            cache.keys.reshape(-1, cache.keys.shape[-1]),
+            cache.values.reshape(-1, cache.values.shape[-1]),
             sinks,
         )
         launch = partial(plgpu.kernel, compiler_params=compiler_params(), interpret=self.interpret)

@@ -28,10 +28,10 @@ from jaxbatch.kernels.gpu.instructions import (
     store,
     swizzled,
 )
+from jaxbatch.kernels.gpu.widening import widen
 from jaxbatch.kernels.gpu.work_list import NOT_SPLIT, Geometry, Item, Merge
 
 NARROW_ROWS = 16  # the height of one `mma`. A tile that fits, as a decode does, computes no more.
-STAGES = 2  # key blocks in flight; with more, fewer thread blocks would share an SM
 _MERGED_AT_ONCE = 8  # their loads overlap
 _LOG2_E = math.log2(math.e)
 
@@ -43,7 +43,7 @@ class Operands(NamedTuple):
     block_table: Any
     limits: Any
     queries: Any  # [kv_heads, tokens * group + tile_rows, dim]
-    keys: Any  # [pages * kv_heads * page_size, dim]
+    keys: Any  # [pages * kv_heads * page_size, dim], or half as wide in FP8
     values: Any  # the same
     sinks: Any  # [kv_heads, tile_rows] or None
 
@@ -67,7 +67,7 @@ class AttentionKernel:
     wgmma: bool
 
     def scratch(self) -> list[Any]:
-        barriers = plgpu.Barrier(num_arrivals=self._copies_per_stage, num_barriers=STAGES)
+        barriers = plgpu.Barrier(num_arrivals=self._copies_per_stage, num_barriers=self._stages)
         return [barriers] * self.tma
 
     def __call__(
@@ -80,16 +80,19 @@ class AttentionKernel:
     ) -> None:
         index, head = lax.axis_index("item"), lax.axis_index("kv_head")
         item = Item._make(operands.items[index, field] for field in range(len(Item._fields)))
-        copies = TmaCopies(barriers) if self.tma else AmpereCopies(STAGES, self._copies_per_stage)
+        copies = (
+            TmaCopies(barriers) if self.tma else AmpereCopies(self._stages, self._copies_per_stage)
+        )
+        block_keys, width = self.geometry.block_keys, operands.keys.shape[1]
         # `cp.async` deals a copy's tiles to four warps, so the smallest needs narrower tiles.
-        narrow = not self.tma and self._copy_keys * self.spec.dim < 4 * 8 * 64
-        shape = STAGES, self.geometry.block_keys, self.spec.dim
-        ring = swizzled(shape, operands.keys.dtype, 64 if narrow else 128)
+        swizzle = 128 if self.tma else min(self._copy_keys * width // 16, 128)
+        ring = swizzled((self._stages, block_keys, width), operands.keys.dtype, swizzle)
+        widened = [swizzled((block_keys, self.spec.dim), jnp.bfloat16)] * self.spec.fp8_kv
 
         def attend(rows: int) -> None:
-            weights = swizzled((rows, self.geometry.block_keys), operands.queries.dtype)
+            weights = swizzled((rows, block_keys), operands.queries.dtype)
             stream = partial(self._stream, operands, item, head, copies)
-            result, log_total = pl.run_scoped(stream, ring, ring, weights)
+            result, log_total = pl.run_scoped(stream, ring, ring, weights, *widened)
 
             def finish(padded: Ref) -> None:  # in the memory that the ring has given back
                 staging = padded.at[:, : self.spec.dim]
@@ -111,6 +114,11 @@ class AttentionKernel:
         pl.when(num_rows > NARROW_ROWS)(partial(attend, self.geometry.tile_rows))
 
     @property
+    def _stages(self) -> int:
+        """Key blocks in flight. With more, fewer thread blocks would share an SM."""
+        return 3 if self.spec.fp8_kv else 2
+
+    @property
     def _copy_keys(self) -> int:
         return min(self.page_size, self.geometry.block_keys)
 
@@ -124,14 +132,15 @@ class AttentionKernel:
         item: Item,
         head: Any,
         copies: Copies,
-        keys: Ref,  # [STAGES, block_keys, dim]
+        keys: Ref,  # [stages, block_keys, dim]
         values: Ref,  # the same
         weights_smem: Ref,  # [rows, block_keys]
+        widened: Ref = None,  # [block_keys, dim] if the cache is FP8
     ) -> tuple[jax.Array, jax.Array]:  # the result [rows, dim], and log2 of its divisor [rows]
         rows, block_keys = weights_smem.shape
 
         def fetch(step: Any, sources: list[Any]) -> None:
-            stage = lax.rem(step, jnp.int32(STAGES))
+            stage = lax.rem(step, jnp.int32(self._stages))
             parts = [pl.ds(i * self._copy_keys, self._copy_keys) for i in range(len(sources))]
             pairs = [
                 (pool.at[source], ring.at[stage, part])
@@ -141,7 +150,7 @@ class AttentionKernel:
             pl.when(step < item.num_blocks)(partial(copies.start, pairs, stage))
 
         locate = partial(self._locate, operands.block_table, item, head)
-        for step, sources in enumerate([locate(step) for step in range(STAGES)]):
+        for step, sources in enumerate([locate(step) for step in range(self._stages)]):
             fetch(jnp.int32(step), sources)
 
         queries = operands.queries.at[head, pl.ds(item.first_token * self.spec.group, rows)]
@@ -163,10 +172,14 @@ class AttentionKernel:
             return plgpu.layout_cast(repeated, products.layout)
 
         def one_block(step: Any, earlier: Softmax) -> Softmax:
-            stage = lax.rem(step, jnp.int32(STAGES))
-            upcoming = locate(step + STAGES)  # early, so that the block table's latency is hidden
-            copies.wait(stage, step + STAGES <= item.num_blocks)
-            logits = self.spec.logits(products.scores(keys.at[stage]), _LOG2_E)
+            stage = lax.rem(step, jnp.int32(self._stages))
+            upcoming = locate(
+                step + self._stages
+            )  # early, so that the block table's latency is hidden
+            copies.wait(stage, step + self._stages <= item.num_blocks)
+            logits = self.spec.logits(
+                products.scores(self._in_bfloat16(keys.at[stage], widened)), _LOG2_E
+            )
             offsets = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=products.layout)
             offsets += (item.first_block + step) * block_keys
             seen = Visibility(*(across(limit, block_keys) for limit in limits))
@@ -177,10 +190,11 @@ class AttentionKernel:
             decay = jnp.exp2(earlier.peak - peak)
             total = earlier.total * decay + weights.sum(axis=1)
             weighted = earlier.weighted * across(decay, self.spec.dim)
-            weighted = products.mix(weighted, weights.astype(queries.dtype), values.at[stage])
-            if products.reads_by_loads:
+            block = self._in_bfloat16(values.at[stage], widened)
+            weighted = products.mix(weighted, weights.astype(queries.dtype), block)
+            if products.reads_by_loads or self.spec.fp8_kv:
                 copies.release()
-            fetch(step + STAGES, upcoming)
+            fetch(step + self._stages, upcoming)
             return Softmax(weighted, peak, total)
 
         peak = plgpu.layout_cast(jnp.full(rows, MASKED, jnp.float32), by_row)
@@ -194,6 +208,17 @@ class AttentionKernel:
         weighted, peak, total = lax.fori_loop(jnp.int32(0), item.num_blocks, one_block, start)
         total = jnp.maximum(total, 1)  # it is at least that, unless the item has no keys
         return weighted * across(1 / total, self.spec.dim), peak + jnp.log2(total)
+
+    def _in_bfloat16(self, block: Ref, widened: Ref) -> Ref:
+        """A block of keys or values, which is first copied to `widened` if it is FP8."""
+        if not self.spec.fp8_kv:
+            return block
+        layout = plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=block.shape[0] // 16)
+        pairs = plgpu.load(block, layout=layout)
+        widened[...] = jnp.concatenate([widen(pairs, "fp8", half, layout) for half in (0, 1)], 1)
+        if self.wgmma:
+            plgpu.commit_smem()
+        return widened
 
     def _locate(self, block_table: Ref, item: Item, head: Any, step: Any) -> list[Any]:
         """The pool's rows for each copy of a block. They are in bounds even past the context."""

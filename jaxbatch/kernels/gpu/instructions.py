@@ -1,5 +1,5 @@
 """What differs between generations of cards: how tiles reach shared memory, and how they are
-multiplied. The attention kernel is written once, over these."""
+multiplied. Each kernel is written once, over these."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm
 
 Ref = Any
 Copy = tuple[Ref, Ref]  # from global memory, to shared memory
@@ -45,6 +49,38 @@ def store(ref: Ref, value: jax.Array) -> None:
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value
+
+
+def store_transposed(ref: Ref, value: jax.Array) -> None:
+    """Totals [64, columns] to [columns, 64] in global memory."""
+    store(ref.transpose((1, 0)), plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED))
+
+
+def move_bits(words: jax.Array, left: int, mask: int, fill: int, layout: Any) -> jax.Array:
+    """`words << left & mask | fill` of 16-bit words, shifting right if `left` is negative.
+
+    Two words share a register, and this takes two instructions for both, where the operators would
+    take six. `mask` must clear the bits that the shift brings in.
+    """
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout)
+    )
+    def move(_: Any, array: Any) -> Any:
+        int32, shift = ir.IntegerType.get_signless(32), arith.shli if left > 0 else arith.shrui
+        twice = [mgpu.c(bits << 16 | bits, int32) for bits in (mask, fill)]
+        registers = np.empty_like(array.registers)
+        for index, pair in np.ndenumerate(array.registers):
+            both = shift(mgpu.utils.bitcast(pair, int32), mgpu.c(abs(left), int32))
+            if fill:  # 0xEA is the truth table of a & b | c
+                ptx = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+                both = llvm.inline_asm(int32, [both, *twice], ptx, "=r,r,r,r")
+            else:
+                both = arith.andi(both, twice[0])
+            registers[index] = mgpu.utils.bitcast(both, pair.type)
+        return mgpu.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=False)
+
+    return move(words)
 
 
 class TmaCopies:

@@ -174,7 +174,7 @@ def _attend(
         decay = jnp.exp(earlier_peak - peak)
         total = _sum_among(same_tile, weights.sum(-1))
         total += jnp.where(continues, decay * earlier.total, 0)
-        mixed = products.mix(weights, values, pages)
+        mixed = products.mix(weights, values, pages, queries.dtype)
         carried = jnp.where(continues[..., None], decay[..., None] * earlier.weighted, 0)
         weighted = _sum_among(same_tile, mixed) + carried
 

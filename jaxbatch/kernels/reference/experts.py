@@ -28,7 +28,7 @@ class Matrices:
     """One projection of many experts."""
 
     tensors: list[jax.Array]  # [stacked experts, ...] each
-    method: Any = field(metadata={"static": True})  # has `dequantize` and `matmul` for the tensors
+    method: Any = field(metadata={"static": True})  # the tensors' `QuantMethod`
 
 
 @jax.tree_util.register_dataclass
@@ -91,10 +91,11 @@ def _ragged(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
     def run_chunk(start: jax.Array, x: jax.Array) -> jax.Array:
         within = ends.clip(start, start + size) - (ends - sizes).clip(start, start + size)
 
-        def multiply(x: jax.Array, weight: jax.Array) -> jax.Array:
-            return lax.ragged_dot(x, weight, within, precision_for(x), jnp.float32)
+        def multiply(x: jax.Array, projection: int) -> jax.Array:
+            x = stacks[projection].method.gather_inputs(x)
+            return lax.ragged_dot(x, weights[projection], within, precision_for(x), jnp.float32)
 
-        return _mlp(x, multiply, weights, experts.limit)
+        return _mlp(x, multiply, range(len(stacks)), experts.limit)
 
     chunks = jnp.pad(rows, ((0, -len(rows) % size), (0, 0))).reshape(-1, size, rows.shape[1])
     out = lax.map(lambda pair: run_chunk(*pair), (jnp.arange(len(chunks)) * size, chunks))

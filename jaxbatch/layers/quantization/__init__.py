@@ -22,13 +22,17 @@ class QuantMethod:
         """The tensors of a matrix [..., inputs, outputs], by their names in a checkpoint."""
         return {"weight": weight(*dimensions, **storage)}
 
+    def gather_inputs(self, x: jax.Array) -> jax.Array:
+        """The inputs that `dequantize` has rows for. They may include other shards'."""
+        return x
+
     def dequantize(self, tensors: list[jax.Array], dtype: jnp.dtype) -> jax.Array:
         """[..., inputs, outputs], in `dtype` or in a type that converts to it exactly."""
         return tensors[0]
 
     def matmul(self, x: jax.Array, tensors: list[jax.Array]) -> jax.Array:
         """From [..., inputs] to float32 [..., outputs]."""
-        return project(x, self.dequantize(tensors, x.dtype))
+        return project(self.gather_inputs(x), self.dequantize(tensors, x.dtype))
 
 
 class Projection(nnx.Module):
@@ -37,13 +41,13 @@ class Projection(nnx.Module):
     weight: nnx.Param[Any]
 
     def __init__(self, *dimensions: Dimension, **storage: Any) -> None:
-        self.weight_scale_inv = nnx.data(None)  # a public attribute, which only FP8 fills
-        self._declaration = dimensions, tuple(storage.items())
+        self.weight_scale_inv = nnx.data(None)  # a public attribute, which stays None unquantised
+        self.dimensions, self._storage = dimensions, tuple(storage.items())
         self.quantize(QuantMethod())
 
-    def quantize(self, method: QuantMethod) -> None:
+    def quantize(self, method: QuantMethod, **storage: Any) -> None:
         """Declares the method's tensors. Call it before any weights are loaded."""
-        tensors = method.declare(*self._declaration[0], **dict(self._declaration[1]))
+        tensors = method.declare(*self.dimensions, **dict(self._storage), **storage)
         self.quant_method, self._tensor_names = method, tuple(tensors)
         for name, tensor in tensors.items():
             setattr(self, name, tensor)

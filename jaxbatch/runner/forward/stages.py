@@ -53,7 +53,7 @@ class Store(NamedTuple):
     def blocks(self, declared: Any, count: int, extent: int, dtype: Any, sizes: Place) -> Any:
         def block(state: Paged | Recurrent) -> jax.ShapeDtypeStruct:
             shape = block_shape((self.depth * count, *state.shape(extent)), sizes)
-            return jax.ShapeDtypeStruct(shape, getattr(state, "dtype", None) or dtype)
+            return jax.ShapeDtypeStruct(shape, state.dtype or dtype)
 
         return {name: block(state) for name, state in declared}
 
@@ -97,8 +97,7 @@ class Stages:
         def place(layer: Any, stage: int) -> Entry:
             leaves, structure = jax.tree.flatten(layer)
             state = tuple(layer.paged_state().items()), tuple(layer.slot_state().items())
-            layouts = (tuple((t.dimensions, t.by_output) for t in tensors_of(x)) for x in leaves)
-            shapes = (state, *layouts)
+            shapes = (state, *(tuple(t.layout for t in tensors_of(leaf)) for leaf in leaves))
             own = members.setdefault(shapes, [[] for _ in range(num_stages)])[stage]
             kind = kinds.setdefault(Kind(structure, list(members).index(shapes)), len(kinds))
             own.append(leaves)

@@ -49,7 +49,7 @@ class CpuPlatform:
     def default_dtype(self, stored: Any) -> str:
         return "float32"
 
-    def lay_out(self, layer: Any, sizes: Place) -> Any:
+    def lay_out(self, layer: Any, sizes: Place, matmul: None) -> Any:
         layer = nnx.clone(layer)
         modules: list[Any] = [module for _, module in nnx.iter_modules(layer)]
         for linear in modules:
@@ -68,6 +68,9 @@ class CpuPlatform:
         """`choose_attention` refuses a GPU's back end with the reason."""
         return XlaAttention() if backend in ("auto", "xla") else choose_attention(backend, *needs)
 
+    def matmul(self, *needs: Any) -> None:
+        return None
+
     def cut_search(self, backend: str, device: Any, checked: bool) -> None:
         return None
 
@@ -84,8 +87,8 @@ class CpuPlatform:
         """The pool shares memory with everything else, so it does not take it all."""
         return min(steady(fitting), max((1 << 30) // footprint.page_bytes, wanted))
 
-    def copied_by_experts(self, count: int, width: int, inner: int, pairs: int) -> int:
-        return 0
+    def expert_bytes(self, shape: tuple[int, ...], pairs: int, dtype: Any, matmul: None) -> int:
+        return 4 * pairs * 3 * sum(shape[1:])
 
 
 class _ByOutput(QuantMethod):

@@ -1,5 +1,5 @@
-"""The GPU. It holds a layer's matrices so that each product is one call of cuBLAS, which reads
-the weights where they lie."""
+"""The GPU. It holds a layer's matrices so that each product is one call of cuBLAS or of our
+kernel, which reads the weights where they lie."""
 
 import warnings
 from dataclasses import replace
@@ -15,6 +15,7 @@ from jaxbatch.kernels.recurrent_state import LoopSizes
 from jaxbatch.kernels.reference import experts
 from jaxbatch.layers.context import Context
 from jaxbatch.layers.linear import Linear
+from jaxbatch.layers.moe import RoutedExperts
 from jaxbatch.layers.quantization import QuantMethod
 from jaxbatch.loader.sharding import Place, block_shape
 from jaxbatch.loader.weights import Merged
@@ -67,26 +68,48 @@ class GpuPlatform:
         )
         return "float32"
 
-    def lay_out(self, layer: Any, sizes: Place) -> Any:
-        """A copy of a described layer as the devices hold it: QKV as one matrix, and gate with up.
+    def matmul(self, *needs: Any) -> Any:
+        """See `choose_matmul`. Pallas is slow to import, and a CPU does without it."""
+        from jaxbatch.runner.platforms.matmul_choice import choose_matmul
 
-        A layer that has a class from outside stays as it is, since that may read `q_proj` itself.
+        return choose_matmul(*needs)
+
+    def lay_out(self, layer: Any, sizes: Place, matmul: Any) -> Any:
+        """A copy of a described layer as the devices hold it: QKV as one matrix, and gate with up.
+        If there is a `matmul` kernel, experts and quantised matrices are tiled for it.
+
+        In a layer that has a class from outside nothing is merged, since that may read `q_proj`
+        itself, and unquantised linears stay as they are.
         """
+        from jaxbatch.runner.platforms.tiled_layers import Tiled, TiledLinear, tile_experts
+
+        def held(linears: list[Any]) -> Linear | None:
+            if not all(isinstance(linear, Linear) for linear in linears):
+                return None
+            if len({linear.bias is None for linear in linears}) > 1:
+                return None
+            if all(linear.quant_method == QuantMethod() for linear in linears):
+                return GpuLinear(linears, sizes) if is_ours else None
+            first, *others = (Tiled.of(linear, sizes) for linear in linears)
+            fits = matmul and first and all(map(first.merges_with, others))
+            return TiledLinear(linears, sizes, matmul) if fits else None
+
         layer = nnx.clone(layer)
         modules: list[Any] = [module for _, module in nnx.iter_modules(layer)]
-        if not all(type(each).__module__.startswith(("jaxbatch.", "flax.")) for each in modules):
-            return layer
+        is_ours = all(type(each).__module__.startswith(("jaxbatch.", "flax.")) for each in modules)
         for block in modules:
-            plain = {name: child for name, child in vars(block).items() if _is_plain(child)}
-            if (names := getattr(block, "sharing_input", ())) and plain.keys() >= set(names):
-                linears = [plain[name] for name in names]
-                if len({linear.bias is None for linear in linears}) == 1:
-                    block.merged, block.fused = GpuLinear(linears, sizes), _project_merged
-                    for name in names:
-                        del plain[name]
-                        delattr(block, name)
-            for name, linear in plain.items():
-                setattr(block, name, GpuLinear([linear], sizes))
+            if matmul and isinstance(block, RoutedExperts):
+                tile_experts(block, sizes, matmul)
+            children = dict(vars(block))
+            names = getattr(block, "sharing_input", ()) if is_ours else ()
+            if names and (merged := held([children.get(name) for name in names])):
+                block.merged, block.fused = merged, _project_merged
+                for name in names:
+                    del children[name]
+                    delattr(block, name)
+            for name, child in children.items():
+                if own := held([child]):
+                    setattr(block, name, own)
         return layer
 
     def compiler_options(self, mesh: Mesh) -> dict[str, Any]:
@@ -101,9 +124,14 @@ class GpuPlatform:
         within = (int(free.card * 0.79) - footprint.weight_bytes) // footprint.page_bytes
         return steady(min(fitting, within) if 2 * within > fitting else fitting)
 
-    def copied_by_experts(self, count: int, width: int, inner: int, pairs: int) -> int:
-        """The matrices, sliced or dequantized, and XLA's copy of the rows for every expert."""
-        return count * (3 * width * inner + min(pairs, experts.RAGGED_ROWS) * max(width, inner))
+    def expert_bytes(self, shape: tuple[int, ...], pairs: int, dtype: Any, matmul: Any) -> int:
+        """An upper estimate of the temporaries of a device's experts [count, width, inner]."""
+        count, width, inner = shape
+        if matmul:  # each expert's last tile of rows may be nearly empty
+            return dtype.itemsize * (pairs + 128 * count) * 3 * (width + inner)
+        # XLA slices or dequantises the matrices, and copies the rows for every expert.
+        copied = count * (3 * width * inner + min(pairs, experts.RAGGED_ROWS) * max(width, inner))
+        return 4 * pairs * 3 * (width + inner) + dtype.itemsize * copied
 
 
 class GpuLinear(Linear):
@@ -133,7 +161,3 @@ class GpuLinear(Linear):
 
 def _project_merged(block: Any, x: jax.Array) -> list[jax.Array]:
     return jnp.split(block.merged(x), list(accumulate(block.merged.widths[:-1])), axis=-1)
-
-
-def _is_plain(module: Any) -> bool:
-    return isinstance(module, Linear) and module.quant_method == QuantMethod()

@@ -10,12 +10,13 @@ import numpy as np
 
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import AttentionSpec, LayerCache, PagedAttention, RaggedBatch
+from jaxbatch.kernels.quantized import to_fp8_pairs
 from jaxbatch.kernels.reference.attention import GpuXlaAttention
 from jaxbatch.kernels.sampling import CutSearch, keep_top_k, keep_top_p
 
 # Both paths round weights and results to bfloat16, which alone moves outputs near 1 by 0.008.
 KERNEL_TOLERANCE = 0.03
-_BLOCKS_PER_SM = 2  # thread blocks of the kernel that one holds at a time
+BLOCKS_PER_SM = 2  # thread blocks of our kernels that one holds at a time
 
 
 def choose_attention(
@@ -48,7 +49,7 @@ def choose_attention(
 
 
 def kernel_for(device: Any, backend: str) -> PagedAttention:
-    capability = _capability(device)
+    capability = capability_of(device)
     if capability < (8, 0) or (backend == "hopper" and capability != (9, 0)):
         needed = "9.0" if backend == "hopper" else "8.0 or later"
         raise ValueError(
@@ -59,11 +60,11 @@ def kernel_for(device: Any, backend: str) -> PagedAttention:
     return MosaicAttention(
         tma=capability >= (9, 0),
         wgmma=capability == (9, 0) and backend != "portable",
-        target_blocks=_BLOCKS_PER_SM * device.core_count,
+        target_blocks=BLOCKS_PER_SM * device.core_count,
     )
 
 
-def _capability(device: Any) -> tuple[int, ...]:
+def capability_of(device: Any) -> tuple[int, ...]:
     """The device's CUDA compute capability, or (0, 0) if it is no NVIDIA card."""
     text = getattr(device, "compute_capability", "")
     return tuple(map(int, text.split("."))) if text[:1].isdigit() else (0, 0)
@@ -81,6 +82,8 @@ def kernel_error(kernel: PagedAttention, device: Any, spec: AttentionSpec, page_
         rng.standard_normal(size, np.float32).astype(jnp.bfloat16)
         for size in ((num_tokens, spec.heads, spec.dim), pool, pool)
     ]
+    if spec.fp8_kv:
+        arrays[1:] = map(jax.jit(to_fp8_pairs), jax.device_put(arrays[1:], device))
     batch = RaggedBatch._make([query_lens, context_lens, table, None, np.arange(len(table))])
     operands = jax.device_put((*arrays, batch), device)
 
@@ -96,7 +99,7 @@ def kernel_error(kernel: PagedAttention, device: Any, spec: AttentionSpec, page_
 
 def choose_cut_search(backend: str, device: Any, checked: bool = True) -> CutSearch | None:
     """The kernel for top-k and top-p, or None for XLA."""
-    if backend == "xla" or _capability(device) < (8, 0):
+    if backend == "xla" or capability_of(device) < (8, 0):
         return None
     try:
         from jaxbatch.kernels.gpu.cut_search import MosaicCutSearch

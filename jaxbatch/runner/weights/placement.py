@@ -28,12 +28,14 @@ def leaf_shape(leaf: Leaf, sizes: Place) -> tuple[int, ...]:
         shapes = [leaf_shape(part, sizes) for part in leaf.parts]
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
     shape = block_shape(leaf.dimensions, sizes)
+    if leaf.repack:
+        return _repacked_type(leaf.repack, shape, leaf.fixed_type or "bfloat16").shape
     return shape[::-1] if leaf.by_output else shape
 
 
 def narrowest_blocks(described: Any, sizes: Place) -> Any:
     """The shapes and types of a device's blocks in bfloat16, which need no checkpoint."""
-    return _blocks(described, sizes, lambda leaf: _fixed_type(leaf) or jnp.bfloat16)
+    return _blocks(described, sizes, lambda leaf: _fixed_type(leaf, sizes) or jnp.bfloat16)
 
 
 def size_of(blocks: Any) -> int:
@@ -57,7 +59,7 @@ class Loader:
     def reload(self, leaves: list[Leaf], types: list[np.dtype]) -> list[jax.Array]:
         """Loads new weights in the programs' `types`, or wider if those would round them."""
         weights = self.weights
-        wide = [jnp.dtype(_fixed_type(leaf) or self.dtype) for leaf in leaves]
+        wide = [jnp.dtype(_fixed_type(leaf, self.mesh.sizes) or self.dtype) for leaf in leaves]
         if not isinstance(weights, ArrayWeights):
             exact = all(t in (w, self._device_type(x)) for x, t, w in zip(leaves, types, wide))
             return list(map(self._from_host, leaves, types if exact else wide))
@@ -83,7 +85,8 @@ class Loader:
                 whole = self.weights.read(tensor, tensor.whole)
                 for place, device in local.items():
                     if not isinstance(leaf, Stacked) or place.stage == stage:
-                        piece = _cut(whole, tensor.dimensions, tensor.repack, place, sizes, dtype)
+                        own = tensor.dimensions, tensor.repack, place, sizes
+                        piece = _cut(whole, *own, jnp.dtype(tensor.fixed_type or dtype))
                         piece = piece.T if tensor.by_output else piece
                         pieces[place].append(jax.device_put(piece, device, may_alias=False))
                 jax.block_until_ready((whole, pieces))  # or all would be in memory at once
@@ -106,14 +109,20 @@ class Loader:
             shape = leaf_shape(tensor, sizes)
             flat, unfilled = np.split(unfilled, [math.prod(shape)])
             target = flat.reshape(shape)
-            if part := part_of(tensor.dimensions, place, sizes):
+            if not (part := part_of(tensor.dimensions, place, sizes)):
+                continue
+            # A device unpacks, quantises and repacks many times faster than the host.
+            with jax.default_device(self.mesh.device):
                 array = to_block(self.weights.read(tensor, part), tensor.dimensions, place, sizes)
-                view = target.T if tensor.by_output else target
-                view[tuple(map(slice, array.shape))] = tensor.repack(array)
+                if tensor.repack:
+                    shape = block_shape(tensor.dimensions, sizes)
+                    array = _padded(array, tensor.repack, shape, tensor.fixed_type or dtype)
+            view = target.T if tensor.by_output else target
+            view[tuple(map(slice, array.shape))] = array
         return block
 
     def _device_type(self, leaf: Leaf) -> np.dtype:
-        if fixed := _fixed_type(leaf):
+        if fixed := _fixed_type(leaf, self.mesh.sizes):
             return jnp.dtype(fixed)
         narrow = all(self.weights.dtype(tensor) == jnp.bfloat16 for tensor in tensors_of(leaf))
         kept = narrow and platform_of(self.mesh.device).keeps_bfloat16
@@ -131,11 +140,22 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 @partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
 def _cut(whole: Any, dimensions: Any, repack: Any, place: Place, sizes: Place, dtype: Any) -> Any:
     """A device's block of one tensor."""
-    block = jnp.zeros(block_shape(dimensions, sizes), dtype)
+    shape = block_shape(dimensions, sizes)
     if not (part := part_of(dimensions, place, sizes)):
-        return block
-    array = repack(to_block(whole[part], dimensions, place, sizes)).astype(dtype)
-    return block.at[tuple(map(slice, array.shape))].set(array)
+        return _padded(jnp.zeros(shape, dtype), repack, shape, dtype)
+    return _padded(to_block(whole[part], dimensions, place, sizes), repack, shape, dtype)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _padded(array: Any, repack: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    """Fills a device's part of a tensor up to its block with zeros, and repacks that."""
+    block = jnp.pad(array.astype(dtype), [(0, end - n) for n, end in zip(array.shape, shape)])
+    return repack(block) if repack else block
+
+
+@cache
+def _repacked_type(repack: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    return jax.eval_shape(repack, jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)))
 
 
 @partial(jax.jit, static_argnums=1)
@@ -145,10 +165,13 @@ def _joined(pieces: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
     return jnp.pad(flat, (0, math.prod(shape) - len(flat))).reshape(shape)
 
 
-def _fixed_type(leaf: Leaf) -> str | None:
+def _fixed_type(leaf: Leaf, sizes: Place) -> str | None:
     """The type on a device, if the leaf's does not follow the activations'."""
-    fixed = (tensor for tensor in tensors_of(leaf) if tensor.fixed_type)
-    return next((t.repack(np.zeros(0, t.fixed_type)).dtype.name for t in fixed), None)
+    tensor = next((tensor for tensor in tensors_of(leaf) if tensor.fixed_type), None)
+    if tensor is None or tensor.repack is None:
+        return tensor.fixed_type if tensor else None
+    shape = block_shape(tensor.dimensions, sizes)
+    return _repacked_type(tensor.repack, shape, tensor.fixed_type).dtype.name
 
 
 def _blocks(described: Any, sizes: Place, type_of: Callable[[Leaf], Any]) -> Any:

@@ -17,7 +17,8 @@ from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.loader.folder import hub_options
 from jaxbatch.loader.source import ModelSource
-from jaxbatch.loader.weights import TYPE_NAMES, Part, StoredWeights, Tensor, Weights, corner_hash
+from jaxbatch.loader.stored_weights import TYPE_NAMES, StoredWeights
+from jaxbatch.loader.weights import Part, Tensor, Weights, corner_hash
 from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.runner.compilation import without_tracebacks
 
@@ -90,7 +91,7 @@ class NamedArrays(ArrayWeights, StoredWeights):
         self._twins.append((first, second))  # for `inspect`
         return True
 
-    def _read(self, name: str, part: Part = (slice(None),)) -> Any:
+    def _read(self, name: str, part: Part = ()) -> Any:
         return self._fetch(name)[part]
 
 
@@ -113,7 +114,7 @@ class ModelArrays(ArrayWeights):
     def dtype(self, tensor: Tensor) -> np.dtype:
         return self.arrays[tensor.name].dtype
 
-    def read(self, tensor: Tensor, part: Part) -> Any:
+    def _read_part(self, tensor: Tensor, part: Part) -> Any:
         return self._fetch(tensor.name)[part]
 
 
@@ -204,16 +205,17 @@ def _of_module(module: CausalLM, source: ModelSource, model: CausalLM) -> ModelA
         raise InputError(
             f"the module is a {module.model_type}, and the engine's a {model.model_type}"
         )
-    if source.quantization:
+    if any(tensor.matrix and not tensor.on_load for tensor in jax.tree.leaves(model)):
         raise InputError(
-            "the engine holds FP8 matrices, which a module does not: give a checkpoint, or a "
-            "mapping with FP8 matrices and their scales"
+            "the engine holds a checkpoint's quantised matrices, which a module does not: give a "
+            "checkpoint or a mapping in the same format, or start from an unquantised checkpoint "
+            "with quantization='fp8'"
         )
     variables: Any = nnx.to_flat_state(nnx.state(module))
     weights = ModelArrays({module.tensor_name(path): v.get_value() for path, v in variables})
     if module.predictor is None:
         model.predictor = None
-    weights.check(jax.tree.leaves(model))
+    weights.check([t.unquantized() if t.on_load else t for t in jax.tree.leaves(model)])
     return weights
 
 

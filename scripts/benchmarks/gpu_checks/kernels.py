@@ -21,6 +21,7 @@ from jaxbatch.runner.platforms.kernel_choice import (
 
 LLAMA_HEADS = AttentionSpec(32, 8, 128)
 OTHER_HEADS = [(AttentionSpec(9, 3, 64, window=300), 16), (AttentionSpec(16, 8, 256), 128)]
+OTHER_HEADS += [(LLAMA_HEADS._replace(fp8_kv=True), 64)]
 
 
 @contextmanager
@@ -48,6 +49,7 @@ def kernels(run: Run) -> None:
     def check(name: str, form: Any, spec: AttentionSpec, page_size: int) -> None:
         error = kernel_error(form, device, spec, page_size)
         shape = f"{spec.heads}/{spec.kv_heads} heads of {spec.dim}, pages of {page_size}"
+        shape += ", in FP8" * spec.fp8_kv
         run.record(f"attention, {name}, {shape}: error {error:.4f}", error=error)
         wrong.append(not error <= KERNEL_TOLERANCE)
 

@@ -21,6 +21,7 @@ class Combination:
     all_buckets: bool  # or only the largest, which compiles several times faster
     time_slice: int
     streamed: bool = False  # its matrices take the kernel of large ones, and its workers' do not
+    quantized: str | None = None  # "fp8" as it loads, or a checkpoint in "gptq" with desc_act
 
     def refusals(self):
         """Patterns, one of which the engine's error must match. None if it must start."""
@@ -56,6 +57,7 @@ class Combination:
             "host offload": own["num_host_pages"],
             "all buckets": self.all_buckets,
             "streamed products": self.streamed,
+            self.quantized: self.quantized,
         }
         return [name for name, holds in present.items() if holds]
 
@@ -66,7 +68,9 @@ def draw_combination(seed):
     family = rng.choice(list(LAYERS))
     while (combination := _draw(rng, family)).refusals():
         refused.append(combination)
-    return replace(combination, streamed=rng.random() < 0.25), refused
+    streamed = rng.random() < 0.25
+    quantized = rng.choice([None, None, None, "fp8", "fp8" if family == GLM else "gptq"])
+    return replace(combination, streamed=streamed, quantized=quantized), refused
 
 
 def _draw(rng, family):

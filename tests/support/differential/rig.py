@@ -30,10 +30,10 @@ PLAIN = {"max_num_seqs": 3, "max_num_batched_tokens": 8, "page_size": 32, "num_p
 
 
 class Rig:
-    """It keeps the plain engine and the workers of one family at a time."""
+    """It keeps the plain engine and the workers of one model at a time."""
 
     def __init__(self, folder):
-        self._folder, self._family = folder, None
+        self._folder, self._current, self._options = folder, None, {}
         self._workers = Workers(folder, None)
         self._addresses, self._plain = {}, {}
         self.model = cache(self._write_model)
@@ -62,8 +62,8 @@ class Rig:
 
     @contextmanager
     def engine(self, combination):
-        self._turn_to(combination.family)
-        options = dict(combination.options)
+        self._turn_to(combination)
+        options = combination.options | self._options
         for role in ("workers", "prefill_workers"):
             options[role] = [self._worker(*mesh) for mesh in options[role]]
         if "model" in (drafts := options["speculative_config"] or {}):
@@ -74,15 +74,17 @@ class Rig:
             stack.enter_context(quick_programs(one_bucket, one_loop=False, two_samplers=False))
             smallest = 0 if combination.streamed else cpu.SMALLEST
             with patch.object(cpu, "SMALLEST", smallest):
-                llm = LLM(self.model(self._family), dtype="float32", **options)
+                llm = LLM(self.model(*self._current), dtype="float32", **options)
             yield stack.enter_context(llm)
 
     def plain(self, combination):
-        self._turn_to(combination.family)
+        self._turn_to(combination)
         if (mode := combination.options["logprobs_mode"]) not in self._plain:
-            options = PLAIN | {"logprobs_mode": mode, "enable_prefix_caching": False}
+            options = (
+                PLAIN | self._options | {"logprobs_mode": mode, "enable_prefix_caching": False}
+            )
             with quick_programs(one_loop=False, two_samplers=False):
-                self._plain[mode] = LLM(self.model(self._family), dtype="float32", **options)
+                self._plain[mode] = LLM(self.model(*self._current), dtype="float32", **options)
         return self._plain[mode]
 
     def close(self):
@@ -98,21 +100,24 @@ class Rig:
         except InputError as error:
             assert re.search("|".join(combination.refusals()), str(error)), combination
 
-    def _turn_to(self, family):
-        if family != self._family:
+    def _turn_to(self, combination):
+        if (wanted := (combination.family, combination.quantized)) != self._current:
             self.close()
-            self._family = family
+            self._current = wanted
+            self._options = {"quantization": "fp8"} if combination.quantized == "fp8" else {}
 
     def _worker(self, stages, shards):
         if (stages, shards) not in self._addresses:
             flags = "--pipeline-parallel-size", stages, "--tensor-parallel-size", shards
-            worker = self._workers.start(*flags, model=self.model(self._family))
+            worker = self._workers.start(*flags, model=self.model(*self._current))
             self._addresses[stages, shards] = worker.address
         return self._addresses[stages, shards]
 
-    def _write_model(self, family):
-        folder = self._folder / family
-        if family == GLM:
+    def _write_model(self, family, quantized=None):
+        folder = self._folder / f"{family}-{quantized}"
+        if quantized == "gptq":
+            tiny_models.write_gptq(self.model(family), folder, 8, desc_act=True)
+        elif family == GLM:
             tiny_glm.write_model(folder)
         else:
             tiny_models.write_model(folder, family, num_hidden_layers=LAYERS[family])

@@ -10,7 +10,7 @@ import pytest
 
 from jaxbatch import LLM, InputError
 from jaxbatch.config import EngineConfig
-from jaxbatch.layers.quantization.fp8 import FP8
+from jaxbatch.kernels.quantized import FP8
 from jaxbatch.loader.source import ModelSource
 from jaxbatch.loader.weights import stored_tensors
 from jaxbatch.runner.setup import Setup
@@ -148,11 +148,9 @@ def test_dummy_weights_take_a_byte_each_on_the_device(tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"quant_method": "gptq"}, "quant_method='gptq'"),
-        ({"activation_scheme": "static"}, "activation_scheme='static'"),
         ({"fmt": "e5m2"}, "fmt='e5m2'"),
         ({"expert_dtype": "fp4"}, "expert_dtype='fp4'"),
-        ({"weight_block_size": None}, "weight_block_size=None"),
+        ({"weight_block_size": None}, r"weight_scale_inv is .*, but config.json implies \(1, 1\)"),
         ({"weight_block_size": [0, 16]}, "two positive integers"),
         ({"modules_to_not_convert": "lm_head"}, "a list of names"),
         ({"weight_block_size": [24, 16]}, r"weight_scale_inv is \(\d, \d\), but"),
@@ -170,7 +168,7 @@ def test_a_matrix_and_its_scales_need_each_other(pair, tmp_path):
     config, tensors = read_checkpoint(pair("llama3")[0])
     name = "model.layers.0.mlp.up_proj.weight"
     dequantized = tensors | {name: tensors[name].astype(ml_dtypes.bfloat16)}
-    with pytest.raises(InputError, match=f"{name} is BF16, but .* FP8"):
+    with pytest.raises(InputError, match=f"{name} is BF16, but .* F8_E4M3"):
         LLM(write_checkpoint(tmp_path, config, dequantized), **TINY_OPTIONS)
     del tensors[f"{name}_scale_inv"]
     with pytest.raises(InputError, match=f"lacks {name}_scale_inv"):

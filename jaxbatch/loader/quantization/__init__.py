@@ -1,0 +1,1 @@
+"""Quantised checkpoints: what their configs declare, and how their tensors are packed."""
