@@ -133,7 +133,8 @@ class Attention(SelfAttention, SharedInput):
         by_head = *x.shape[:-1], -1, self.dim
         queries, keys, values = (y.reshape(by_head) for y in self._project_input(x))
         if self.q_norm is not None and self.k_norm is not None:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
+            # Without the barrier, a GPU computes each norm twice: for either half of the rotation.
+            queries, keys = jax.lax.optimization_barrier((self.q_norm(queries), self.k_norm(keys)))
         rotate = context.rotation(self.own_rope).apply
         sinks = None if self.sinks is None else self.sinks[...]
         backend = FullAttention(self.attention_spec())
