@@ -19,14 +19,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from tests.support.differential.combinations import draw_combination
+from tests.support.differential.rig import Rig
 
 HANG_SECONDS = 600
 
 
-def check(rig: Any, seed: int, draws: int) -> dict[str, Any]:
+def check(rig: Rig, seed: int, draws: int) -> dict[str, Any]:
     combination, start = draw_combination(seed)[0], time.monotonic()
     print(f"seed {seed}: {', '.join(combination.features())}", end="", flush=True)
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
@@ -77,10 +80,10 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.count, args.draws) < 1:
         parser.error("count and --draws must be at least 1")
-    os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
     if not args.optimise:  # the workers inherit it
         os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-    from tests.support.differential.rig import Rig  # JAX reads the environment now
 
     lines = args.log.read_text().splitlines() if args.log and args.log.exists() else []
     seeds, failed = range(args.first, args.first + args.count), []
