@@ -13,6 +13,7 @@ from flax import nnx
 
 from jaxbatch.kernels.attention import PagedAttention, RaggedBatch, write_pages
 from jaxbatch.kernels.recurrent_state import recent
+from jaxbatch.kernels.reference.hybrid import HybridKernels
 from jaxbatch.layers.axes import Dimension
 from jaxbatch.layers.context import Context
 from jaxbatch.layers.rope import Rope
@@ -56,7 +57,7 @@ class StepMetadata(NamedTuple):
     num_shards: int
     attention: PagedAttention
     recurrent: Any  # `RecurrentMetadata`, if the model has recurrent state
-    loop_sizes: Any  # `LoopSizes`, likewise
+    hybrid: HybridKernels
 
 
 class LayerState(NamedTuple):

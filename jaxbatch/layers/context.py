@@ -20,6 +20,8 @@ class Context(NamedTuple):
     all_reduce: Callable[[jax.Array], jax.Array] = lambda whole: whole
     # Calls routed experts with (x, choices, shares), on whichever devices hold them.
     dispatch: Callable[..., jax.Array] = lambda experts, *routed: experts(*routed)
+    # From all KV heads [..., heads, dim] to those of this tensor shard.
+    own_heads: Callable[[jax.Array], jax.Array] = lambda whole: whole
 
     @classmethod
     def plain(cls, rope: Rope, length: int) -> "Context":

@@ -35,8 +35,8 @@ class DeltaRule(Backend):
 
     def paged(self, layer: LayerState, queries: jax.Array, update: kda.Update) -> Any:
         state = kda.DeltaState(**{name: layer.arrays[name] for name in self.state()})
-        batch, sizes = layer.step.recurrent, layer.step.loop_sizes
-        out, state = kda.delta_rule(queries, update, state, batch, layer.first_state, sizes)
+        places = layer.step.recurrent, layer.first_state
+        out, state = layer.step.hybrid.delta_rule(queries, update, state, *places)
         return out, state._asdict()
 
 

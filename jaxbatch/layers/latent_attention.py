@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxbatch.kernels.matmul import einsum, project
-from jaxbatch.kernels.reference.sparse_attention import Choice, Probe, attend_to_pools, select_pools
+from jaxbatch.kernels.reference.sparse_attention import Choice, Probe
 from jaxbatch.layers.axes import Axis, weight
 from jaxbatch.layers.backend import Backend, LayerState, Paged, RecentTokens, SelfAttention
 from jaxbatch.layers.context import Context
@@ -36,8 +36,8 @@ class PoolSelection(Backend):
 
     def paged(self, layer: LayerState, probe: Probe, keys: jax.Array) -> Any:
         step, keys = layer.step, layer.write("pool_keys", keys[:, None], self.pool_size)
-        sizes = self.pool_size, self.count, step.loop_sizes
-        chosen = select_pools(probe, keys, step.recurrent, layer.first_page, *sizes)
+        sizes = self.pool_size, self.count
+        chosen = step.hybrid.select_pools(probe, keys, step.recurrent, layer.first_page, *sizes)
         return chosen, {"pool_keys": keys}
 
 
@@ -64,8 +64,10 @@ class SparseMLA(Backend):
 
     def paged(self, layer: LayerState, queries: Any, latents: jax.Array, chosen: jax.Array) -> Any:
         step, latents = layer.step, layer.write("latents", latents[:, None])
-        sizes = self.pool_size, self.scale, step.loop_sizes
-        out = attend_to_pools(queries, latents, chosen, step.recurrent, layer.first_page, *sizes)
+        sizes = self.pool_size, self.scale
+        out = step.hybrid.attend_to_pools(
+            queries, latents, chosen, step.recurrent, layer.first_page, *sizes
+        )
         return out, {"latents": latents}
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import PagedAttention
+from jaxbatch.kernels.reference.hybrid import HybridKernels
 from jaxbatch.kernels.sampling import CutSearch
 from jaxbatch.layers.attention import FullAttention
 from jaxbatch.loader.sharding import Place
@@ -19,7 +20,6 @@ from jaxbatch.models.causal_lm import CausalLM
 from jaxbatch.records import Capacity
 from jaxbatch.runner import memory
 from jaxbatch.runner.buckets import bucket_sizes, thinned
-from jaxbatch.runner.forward.paged_run import RecurrentShape
 from jaxbatch.runner.forward.stages import Stages
 from jaxbatch.runner.kv_cache.layout import PageLayout, RecurrentLayout
 from jaxbatch.runner.mesh import Mesh, candidate_devices, choose_mesh
@@ -42,6 +42,7 @@ class Setup:
     platform: Platform
     dtype: jnp.dtype
     attention: PagedAttention
+    hybrid: HybridKernels
     cut_search: CutSearch | None  # of top-k and top-p; None: in XLA
     capacity: Capacity
     loader: Loader
@@ -123,6 +124,7 @@ class Setup:
             platform,
             dtype,
             attention,
+            platform.hybrid(config, mesh, dtype, stages.backends, checked=not absent),
             platform.cut_search(config.attention_backend, mesh.device, checked=not absent),
             capacity,
             loader,
@@ -154,11 +156,6 @@ class Setup:
     def state_layout(self) -> RecurrentLayout:
         stages, extent = self.described[1], self.capacity.max_speculative
         return RecurrentLayout(self.stateful, self.layers.start, stages, self.mesh.sizes, extent)
-
-    @property
-    def recurrent_shape(self) -> RecurrentShape | None:
-        capacity, loop_sizes = self.capacity, self.platform.loop_sizes
-        return RecurrentShape(capacity.num_states, loop_sizes) if capacity.is_recurrent else None
 
     def with_num_pages(self, num_pages: int) -> "Setup":
         return replace(self, capacity=replace(self.capacity, num_pages=num_pages))
@@ -256,5 +253,5 @@ def _working_bytes(shape: Any, sizes: Place, capacity: Capacity) -> int:
     vocabulary = shape.vocab_size // (sizes.stage * sizes.shard)
     tables = 10 * capacity.max_num_seqs * vocabulary
     logits = 8 * 4 * max(capacity.max_sampled, SCORE_ROWS) * vocabulary
-    widths = 3 * shape.intermediate_size // sizes.shard + 16 * shape.hidden_size
+    widths = 3 * getattr(shape, "intermediate_size", 0) // sizes.shard + 16 * shape.hidden_size
     return tables + logits + 4 * capacity.buckets[-1] * widths

@@ -37,6 +37,6 @@ def trace(setup, shape, sharding, function=forward, blocks=None, **backends):
         lambda x: jax.ShapeDtypeStruct((count * x.shape[0], *x.shape[1:]), x.dtype),
         blocks or forward_blocks(setup, shape),
     )
-    backends = {"attention": setup.attention, "recurrent": setup.recurrent_shape} | backends
+    backends = {"attention": setup.attention, "hybrid": setup.hybrid} | backends
     function = partial(function, shape=shape, **backends)
     return on_blocks(function, sharding, donate=(2,)).trace(*arrays)

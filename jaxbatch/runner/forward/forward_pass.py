@@ -24,10 +24,7 @@ class ForwardPass:
         """`overlap_from`: the smallest bucket of prefill that runs as two halves."""
         self._setup, self._programs, self._overlap_from = setup, programs, overlap_from
         self._capacity = setup.capacity
-        self.backends: dict[str, Any] = {
-            "attention": setup.attention,
-            "recurrent": setup.recurrent_shape,
-        }
+        self.backends: dict[str, Any] = {"attention": setup.attention, "hybrid": setup.hybrid}
         # The pools come first. They need the largest pieces of memory, and weights fit anywhere.
         self.kv_cache = KVCache(setup, programs)
         self.weights = DeviceWeights(setup)

@@ -1,27 +1,22 @@
 """The engine's `Context`, within a program: layers run over the KV cache and recurrent state."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxbatch.kernels.attention import PagedAttention, RaggedBatch, token_offsets
-from jaxbatch.kernels.recurrent_state import LoopSizes, RecurrentMetadata
+from jaxbatch.kernels.recurrent_state import RecurrentMetadata
+from jaxbatch.kernels.reference.hybrid import HybridKernels
 from jaxbatch.layers.backend import Backend, LayerState, StepMetadata
 from jaxbatch.layers.context import Context
 from jaxbatch.layers.embedding import EmbeddingAndHead
 from jaxbatch.layers.moe import RoutedExperts
+from jaxbatch.records import Capacity
 from jaxbatch.runner.forward.stages import Pool, Stages
 from jaxbatch.runner.mesh import divided
-
-
-class RecurrentShape(NamedTuple):
-    """What a program knows of a model's recurrent state."""
-
-    num_states: int  # in each layer
-    loop_sizes: LoopSizes
 
 
 class PagedRun:
@@ -32,14 +27,14 @@ class PagedRun:
         ends: EmbeddingAndHead,
         stages: Stages,
         attention: PagedAttention,
+        hybrid: HybridKernels,
         batch: RaggedBatch,
         num_tokens: int,
-        num_pages: int,
-        page_size: int,
+        capacity: Capacity,
         recurrent: RecurrentMetadata | None,
-        recurrent_shape: RecurrentShape | None,
     ) -> None:
-        self._num_pages, (self._num_states, loop_sizes) = num_pages, recurrent_shape or (0, None)
+        self._num_pages, self._num_states = capacity.num_pages, capacity.num_states
+        page_size = capacity.page_size
         sequence, offsets, real = token_offsets(batch, num_tokens)
         pages = batch.block_table[batch.rows[sequence], offsets // page_size]
         places = real, pages, offsets % page_size
@@ -51,7 +46,7 @@ class PagedRun:
         self._rotary = positions, dict(zip(stages.ropes, rotations))
         shards = lax.axis_size("tensor")
         self._step = StepMetadata(
-            batch, real, pages, within, page_size, shards, attention, recurrent, loop_sizes
+            batch, real, pages, within, page_size, shards, attention, recurrent, hybrid
         )
         self._plans = {backend: backend.plan(self._step) for backend in stages.backends}
 
@@ -70,7 +65,14 @@ class PagedRun:
             return out
 
         all_reduce = partial(lax.psum, axis_name=divided("tensor"))
-        return Context(*self._rotary, attend, all_reduce, partial(dispatch, step.real))
+        return Context(*self._rotary, attend, all_reduce, partial(dispatch, step.real), _own_heads)
+
+
+def _own_heads(x: jax.Array) -> jax.Array:
+    """As `sharding.py` deals out KV heads."""
+    heads, shards = x.shape[-2], lax.axis_size("tensor")
+    first = lax.axis_index("tensor") * heads // shards
+    return lax.dynamic_slice_in_dim(x, first, max(heads // shards, 1), x.ndim - 2)
 
 
 def dispatch(

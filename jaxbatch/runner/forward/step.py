@@ -8,10 +8,11 @@ from jax import lax
 
 from jaxbatch.kernels.attention import PagedAttention
 from jaxbatch.kernels.recurrent_state import RecurrentMetadata
+from jaxbatch.kernels.reference.hybrid import HybridKernels
 from jaxbatch.layers.decoder import DecoderLayer
 from jaxbatch.layers.embedding import EmbeddingAndHead
 from jaxbatch.runner.forward import vocabulary
-from jaxbatch.runner.forward.paged_run import PagedRun, RecurrentShape
+from jaxbatch.runner.forward.paged_run import PagedRun
 from jaxbatch.runner.forward.stages import Pool, Pools, Stages
 from jaxbatch.runner.input_batch import BatchShape, StepInputs, Tables
 from jaxbatch.runner.mesh import divided
@@ -65,12 +66,13 @@ def paged_runs(
     block_table: jax.Array,  # [rows, pages]
     shape: BatchShape,
     attention: PagedAttention,
-    recurrent: RecurrentShape | None,
+    hybrid: HybridKernels,
 ) -> list[PagedRun]:
     """One for each part of the micro-batch."""
     size, capacity, runs = shape.tokens // shape.num_parts, shape.capacity, []
     for ragged in inputs.split(block_table, shape.num_parts):
-        states = recurrent and RecurrentMetadata.of(ragged, inputs.committed_lens, size)
-        sizes = size, capacity.num_pages, capacity.page_size
-        runs.append(PagedRun(ends, stages, attention, ragged, *sizes, states, recurrent))
+        states = None
+        if capacity.is_recurrent:
+            states = RecurrentMetadata.of(ragged, inputs.committed_lens, size)
+        runs.append(PagedRun(ends, stages, attention, hybrid, ragged, size, capacity, states))
     return runs

@@ -12,6 +12,7 @@ from jaxbatch.kernels.attention import PagedAttention
 from jaxbatch.kernels.matmul import project_by_output
 from jaxbatch.kernels.recurrent_state import LoopSizes
 from jaxbatch.kernels.reference.attention import XlaAttention
+from jaxbatch.kernels.reference.hybrid import HybridKernels
 from jaxbatch.layers.linear import Linear, SharedInput
 from jaxbatch.layers.quantization import QuantMethod
 from jaxbatch.loader.sharding import Place
@@ -67,6 +68,9 @@ class CpuPlatform:
     def attention(self, backend: str, *needs: Any) -> PagedAttention:
         """`choose_attention` refuses a GPU's back end with the reason."""
         return XlaAttention() if backend in ("auto", "xla") else choose_attention(backend, *needs)
+
+    def hybrid(self, *needs: Any, checked: bool) -> HybridKernels:
+        return HybridKernels(self.loop_sizes)
 
     def matmul(self, *needs: Any) -> None:
         return None

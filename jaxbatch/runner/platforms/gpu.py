@@ -13,6 +13,7 @@ from flax import nnx
 from jaxbatch.kernels.matmul import einsum, precision_for
 from jaxbatch.kernels.recurrent_state import LoopSizes
 from jaxbatch.kernels.reference import experts
+from jaxbatch.kernels.reference.hybrid import HybridKernels
 from jaxbatch.layers.context import Context
 from jaxbatch.layers.linear import Linear
 from jaxbatch.layers.moe import RoutedExperts
@@ -67,6 +68,9 @@ class GpuPlatform:
             stacklevel=2,
         )
         return "float32"
+
+    def hybrid(self, *needs: Any, checked: bool) -> HybridKernels:
+        return HybridKernels(self.loop_sizes)
 
     def matmul(self, *needs: Any) -> Any:
         """See `choose_matmul`. Pallas is slow to import, and a CPU does without it."""
