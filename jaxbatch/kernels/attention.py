@@ -33,6 +33,12 @@ class AttentionSpec(NamedTuple):
     scale: float | None = None  # of the scores; None: 1 / sqrt(dim)
     soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
     fp8_kv: bool = False  # the cache is [..., dim / 2] of `FP8_PAIRS`
+    # In MLA, a value is this many leading entries of its key, and has no cache of its own.
+    latent_values: int | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_values or self.dim
 
     @property
     def group(self) -> int:
@@ -55,7 +61,7 @@ class LayerCache(NamedTuple):
     """One layer's KV cache, in the queries' type or as `AttentionSpec.fp8_kv` says."""
 
     keys: jax.Array  # [pages, kv_heads, page_size, dim] of all layers
-    values: jax.Array  # [pages, kv_heads, page_size, dim]
+    values: jax.Array  # the same shape; with `AttentionSpec.latent_values`, the same array
     first_page: jax.Array | int  # added to the block table: where this layer's pages begin
 
 
@@ -73,7 +79,7 @@ class PagedAttention(Protocol):
         work: Any,  # from `plan`
         spec: AttentionSpec,
         sinks: jax.Array | None = None,  # [heads] a logit that joins each softmax, with no value
-    ) -> jax.Array:  # [tokens, heads, dim], zero in padding rows
+    ) -> jax.Array:  # [tokens, heads, value_dim], zero in padding rows
         ...
 
 

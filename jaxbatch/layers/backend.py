@@ -82,6 +82,7 @@ class LayerState(NamedTuple):
 class Backend:
     plain: Any  # (*inputs) -> output, on whole sequences. It keeps nothing, and is differentiable.
     paged: Any  # (LayerState, *inputs) -> the same output, and the `Arrays` that have changed
+    follows_trees = True  # whether `paged` can verify drafts that branch
 
     def state(self) -> dict[str, Paged | Recurrent]:
         raise NotImplementedError
@@ -106,6 +107,11 @@ class SelfAttention(nnx.Module):
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         raise NotImplementedError
+
+
+def follows_trees(model: nnx.Module) -> bool:
+    attentions = (m for _, m in nnx.iter_modules(model) if isinstance(m, SelfAttention))
+    return all(backend.follows_trees for each in attentions for backend in each.backends())
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Multi-head latent attention (MLA) without positions, over the tokens that an indexer chooses."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -8,67 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxbatch.kernels.matmul import einsum, project
-from jaxbatch.kernels.reference.sparse_attention import Choice, Probe
+from jaxbatch.kernels.reference.sparse_attention import Probe
 from jaxbatch.layers.axes import Axis, weight
-from jaxbatch.layers.backend import Backend, LayerState, Paged, RecentTokens, SelfAttention
+from jaxbatch.layers.backend import Backend, RecentTokens, SelfAttention
 from jaxbatch.layers.context import Context
+from jaxbatch.layers.latent_backends import PoolSelection, SparseMLA
 from jaxbatch.layers.linear import Linear
 from jaxbatch.layers.norm import LayerNorm, RMSNorm
-
-
-@dataclass(frozen=True)
-class PoolSelection(Backend):
-    """Takes the keys [..., tokens, dim] of the pool that would end in each token, and gives each
-    token's best pools [..., tokens, at most count], padded with -1."""
-
-    dim: int
-    pool_size: int
-    count: int
-
-    def state(self) -> dict[str, Any]:
-        return {"pool_keys": Paged(1, self.dim, self.pool_size)}
-
-    def plain(self, probe: Probe, keys: jax.Array) -> jax.Array:
-        length, size = keys.shape[-2], self.pool_size
-        empty = Choice.empty(*keys.shape[:-1], min(self.count, length))
-        complete = jnp.broadcast_to(jnp.arange(1, length + 1) // size, keys.shape[:-1])
-        return empty.improved(probe, keys[..., size - 1 :: size, :], 0, complete).pools
-
-    def paged(self, layer: LayerState, probe: Probe, keys: jax.Array) -> Any:
-        step, keys = layer.step, layer.write("pool_keys", keys[:, None], self.pool_size)
-        sizes = self.pool_size, self.count
-        chosen = step.hybrid.select_pools(probe, keys, step.recurrent, layer.first_page, *sizes)
-        return chosen, {"pool_keys": keys}
-
-
-@dataclass(frozen=True)
-class SparseMLA(Backend):
-    """Queries [..., tokens, heads, width] attend to the latents [..., tokens, width] of their
-    chosen pools [..., tokens, count], and of the incomplete pool that ends in their token."""
-
-    width: int
-    pool_size: int
-    scale: float
-
-    def state(self) -> dict[str, Any]:
-        return {"latents": Paged(1, self.width)}
-
-    def plain(self, queries: jax.Array, latents: jax.Array, chosen: jax.Array) -> jax.Array:
-        positions = jnp.arange(latents.shape[-2])
-        pools, tail = positions // self.pool_size, (positions[:, None] + 1) // self.pool_size
-        visible = (chosen[..., None] == pools).any(-2) | (pools == tail)
-        visible &= positions <= positions[:, None]
-        scores = einsum("...qhw,...kw->...qhk", queries, latents) * self.scale
-        weights = jax.nn.softmax(scores, where=visible[..., None, :]).astype(latents.dtype)
-        return einsum("...qhk,...kw->...qhw", weights, latents).astype(queries.dtype)
-
-    def paged(self, layer: LayerState, queries: Any, latents: jax.Array, chosen: jax.Array) -> Any:
-        step, latents = layer.step, layer.write("latents", latents[:, None])
-        sizes = self.pool_size, self.scale
-        out = step.hybrid.attend_to_pools(
-            queries, latents, chosen, step.recurrent, layer.first_page, *sizes
-        )
-        return out, {"latents": latents}
 
 
 class Indexer(nnx.Module):
@@ -118,7 +63,7 @@ class LatentAttention(SelfAttention):
         self.kv_b_proj = Linear(self.width, both, False)
         self.o_proj = Linear(values, width, bias)
         self.indexer = Indexer(config)
-        self.mla = SparseMLA(self.width, self.indexer.pool_size, self.key_dim**-0.5)
+        self.mla = SparseMLA(self.width, self.indexer.pool_size, self.key_dim**-0.5, self.width)
 
     def backends(self) -> tuple[Backend, ...]:
         return self.mla, self.indexer.selection, self.indexer.tail

@@ -13,6 +13,7 @@ from jaxbatch.kernels.attention import PagedAttention
 from jaxbatch.kernels.reference.hybrid import HybridKernels
 from jaxbatch.kernels.sampling import CutSearch
 from jaxbatch.layers.attention import FullAttention
+from jaxbatch.layers.backend import follows_trees
 from jaxbatch.loader.sharding import Place
 from jaxbatch.loader.source import ModelSource
 from jaxbatch.loader.weights import corner_hash
@@ -221,9 +222,10 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh, platform: Platf
             )
     is_recurrent = model.has_slots()
     branching = len(set(tree)) < len(tree)
-    if is_recurrent and branching:
+    if branching and (is_recurrent or not follows_trees(model)):
+        kind = "recurrent" if is_recurrent else "sparse"
         raise InputError(
-            "speculative_config's tree branches, but this model's recurrent layers can follow "
+            f"speculative_config's tree branches, but this model's {kind} layers can follow "
             "only a chain: give num_speculative_tokens instead"
         )
     max_num_seqs = config.max_num_seqs or platform.max_num_seqs

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxbatch.config import EngineConfig, SpeculativeConfig
 from jaxbatch.errors import InputError
+from jaxbatch.layers.backend import follows_trees
 from jaxbatch.loader.source import ModelSource
 from jaxbatch.records import Capacity
 from jaxbatch.runner import memory
@@ -64,10 +65,16 @@ class SpeculationSetup:
         draft_config.revision = draft.folder.commit or options.revision  # it is opened again
         _refuse_other_tokens(ModelSource.of(config), draft, vocabulary)
         # Before its setup, whose refusals would advise changes that cannot help.
-        if draft.describe(jnp.dtype("float32")).has_slots():
+        model = draft.describe(jnp.dtype("float32"))
+        if model.has_slots():
             raise InputError(
                 f"the draft model {options.model} has recurrent layers, which is not implemented "
                 "for drafting: choose one with attention alone, or method='mtp' or 'ngram'"
+            )
+        if max(options.tree or [1]) > 1 and not follows_trees(model):
+            raise InputError(
+                f"speculative_config's tree branches, but the draft model {options.model} has "
+                "sparse layers, which can follow only a chain: give num_speculative_tokens instead"
             )
         return cls(options, draft_config, Setup.of(draft_config).footprint)
 

@@ -25,6 +25,7 @@ class Case(NamedTuple):
     soft_cap: float | None = None
     sinks: bool = False
     fp8_kv: bool = False
+    latent_values: int | None = None
 
 
 def error_against_reference(attention, case, dtype):
@@ -39,13 +40,16 @@ def error_against_reference(attention, case, dtype):
         for shape in ((case.tokens, case.heads, case.dim), pool, pool)
     )
     stored = keys, values
+    if case.latent_values:
+        stored, values = (keys, keys), keys[..., : case.latent_values]
     if case.fp8_kv:  # word i holds entries i and i + dim / 2
         keys, values = (a.astype(jnp.float8_e4m3fn) for a in stored)
         halves = (np.stack(np.split(a, 2, -1), -1) for a in (keys, values))
         stored = [pairs.view(np.uint16)[..., 0] for pairs in halves]
     sinks = np.float32(rng.uniform(0, 4, case.heads)) if case.sinks else None
 
-    expected, tree_mask = np.zeros(queries.shape), np.zeros(case.tokens, np.int32)
+    expected = np.zeros((case.tokens, case.heads, values.shape[-1]))
+    tree_mask = np.zeros(case.tokens, np.int32)
     token = 0
     for sequence, (new, context) in enumerate(case.lengths):
         k, v = (
@@ -75,7 +79,8 @@ def error_against_reference(attention, case, dtype):
     rows = np.arange(len(lengths), dtype=np.int32)
     batch = RaggedBatch(*lengths.T, table, tree_mask if case.trees else None, rows)
     shape = case.heads, case.kv_heads, case.dim
-    spec = AttentionSpec(*shape, case.window, case.scale, case.soft_cap, case.fp8_kv)
+    scoring = case.window, case.scale, case.soft_cap
+    spec = AttentionSpec(*shape, *scoring, case.fp8_kv, case.latent_values)
 
     @jax.jit
     def run(queries, keys, values, batch, sinks):

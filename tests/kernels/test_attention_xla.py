@@ -25,6 +25,9 @@ CASES = {
     "pages longer than a block, and a large group": Case(
         [(1, 700), (40, 530), (1, 5)], 48, 512, heads=12, kv_heads=1
     ),
+    "latents": Case(
+        [(len(TREE), 130), (1, 70), (20, 90)], 32, 16, 4, 1, 24, trees=(0,), latent_values=16
+    ),
     "draft trees, a scale, a soft cap and sinks": Case(
         [(len(TREE), 130), (40, 90), (len(TREE), 11), (1, 333)],
         64,

@@ -181,14 +181,14 @@ def test_latent_attention_reads_only_the_chosen_pools_and_the_tail(loop_sizes):
     latents = rng.standard_normal((SEATS, PAGES * PAGE, DIM)).astype(np.float32)
     queries = rng.standard_normal((TOKENS, HEADS, DIM)).astype(np.float32)
     pool, batch = in_pages(rng, latents, 1)
-    chosen, expected = np.full((TOKENS, COUNT), -1), np.zeros(queries.shape)
+    chosen, expected = np.full((TOKENS, COUNT), -1), np.zeros((TOKENS, HEADS, 6))
     for token, (seat, position) in each_token():
         pools = rng.permutation((position + 1) // POOL)[:COUNT]
         chosen[token, : len(pools)] = pools
         seen = latents[seat, reference.visible_positions(pools, position, POOL)]
-        expected[token] = reference.softmax(0.3 * queries[token] @ seen.T) @ seen
-    run = jax.jit(attend_to_pools, static_argnums=(4, 5, 6, 7))
-    out = run(queries, pool, chosen, batch, SEATS * PAGES, POOL, 0.3, loop_sizes)
+        expected[token] = reference.softmax(0.3 * queries[token] @ seen.T) @ seen[:, :6]
+    run = jax.jit(attend_to_pools, static_argnums=(4, 5, 6, 7, 8))
+    out = run(queries, pool, chosen, batch, SEATS * PAGES, POOL, 0.3, 6, loop_sizes)
     np.testing.assert_allclose(out, expected, rtol=0, atol=1e-5)
 
 

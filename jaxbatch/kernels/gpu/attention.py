@@ -23,6 +23,8 @@ def unsupported(dtype: jnp.dtype, spec: AttentionSpec, page_size: int) -> str | 
     """Why the kernel cannot serve these shapes, if it cannot."""
     if dtype != jnp.bfloat16:
         return f"it computes in bfloat16, not {dtype}"
+    if spec.latent_values:
+        return "it needs values that are kept apart from the keys"
     if spec.dim not in _TILES:
         return f"it needs heads of 64, 128 or 256, not {spec.dim}"
     if spec.group > (rows := _TILES[spec.dim][0]):

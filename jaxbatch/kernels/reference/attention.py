@@ -83,7 +83,7 @@ class XlaAttention(PagedAttention):
         spec: AttentionSpec,
         sinks: jax.Array | None = None,
     ) -> jax.Array:
-        out = jnp.zeros_like(queries)
+        out = jnp.zeros_like(queries[..., : spec.value_dim])
         for loop in work.loops:
             out = _attend(queries, cache, work, loop, spec, sinks, out)
         return out
@@ -123,7 +123,7 @@ class _Softmax(NamedTuple):
 
     peak: jax.Array  # [kv_heads, rows] the largest score
     total: jax.Array  # [kv_heads, rows] the sum of exp(score - peak)
-    weighted: jax.Array  # [kv_heads, rows, dim]
+    weighted: jax.Array  # [kv_heads, rows, value_dim]
 
 
 def _attend(
@@ -133,7 +133,7 @@ def _attend(
     loop: Loop,
     spec: AttentionSpec,
     sinks: jax.Array | None,  # [heads]
-    out: jax.Array,  # [tokens, heads, dim] the loop fills its own sequences' rows
+    out: jax.Array,  # [tokens, heads, value_dim] the loop fills its own sequences' rows
 ) -> jax.Array:
     (keys, values, first_page), (tiles, tiling, products), seen = cache, loop, work.seen
     num_tokens, heads, dim = queries.shape
@@ -174,7 +174,7 @@ def _attend(
         decay = jnp.exp(earlier_peak - peak)
         total = _sum_among(same_tile, weights.sum(-1))
         total += jnp.where(continues, decay * earlier.total, 0)
-        mixed = products.mix(weights, values, pages, queries.dtype)
+        mixed = products.mix(weights, values, pages, queries.dtype)[..., : spec.value_dim]
         carried = jnp.where(continues[..., None], decay[..., None] * earlier.weighted, 0)
         weighted = _sum_among(same_tile, mixed) + carried
 
@@ -182,14 +182,14 @@ def _attend(
         if sinks is not None:
             divisor += jnp.exp(jnp.tile(sinks.reshape(kv_heads, group), tile_tokens) - peak)
         result = (weighted / divisor[..., None]).astype(out.dtype)
-        result = result.reshape(pass_items, kv_heads, tile_tokens, group, dim).swapaxes(1, 2)
+        result = result.reshape(pass_items, kv_heads, tile_tokens, group, -1).swapaxes(1, 2)
         complete = used & (rank == tiles.num_blocks[tile] - 1)
         written = complete[:, None] & (in_tile < tiles.num_tokens[tile][:, None])
         targets = jnp.where(written, tokens, num_tokens)
-        out = out.at[targets].set(result.reshape(pass_items, tile_tokens, heads, dim), mode="drop")
+        out = out.at[targets].set(result.reshape(pass_items, tile_tokens, heads, -1), mode="drop")
         return out, _Softmax(peak[-1], total[-1], weighted[-1])
 
-    zeros = jnp.zeros((kv_heads, rows, dim), jnp.float32)
+    zeros = jnp.zeros((kv_heads, rows, spec.value_dim), jnp.float32)
     nothing = _Softmax(zeros[..., 0] + MASKED, zeros[..., 0], zeros)
     needed = (tiles.num_blocks.sum(dtype=jnp.int32) + pass_items - 1) // pass_items
     return lax.fori_loop(np.int32(0), needed, one_pass, (out, nothing))[0]

@@ -122,8 +122,9 @@ def attend_to_pools(
     first_page: jax.Array | int,
     pool_size: int,
     scale: float,
+    value_width: int,  # the leading entries of a latent that are its value
     loop_sizes: LoopSizes,
-) -> jax.Array:  # [tokens, heads, width], zero in padding rows
+) -> jax.Array:  # [tokens, heads, value_width], zero in padding rows
     """Each token reads its chosen pools and its *tail*: the incomplete pool that ends in it."""
     num_tokens, (_, _, page_size, width) = len(queries), latents.shape
     tail = (batch.positions[:, None] + 1) // pool_size
@@ -141,9 +142,10 @@ def attend_to_pools(
         read = where_rows(visible, read.reshape(*visible.shape, width), 0)
         scores = einsum("thw,tkw->thk", queries, read) * scale
         weights = jax.nn.softmax(jnp.where(visible[:, None], scores, MASKED))
-        return einsum("thk,tkw->thw", weights.astype(read.dtype), read).astype(queries.dtype)
+        mixed = einsum("thk,tkw->thw", weights.astype(read.dtype), read)
+        return mixed[..., :value_width].astype(queries.dtype)
 
     fitting = max(loop_sizes.gathered // (pools.shape[1] * pool_size * width), 1)
     size = max(n for n in range(1, min(fitting, num_tokens) + 1) if num_tokens % n == 0)
     tiles = tuple(x.reshape(-1, size, *x.shape[1:]) for x in (queries, rows, last))
-    return lax.map(one_tile, tiles).reshape(queries.shape)
+    return lax.map(one_tile, tiles).reshape(*queries.shape[:2], value_width)
