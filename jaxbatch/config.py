@@ -55,7 +55,7 @@ PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 _IN_TOKENS = BeforeValidator(_count_of_tokens)
 DType = Annotated[Literal["auto", "float32", "bfloat16"], BeforeValidator(_dtype_name)]
 Quantization = Annotated[
-    Literal["fp8", "awq", "gptq", "compressed-tensors", "modelopt"],
+    Literal["fp8", "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4"],
     _also_spelt(_QUANTIZATION_NAMES),
 ]
 _DEFAULT_DRAFTS = {"ngram": 15, "draft_model": 7, "mtp": 3}

@@ -1,6 +1,8 @@
 """Matrix products that accumulate in float32 and never round their operands."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
 
 import jax
@@ -24,12 +26,30 @@ def einsum(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
-def swiglu(gate: jax.Array, up: jax.Array, limit: float | None) -> jax.Array:
-    """In float32. `limit` clamps the gate from above, and `up` on both sides."""
-    gate, up = gate.astype(jnp.float32), up.astype(jnp.float32)
-    if limit is not None:
-        gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
-    return jax.nn.silu(gate) * up
+@dataclass(frozen=True)
+class Gating:
+    """The activation of a gated MLP, in float32. The defaults are SwiGLU.
+
+    It is `gate * sigmoid(slope * gate + cubic * gate ** 3) * (up + shift)`.
+    """
+
+    limit: float | None = None  # first clamps the gate from above, and `up` on both sides
+    slope: float = 1.0
+    cubic: float = 0.0
+    shift: float = 0.0
+
+    def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        gate, up = gate.astype(jnp.float32), up.astype(jnp.float32)
+        if self.limit is not None:
+            gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        logits = gate if self.slope == 1 else self.slope * gate
+        if self.cubic:
+            logits += self.cubic * gate * gate * gate
+        return gate * jax.nn.sigmoid(logits) * (up + self.shift if self.shift else up)
+
+
+SWIGLU = Gating()
+GEGLU = Gating(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))  # by tanh
 
 
 def project(

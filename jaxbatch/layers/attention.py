@@ -85,7 +85,7 @@ class FullAttention(Backend):
 class Attention(SelfAttention, SharedInput):
     """Grouped-query attention with rotary positions."""
 
-    sharing_input = ("q_proj", "k_proj", "v_proj")
+    sharing_input: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     fp8_kv = has_kv_scales = False
 
     def __init__(
@@ -130,11 +130,20 @@ class Attention(SelfAttention, SharedInput):
         return (FullAttention(self.attention_spec()),)
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        by_head = *x.shape[:-1], -1, self.dim
-        queries, keys, values = (y.reshape(by_head) for y in self._project_input(x))
-        if self.q_norm is not None and self.k_norm is not None:
+        queries, keys, values = self._heads(x)
+        return self.o_proj(self._attend(queries, keys, values, context), context)
+
+    def _heads(self, x: jax.Array) -> list[jax.Array]:
+        """Queries, keys and values, each [..., tokens, heads, dim]."""
+        return [y.reshape(*x.shape[:-1], -1, self.dim) for y in self._project_input(x)]
+
+    def _attend(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, context: Context
+    ) -> jax.Array:  # [..., tokens, heads * dim]
+        if self.q_norm is not None:
+            keys = keys if self.k_norm is None else self.k_norm(keys)
             # Without the barrier, a GPU computes each norm twice: for either half of the rotation.
-            queries, keys = jax.lax.optimization_barrier((self.q_norm(queries), self.k_norm(keys)))
+            queries, keys = jax.lax.optimization_barrier((self.q_norm(queries), keys))
         rotate = context.rotation(self.own_rope).apply
         sinks = None if self.sinks is None else self.sinks[...]
         backend = FullAttention(self.attention_spec())
@@ -145,7 +154,7 @@ class Attention(SelfAttention, SharedInput):
             out = _scaled(out, self.v_scale[...])
         else:
             out = context.attend(backend, queries, keys, values, sinks)
-        return self.o_proj(out.reshape(*x.shape[:-1], -1), context)
+        return out.reshape(*out.shape[:-2], -1)
 
 
 def _scaled(x: jax.Array, scales: jax.Array) -> jax.Array:

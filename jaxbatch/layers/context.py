@@ -25,7 +25,7 @@ class Context(NamedTuple):
 
     @classmethod
     def plain(cls, rope: Rope, length: int) -> "Context":
-        return cls(positions := jnp.arange(length), {None: rope(positions)})
+        return cls(positions := jnp.arange(length), {None: rope.for_length(length)(positions)})
 
     def rotation(self, rope: Rope | None) -> Rotation:
         return rope(self.positions) if rope and rope not in self.rotations else self.rotations[rope]

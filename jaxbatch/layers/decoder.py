@@ -37,6 +37,30 @@ class DecoderLayer(nnx.Module):
             return x + self.mlp(self.post_attention_layernorm(x), context)
 
 
+class SandwichLayer(DecoderLayer):
+    """With a norm before each block, and another after it."""
+
+    def __init__(
+        self, config: Any, attention: SelfAttention, mlp: Callable[..., jax.Array]
+    ) -> None:
+        super().__init__(config, attention, mlp)
+        self.pre_feedforward_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_feedforward_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        with jax.named_scope("self_attn"):
+            attended = self.self_attn(self.input_layernorm(x), context)
+        return self.after_attention(x, attended, context)
+
+    @jax.named_scope("mlp")
+    def after_attention(self, x: jax.Array, attended: jax.Array, context: Context) -> jax.Array:
+        x += self.post_attention_layernorm(attended)
+        return x + self.post_feedforward_layernorm(self.feed_forward(x, context))
+
+    def feed_forward(self, x: jax.Array, context: Context) -> jax.Array:
+        return self.mlp(self.pre_feedforward_layernorm(x), context)
+
+
 class Predictor(nnx.Module):
     """Multi-token prediction (MTP): one more layer, which looks a token further than the model."""
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxbatch.kernels.reference import kda
-from jaxbatch.layers.axes import Axis, weight
+from jaxbatch.layers.axes import Axis, Dimension, weight
 from jaxbatch.layers.backend import Backend, LayerState, RecentTokens, Recurrent, SelfAttention
 from jaxbatch.layers.context import Context
 from jaxbatch.layers.linear import Linear
@@ -43,7 +43,7 @@ class DeltaRule(Backend):
 class Convolution(nnx.Module):
     """The weights that convolve each channel with its own last few values."""
 
-    def __init__(self, channels: Axis, taps: int) -> None:
+    def __init__(self, channels: Dimension, taps: int) -> None:
         self.weight = weight(taps, 1, channels, transposed=True, fixed_type="float32")
 
 
@@ -78,8 +78,8 @@ class DeltaAttention(SelfAttention):
         queries, keys, values = jnp.split(jax.nn.silu((recent * taps).sum(-3)), 3, -1)
 
         rates = jax.nn.sigmoid(self.b_proj.product(x))[..., None]
-        update = kda.Update(_unit(keys), values, self._log_decays(x), rates)
-        out = context.attend(delta_rule, _unit(queries) * self.dim**-0.5, update)
+        update = kda.Update(unit_length(keys), values, self._log_decays(x), rates)
+        out = context.attend(delta_rule, unit_length(queries) * self.dim**-0.5, update)
         gates = jax.nn.sigmoid(self.g_b_proj.product(self.g_a_proj(x)))
         return self.o_proj((self.o_norm(out).reshape(gates.shape) * gates).astype(x.dtype), context)
 
@@ -94,5 +94,5 @@ class DeltaAttention(SelfAttention):
         return x.reshape(*x.shape[:-1], -1, self.dim)
 
 
-def _unit(x: jax.Array) -> jax.Array:
+def unit_length(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)

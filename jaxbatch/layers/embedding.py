@@ -29,7 +29,8 @@ class EmbeddingAndHead(nnx.Module):
         self.rope = rope  # for the layers that name none of their own
         self.embed_tokens = Embedding(vocab_size, width)
         self.norm = RMSNorm(width, config.rms_norm_eps)
-        self.lm_head = None if config.tie_word_embeddings else Embedding(vocab_size, width)
+        is_tied = getattr(config, "tie_word_embeddings", False)
+        self.lm_head = None if is_tied else Embedding(vocab_size, width)
 
     def part(self, embeds: bool, samples: bool) -> "EmbeddingAndHead":
         """A copy without the weights that a host has no use for."""
@@ -45,12 +46,14 @@ class EmbeddingAndHead(nnx.Module):
         return self.embed_tokens.weight[...][tokens].astype(self.dtype)
 
     def enter(self, embedded: jax.Array) -> jax.Array:
-        """From [..., width] to the first layer's input [..., *boundary]."""
-        return embedded
+        """From [..., width] to the first layer's input [..., *boundary]. A boundary that is wider
+        has room for what layers hand on to later ones, which begins as zeros."""
+        room = self.boundary[-1] - embedded.shape[-1]
+        return jnp.pad(embedded, [(0, 0)] * (embedded.ndim - 1) + [(0, room)]) if room else embedded
 
     def leave(self, x: jax.Array) -> jax.Array:
         """From the last layer's output [..., *boundary] to normalised [..., width]."""
-        return self.norm(x)
+        return self.norm(x[..., : self.norm.weight.shape[0]])
 
     def head(self, hidden: jax.Array) -> jax.Array:
         """From normalised [..., width] to float32 logits [..., vocabulary]."""
@@ -59,3 +62,26 @@ class EmbeddingAndHead(nnx.Module):
 
     def logits(self, x: jax.Array) -> jax.Array:
         return self.head(self.leave(x))
+
+
+class ScaledEmbeddingAndHead(EmbeddingAndHead):
+    """A logit `l` becomes `soft_cap * tanh(l / soft_cap)`, after its factor."""
+
+    def __init__(
+        self,
+        config: Any,
+        dtype: jnp.dtype,
+        rope: Rope,
+        embed_factor: float,
+        logit_factor: float = 1.0,
+        soft_cap: float | None = None,
+    ) -> None:
+        super().__init__(config, dtype, rope)
+        self.embed_factor, self.logit_factor, self.soft_cap = embed_factor, logit_factor, soft_cap
+
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        return super().embed(tokens) * self.embed_factor
+
+    def head(self, hidden: jax.Array) -> jax.Array:
+        logits, cap = super().head(hidden) * self.logit_factor, self.soft_cap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)

@@ -1,83 +1,88 @@
-"""Multi-head latent attention (MLA) without positions, over the tokens that an indexer chooses."""
+"""Multi-head latent attention (MLA), over all earlier tokens or those that an indexer chooses."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
-from jaxbatch.kernels.matmul import einsum, project
-from jaxbatch.kernels.reference.sparse_attention import Probe
-from jaxbatch.layers.axes import Axis, weight
-from jaxbatch.layers.backend import Backend, RecentTokens, SelfAttention
+from jaxbatch.kernels.matmul import einsum
+from jaxbatch.layers.axes import Axis
+from jaxbatch.layers.backend import Backend, SelfAttention
 from jaxbatch.layers.context import Context
-from jaxbatch.layers.latent_backends import PoolSelection, SparseMLA
-from jaxbatch.layers.linear import Linear
-from jaxbatch.layers.norm import LayerNorm, RMSNorm
+from jaxbatch.layers.indexer import Indexer
+from jaxbatch.layers.latent_backends import DenseMLA, SparseMLA
+from jaxbatch.layers.linear import Linear, SharedInput
+from jaxbatch.layers.norm import RMSNorm
 
 
-class Indexer(nnx.Module):
-    """Every device holds all of it. Divided by heads, its scores would need an all-reduce."""
-
-    def __init__(self, config: Any) -> None:
-        width, heads, dim = config.hidden_size, config.index_n_heads, config.index_head_dim
-        self.dim, self.pool_size = dim, config.index_kpool
-        self.count = config.index_topk // self.pool_size
-        self.wq_b = Linear(config.q_lora_rank, heads * dim, False)
-        self.weights_proj = Linear(width, heads, False)
-        self.wk, self.k_norm = Linear(width, dim, False), LayerNorm(dim)
-        self.index_kpool_compress_gate = weight(width, dim, transposed=True)
-        self.index_kpool_compress_ape = weight(self.pool_size, dim)
-        self.tail = RecentTokens("tail", (2, dim), self.pool_size)
-        self.selection = PoolSelection(dim, self.pool_size, self.count)
-
-    def __call__(self, x: jax.Array, query_latents: jax.Array, context: Context) -> jax.Array:
-        """The pools [..., tokens, count] that each token attends to."""
-        own = self.k_norm(self.wk.product(x)), project(x, self.index_kpool_compress_gate[...])
-        recent = context.attend(self.tail, jnp.stack(own, -2).astype(x.dtype))
-        keys, gates = jnp.unstack(recent.astype(jnp.float32), axis=-2)
-        shares = jax.nn.softmax(gates + self.index_kpool_compress_ape[...], axis=-2)
-        pool_keys = (shares * keys).sum(-2).astype(x.dtype)
-        # Only the order of the scores matters, so they are not scaled.
-        queries = self.wq_b(query_latents).reshape(*x.shape[:-1], -1, self.dim)
-        probe = Probe(queries, self.weights_proj.product(x))
-        return context.attend(self.selection, probe, pool_keys)
-
-
-class LatentAttention(SelfAttention):
+class LatentAttention(SelfAttention, SharedInput):
     """The matrix that would expand latents into keys and values is applied to the queries and the
-    results instead."""
+    results instead. The model's RoPE turns a further part of each query and latent."""
 
-    def __init__(self, config: Any) -> None:
+    sharing_input: tuple[str, ...] = ("q_a_proj", "kv_a_proj_with_mqa")
+
+    def __init__(
+        self,
+        config: Any,
+        indexer: Indexer | None,
+        epsilon: float,
+        rope_dim: int = 0,
+        sharpness: float = 1.0,  # a further factor of the scores
+    ) -> None:
         width, rank, bias = config.hidden_size, config.q_lora_rank, config.attention_bias
-        self.width, self.key_dim = config.kv_lora_rank, config.qk_nope_head_dim
-        keys, values, both = (
-            Axis("heads", config.num_attention_heads, dim)
-            for dim in (self.key_dim, config.v_head_dim, self.key_dim + config.v_head_dim)
+        heads, values = config.num_attention_heads, config.v_head_dim
+        self.width, self.key_dim, self.rope_dim = (
+            config.kv_lora_rank,
+            config.qk_nope_head_dim,
+            rope_dim,
         )
-        self.q_a_proj = Linear(width, rank, bias)
-        self.q_a_layernorm = RMSNorm(rank, config.rms_norm_eps)
-        self.q_b_proj = Linear(rank, keys, False)
-        self.kv_a_proj_with_mqa = Linear(width, self.width, bias)
-        self.kv_a_layernorm = RMSNorm(self.width, config.rms_norm_eps)
-        self.kv_b_proj = Linear(self.width, both, False)
-        self.o_proj = Linear(values, width, bias)
-        self.indexer = Indexer(config)
-        self.mla = SparseMLA(self.width, self.indexer.pool_size, self.key_dim**-0.5, self.width)
+        self.interleaved = getattr(config, "rope_interleave", True)
+        queries = Axis("heads", heads, self.key_dim + rope_dim)
+        if rank is None:
+            self.sharing_input = "q_proj", "kv_a_proj_with_mqa"
+            self.q_proj = Linear(width, queries, False)
+        else:
+            self.q_a_proj, self.q_a_layernorm = Linear(width, rank, bias), RMSNorm(rank, epsilon)
+            self.q_b_proj = Linear(rank, queries, False)
+        self.kv_a_proj_with_mqa = Linear(width, self.width + rope_dim, bias)
+        self.kv_a_layernorm = RMSNorm(self.width, epsilon)
+        self.kv_b_proj = Linear(self.width, Axis("heads", heads, self.key_dim + values), False)
+        self.kv_b_proj.stays_wide = True
+        self.o_proj = Linear(Axis("heads", heads, values), width, bias)
+        self.indexer, scale = indexer, sharpness * queries.unit**-0.5
+        self.mla: Backend = DenseMLA(heads, self.width + rope_dim, self.width, scale)
+        if hasattr(
+            config, "index_topk"
+        ):  # a layer without an indexer takes an earlier one's choice
+            pool_size = indexer.pool_size if indexer else 1
+            self.mla = SparseMLA(self.width + rope_dim, pool_size, scale, self.width)
 
     def backends(self) -> tuple[Backend, ...]:
-        return self.mla, self.indexer.selection, self.indexer.tail
+        return self.mla, *(self.indexer.backends() if self.indexer else ())
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        query_latents = self.q_a_layernorm(self.q_a_proj(x))
-        queries = self.q_b_proj(query_latents).reshape(*x.shape[:-1], -1, self.key_dim)
+        return self.attend(x, context)[0]
+
+    def attend(self, x: jax.Array, context: Context, *chosen: jax.Array) -> tuple[jax.Array, ...]:
+        """The output and, of a sparse layer, the choice: its indexer's, or else the one given."""
+        queries, latents = self._project_input(x)
+        if "q_a_proj" in self.sharing_input:
+            query_latents = self.q_a_layernorm(queries)
+            queries = self.q_b_proj(query_latents)
+            if self.indexer:
+                chosen = (self.indexer(x, query_latents, context),)
+
+        def rotated(y: jax.Array) -> jax.Array:
+            return context.rotation(None).apply(y, self.interleaved)
+
+        by_head = queries.reshape(*x.shape[:-1], -1, self.key_dim + self.rope_dim)
+        queries, turning = jnp.split(by_head, [self.key_dim], -1)
         expansion = self.kv_b_proj.matrix(x.dtype).reshape(self.width, queries.shape[-2], -1)
         to_keys, to_values = jnp.split(expansion, [self.key_dim], axis=-1)
-        mixed = context.attend(
-            self.mla,
-            einsum("...hd,whd->...hw", queries, to_keys).astype(x.dtype),
-            self.kv_a_layernorm(self.kv_a_proj_with_mqa(x)),
-            self.indexer(x, query_latents, context),
-        )
+        absorbed = einsum("...hd,whd->...hw", queries, to_keys).astype(x.dtype)
+        queries = jnp.concatenate([absorbed, rotated(turning)], -1)
+        latents, turning = jnp.split(latents[..., None, :], [self.width], -1)
+        latents = jnp.concatenate([self.kv_a_layernorm(latents), rotated(turning)], -1)
+        mixed = context.attend(self.mla, queries, latents[..., 0, :], *chosen)
         out = einsum("...hw,whd->...hd", mixed, to_values).astype(x.dtype)
-        return self.o_proj(out.reshape(*x.shape[:-1], -1), context)
+        return self.o_proj(out.reshape(*x.shape[:-1], -1), context), *chosen

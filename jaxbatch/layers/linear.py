@@ -1,6 +1,6 @@
 """Linear layers."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ class Linear(Projection):
 class SharedInput(nnx.Module):
     """A block whose first projections all take its input, so that one kernel can do them all."""
 
-    sharing_input: ClassVar[tuple[str, ...]]
+    sharing_input: tuple[str, ...]
     fused: Any = None  # the runner may set a function of (block, x) that gives all their outputs
 
     def _project_input(self, x: jax.Array) -> list[jax.Array]:

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 
 from jaxbatch.errors import InputError
-from jaxbatch.kernels.matmul import project
+from jaxbatch.kernels.matmul import SWIGLU, Gating, project
 from jaxbatch.kernels.reference.experts import Experts, Matrices, mix_experts
 from jaxbatch.layers.axes import Axis, Dimension, weight
 from jaxbatch.layers.context import Context
@@ -53,8 +53,8 @@ class RoutedExperts(nnx.Module):
 
     mix: Any = None  # the runner may set a function in place of `mix_experts`
 
-    def __init__(self, count: int, width: int, inner: int, limit: float | None = None) -> None:
-        self.sizes, self.limit, self.is_spread = (count, width, inner), limit, False
+    def __init__(self, count: int, width: int, inner: int, gating: Gating = SWIGLU) -> None:
+        self.sizes, self.gating, self.is_spread = (count, width, inner), gating, False
         self._declare(count, width, Axis("inner", inner))
 
     def spread(self) -> None:
@@ -77,12 +77,15 @@ class RoutedExperts(nnx.Module):
     ) -> jax.Array:  # [tokens, width] in float32, or as `mix` gives it
         gate, first, count = self.gate_proj.stacked()
         up, down = self.up_proj.stacked()[0], self.down_proj.stacked()[0]
-        experts = Experts((gate, up, down), first, count, self.limit)
+        experts = Experts((gate, up, down), first, count, self.gating, self._biases())
         return (self.mix or mix_experts)(x, choices, shares, experts)
 
     @property
     def num_local(self) -> int:
         return self.gate_proj.stacked()[2]
+
+    def _biases(self) -> tuple[jax.Array, ...]:
+        return ()
 
 
 class Router(nnx.Module):
@@ -150,23 +153,40 @@ class SparseMLP(nnx.Module):
     ) -> None:
         self.gate, self.experts, self.shared_experts = gate, experts, shared
 
-    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context, routed_by: Any = None) -> jax.Array:
+        """`routed_by`: the router's input, if that is not `x`."""
         flat = x.reshape(-1, x.shape[-1])
-        y = context.dispatch(self.experts, flat, *self.gate(flat))
+        routing = self.gate(flat if routed_by is None else routed_by.reshape(flat.shape))
+        y = context.dispatch(self.experts, flat, *routing)
         if self.shared_experts is not None:
-            shared = self.shared_experts.down_proj.product(self.shared_experts.hidden(flat))
-            y = (y + shared).astype(y.dtype)
+            y = (y + self._shared(self.shared_experts, flat)).astype(y.dtype)
         return context.all_reduce(y).reshape(x.shape).astype(x.dtype)  # one serves both
+
+    def _shared(self, mlp: GatedMLP, x: jax.Array) -> jax.Array:
+        return mlp.down_proj.product(mlp.hidden(x))
+
+
+class GatedSharedExpert(SparseMLP):
+    """Qwen's block: a sigmoid weighs the shared expert."""
+
+    def __init__(self, gate: Router, experts: RoutedExperts, shared: GatedMLP) -> None:
+        super().__init__(gate, experts, shared)
+        self.shared_expert_gate = nnx.Dict(weight=weight(experts.sizes[1], 1, transposed=True))
+
+    def _shared(self, mlp: GatedMLP, x: jax.Array) -> jax.Array:
+        logits = (x.astype(jnp.float32) * self.shared_expert_gate["weight"][...].T).sum(-1)
+        return super()._shared(mlp, x) * jax.nn.sigmoid(logits)[:, None]
 
 
 class SharedAndRoutedExperts(SparseMLP):
-    """GLM's block."""
+    """DeepSeek's and GLM's block."""
 
     def __init__(self, config: Any) -> None:
-        width, inner, limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit
+        width, inner = config.hidden_size, config.moe_intermediate_size
+        limit = getattr(config, "swiglu_limit", None)
         super().__init__(
             GroupedRouter(config),
-            RoutedExperts(config.n_routed_experts, width, inner, limit),
+            RoutedExperts(config.n_routed_experts, width, inner, Gating(limit)),
             GatedMLP(width, inner * config.n_shared_experts, limit=limit),
         )
 

@@ -33,7 +33,7 @@ from jaxbatch.loader.orbax_files import array_spec, reason
 from jaxbatch.loader.quantization.configs import ON_LOAD_CONFIG
 from jaxbatch.loader.source import ModelSource
 from jaxbatch.loader.weights import Tensor, Weights, stored_tensors
-from jaxbatch.models.families import overridden
+from jaxbatch.models.config_values import ROPE_KEYS, overridden, text_values
 
 # Readers take both from each array's metadata, so they are no part of the format.
 _CHUNK_SIDE = 256  # a chunk is the least that can be read
@@ -74,10 +74,12 @@ def convert_model(
 
 def _config_text(source: ModelSource, config: EngineConfig) -> str:
     values = overridden(source.folder.read_json("config.json"), config.hf_overrides)
-    if config.hf_overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}:
+    if text_values(config.hf_overrides).keys() & ROPE_KEYS:
         # One spelling, or the file's own could win over the override's.
-        values = {k: v for k, v in values.items() if k not in ("rope_scaling", "rope_theta")}
-        values["rope_parameters"] = source.config.rope_parameters
+        values = {k: v for k, v in values.items() if k not in ROPE_KEYS}
+        if text := values.get("text_config"):
+            text = values["text_config"] = {k: v for k, v in text.items() if k not in ROPE_KEYS}
+        (text or values)["rope_parameters"] = getattr(source.config, "rope_parameters", None)
     if source.quantizes_on_load:
         values["quantization_config"] = ON_LOAD_CONFIG
     if config.dtype != "auto":

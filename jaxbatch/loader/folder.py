@@ -37,6 +37,14 @@ _NEEDED_BY_MODEL = [
     "generation_config.json",
     "model.safetensors.index.json",
 ]
+_TOWER = re.compile(
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+)
+
+
+def is_tower(name: str) -> bool:
+    """Whether a tensor of a multimodal checkpoint serves only images or sound."""
+    return bool(_TOWER.match(name))
 
 
 def hub_options(config: EngineConfig) -> dict[str, Any]:
@@ -197,14 +205,14 @@ class ModelFolder:
         return [(path / name).parent for name in sizes if name.endswith("/zarr.json")]
 
     def weight_names(self) -> list[str]:
-        """The names of the model's safetensors files."""
+        """The names of the safetensors files that hold the text model."""
         whole, index = "model.safetensors", "model.safetensors.index.json"
         if (self.path / whole).exists() or not (self.path / index).exists():
             return [whole]
         files = self.read_json(index).get("weight_map")
         if not isinstance(files, dict):
             raise InputError(f"{self.path / index} has no weight_map")
-        return sorted(set(map(str, files.values())))
+        return sorted({str(file) for name, file in files.items() if not is_tower(name)})
 
     def weight_files(self, names: list[str] | None = None) -> list[Path]:
         """The paths of these safetensors files, or of all, after downloading missing ones."""

@@ -1,11 +1,12 @@
 """Which part of a weight or a pool each device holds."""
 
 import math
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxbatch.layers.axes import Axis, Blocks, Dimension, full_size
+from jaxbatch.layers.axes import Axis, Blocks, Dimension, Sections, full_size
 from jaxbatch.loader.weights import Part
 
 VOCABULARY_AXES = ("stage", "tensor")
@@ -29,6 +30,7 @@ RULES = {
     "heads": Rule(None, "refuse"),
     "kv_heads": Rule(None, "repeat"),
     "inner": Rule(None, "pad"),
+    "fused_inner": Rule(None, "refuse"),  # a section has no room for padding
     "experts": Rule("replica", "pad"),
     "vocabulary": Rule("stage", "pad"),
 }
@@ -59,7 +61,7 @@ def to_block(
 ) -> np.ndarray:
     """From what `part_of` names to the device's block before its padding."""
     for axis, dimension in enumerate(dimensions):
-        if isinstance(dimension, Blocks):
+        if isinstance(dimension, Blocks | Sections):
             indices = _entries(dimension, place, sizes)
             array = array.take(indices - indices[0], axis)
     return array
@@ -68,6 +70,8 @@ def to_block(
 def _length(dimension: Dimension, sizes: Place) -> int:
     if isinstance(dimension, Blocks):
         return _length(dimension.of, sizes) // _granule(dimension, sizes)
+    if isinstance(dimension, Sections):
+        return sum(_length(part, sizes) for part in dimension.parts)
     return _span(dimension, Place(0, 0, 0), sizes)[1]
 
 
@@ -75,6 +79,9 @@ def _entries(dimension: Dimension, place: Place, sizes: Place) -> np.ndarray:
     """The index in the whole tensor of each entry of a block, but for its padding."""
     if isinstance(dimension, Blocks):
         return _entries(dimension.of, place, sizes)[:: _granule(dimension, sizes)] // dimension.size
+    if isinstance(dimension, Sections):
+        pairs = zip(dimension.parts, accumulate(map(full_size, dimension.parts), initial=0))
+        return np.concatenate([start + _entries(part, place, sizes) for part, start in pairs])
     start, length = _span(dimension, place, sizes)
     return np.arange(start, min(start + length, full_size(dimension)))
 
@@ -82,7 +89,8 @@ def _entries(dimension: Dimension, place: Place, sizes: Place) -> np.ndarray:
 def _granule(blocks: Blocks, sizes: Place) -> int:
     """Shards may begin and end within a block. So a device holds a scale for each run of this
     many entries, which crosses neither kind of edge."""
-    return math.gcd(_length(blocks.of, sizes), blocks.size)
+    parts = blocks.of.parts if isinstance(blocks.of, Sections) else [blocks.of]
+    return math.gcd(*(_length(part, sizes) for part in parts), blocks.size)
 
 
 def _span(dimension: int | Axis, place: Place, sizes: Place) -> tuple[int, int]:

@@ -70,7 +70,8 @@ class ModelSource:
         return cls(folder, *parse_config(values, overrides), quantization)
 
     def eos_token_ids(self) -> frozenset[int]:
-        named = [self.config.eos_token_id, self.folder.read_if_any(_GENERATION).get("eos_token_id")]
+        own = getattr(self.config, "eos_token_id", None)
+        named = [own, self.folder.read_if_any(_GENERATION).get("eos_token_id")]
         ids = [i for entry in named for i in (entry if isinstance(entry, list) else [entry])]
         return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < self.config.vocab_size)
 

@@ -60,12 +60,12 @@ class StoredWeights(SplitWeights):
 
         Many checkpoints leave out the predictor that their config names. Then the model loses it.
         """
-        embedding = plain_name(spelt := model.tensor_name(("embed_tokens", "weight")))
+        embedding = plain_name(model.tensor_name(("embed_tokens", "weight")))
         tied = all(tensor.name != "lm_head.weight" for tensor in jax.tree.leaves(model))
         if tied and embedding not in self._entries and "lm_head.weight" in self._entries:
             self._entries[embedding] = self._entries.pop("lm_head.weight")  # either name will do
         self._quantization, unused = quantization, dict(self._entries)
-        if unused.keys().isdisjoint(tensor.name for tensor in jax.tree.leaves(model.predictor)):
+        if unused.keys().isdisjoint(plain_name(t.name) for t in jax.tree.leaves(model.predictor)):
             model.predictor = None
         for tensor in stored_tensors(model):
             matrix = self._quantized(tensor)
@@ -73,7 +73,8 @@ class StoredWeights(SplitWeights):
                 self._check(stored)
                 unused.pop(plain_name(stored.name), None)
         for key, entry in sorted(unused.items()):
-            if entry.name == "lm_head.weight":  # some tied checkpoints store the table twice
+            if key == "lm_head.weight":  # some tied checkpoints store the table twice
+                spelt = self._entries[embedding].name
                 if entry.dtype not in _FLOAT_TYPES or not self._equal(entry.name, spelt):
                     raise InputError(
                         "config.json ties lm_head.weight to the embedding, but they differ: "
@@ -97,7 +98,7 @@ class StoredWeights(SplitWeights):
             if tensor.default is not None:
                 return
             raise InputError(f"{self.origin} lacks {tensor.name}, which config.json implies")
-        name, shape, dtype, _, first_row = self._entry(tensor)
+        name, shape, dtype, _, first_row, *_ = self._entry(tensor)
         own = self._quantization and self._quantization.format_of(tensor.name)
         if (expected := TYPE_NAMES.get(tensor.fixed_type or "")) in _CODE_TYPES:
             if dtype != expected:
@@ -157,8 +158,7 @@ class StoredWeights(SplitWeights):
         elif (entry := self._entry(tensor)).shape != tensor.stored_shape:
             array = self._read(entry.name).reshape(tensor.stored_shape)[part]
         else:
-            array = self._read(entry.name, entry.locate(part))
-            array = array if entry.expert is None else array[0]
+            array = entry.read(self._read, part)
         return array.T if tensor.transposed else array
 
     @abstractmethod

@@ -25,16 +25,35 @@ class CausalLM(nnx.Module):
     text_model_type: ClassVar[str | None] = None  # if config.json nests the model in `text_config`
     sizes: ClassVar[tuple[str, ...]] = ("head_dim",)  # further keys that must be positive
     extra_keys: ClassVar[frozenset[str]] = frozenset()  # that transformers' config class lacks
+    fixed: ClassVar[dict[str, Any]] = {}  # keys of which only this value is implemented
+    layer_kinds: ClassVar[
+        dict[str, set[str]]
+    ] = {}  # keys that list the layers, and what they may be
+    activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
+    config_type: ClassVar[str | None] = None  # the `model_type` whose config class it borrows
+    partial_rope: ClassVar[bool] = False  # whether it reads `partial_rotary_factor`
+    rope_by_layer_type: ClassVar[bool] = False  # whether `rope_parameters` has a mapping for each
 
     def __init__(self, config: Any, dtype: jnp.dtype) -> None:
-        if config.hidden_act not in ("silu", "swish"):
-            raise InputError(f"hidden_act={config.hidden_act!r} is not implemented, only 'silu'")
+        key = "hidden_act" if hasattr(config, "hidden_act") else "hidden_activation"
+        if (found := getattr(config, key)) not in self.activations:
+            raise InputError(f"{key}={found!r} is not implemented, only {self.activations[0]!r}")
+        for key, value in self.fixed.items():
+            if (found := getattr(config, key, None)) not in (None, value):
+                raise InputError(f"{key}={found!r} is not implemented, only {value!r}")
+        for key, kinds in self.layer_kinds.items():
+            if len(found := getattr(config, key)) != config.num_hidden_layers or set(found) - kinds:
+                raise InputError(
+                    f"{key}={found} is not implemented: each of the {config.num_hidden_layers} "
+                    f"layers must be {' or '.join(sorted(kinds))}"
+                )
         self.ends = self.make_ends(config, dtype)
         self.layers = nnx.List([self.layer(config, i) for i in range(config.num_hidden_layers)])
         self.predictor: Predictor | None = nnx.data(None)
 
     def make_ends(self, config: Any, dtype: jnp.dtype) -> EmbeddingAndHead:
-        return EmbeddingAndHead(config, dtype, Rope.of(config, head_dim(config)))
+        rope = Rope.of(config, head_dim(config), partial=self.partial_rope)
+        return EmbeddingAndHead(config, dtype, rope)
 
     def layer(self, config: Any, index: int) -> DecoderLayer:
         raise NotImplementedError

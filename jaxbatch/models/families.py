@@ -7,17 +7,39 @@ from typing import Any
 
 from jaxbatch.errors import InputError, warn
 from jaxbatch.models.causal_lm import CausalLM
+from jaxbatch.models.config_values import overridden, text_values, with_overrides
+from jaxbatch.models.deepseek_v3 import DeepseekV3, KimiK2
+from jaxbatch.models.deepseek_v32 import DeepseekV32, GlmMoeDsa
+from jaxbatch.models.gemma3 import Gemma3
+from jaxbatch.models.gemma4 import Gemma4
+from jaxbatch.models.glm4_moe import Glm4Moe
 from jaxbatch.models.glm5_next import Glm5Next
+from jaxbatch.models.gpt_oss import GptOss
+from jaxbatch.models.granite import Granite
 from jaxbatch.models.llama import Llama
+from jaxbatch.models.ministral3 import Ministral3
 from jaxbatch.models.mistral import Mistral
 from jaxbatch.models.mixtral import Mixtral
+from jaxbatch.models.olmo3 import Olmo3
+from jaxbatch.models.phi3 import Phi3
 from jaxbatch.models.qwen2 import Qwen2
 from jaxbatch.models.qwen3 import Qwen3
+from jaxbatch.models.qwen3_5 import Qwen3_5, Qwen3_5Moe, Qwen3Next
 from jaxbatch.models.qwen3_moe import Qwen3Moe
+from jaxbatch.models.qwen3_vl import Qwen3VL
+from jaxbatch.models.smollm3 import SmolLM3
 
 FAMILIES: dict[str, type[CausalLM]] = {
     family.model_type: family
-    for family in (Glm5Next, Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3Moe)
+    for family in (
+        *(DeepseekV3, DeepseekV32, Gemma3, Gemma4, Glm4Moe, Glm5Next, GlmMoeDsa, GptOss, Granite),
+        *(KimiK2, Llama, Ministral3, Mistral, Mixtral, Olmo3, Phi3),
+        *(Qwen2, Qwen3, Qwen3_5, Qwen3_5Moe, Qwen3Moe, Qwen3Next, Qwen3VL, SmolLM3),
+    )
+}
+# These load as the model in their `text_config`, which is of this type unless it names one.
+MULTIMODAL = {"mistral3": "mistral"} | {
+    name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe", "qwen3_vl")
 }
 
 # Keys that every family reads, though not every config class declares them.
@@ -76,30 +98,50 @@ def parse_config(values: dict[str, Any], overrides: dict[str, Any]) -> tuple[typ
     """The family, and transformers' config object with its defaults filled in."""
     from transformers import CONFIG_MAPPING
 
-    values = _override(values, overrides)
-    model_type = values.get("model_type")
+    outer = overridden(values, overrides).get("model_type")
+    if isinstance(outer, str) and outer in MULTIMODAL and outer not in FAMILIES:
+        values = {"model_type": MULTIMODAL[outer]} | text_values(values)
+        overrides = text_values(overrides)
+    model_type = (values | overrides).get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise InputError(
-            f"model_type={model_type!r} is not implemented; these are: {', '.join(FAMILIES)}"
-        )
+        known_types = ", ".join(sorted({*FAMILIES, *MULTIMODAL}))
+        raise InputError(f"model_type={model_type!r} is not implemented; these are: {known_types}")
     family = FAMILIES[model_type]
-    config_class = family.config_class or CONFIG_MAPPING[family.text_model_type or model_type]
+    config_type = family.config_type or family.text_model_type or model_type
+    config_class = family.config_class or CONFIG_MAPPING[config_type]
+    values = with_overrides(values, overrides, family)
     # Trainers rename the class, as in FSDPLlamaForCausalLM. transformers goes by the model_type.
     named = values.get("architectures") or []
-    if not all(str(name).endswith((family.architecture, "ForCausalLM")) for name in named):
+    endings = (
+        family.architecture,
+        "ForCausalLM",
+        *["ForConditionalGeneration"] * (outer != model_type),
+    )
+    if not all(str(name).endswith(endings) for name in named):
         raise InputError(f"architectures={named} is not implemented, only {family.architecture}")
     if family.text_model_type:
-        values = _text_values(values)
+        values = text_values(values)
+        values = {
+            key: values[key] for key in values if key not in ("model_type", "rope_parameters")
+        }
     for key, most in _MOST.items():
         if isinstance(size := values.get(key), int | float) and size > most:
             raise InputError(f"config.json sets {key}={size}, which must be at most {most}")
     known = {field.name for field in dataclasses.fields(config_class)}
-    values = _without_unread(values, known | _SHARED_KEYS | family.extra_keys, model_type)
+    known |= {*_SHARED_KEYS, *family.extra_keys, *family.fixed}
+    values = _without_unread(values, known, model_type)
     try:
         config = config_class(**copy.deepcopy(values))
     except Exception as error:  # transformers' validators raise many types
         raise InputError(f"config.json is not valid: {error}") from error
 
+    is_uniform = not getattr(config, "is_heterogeneous", False)
+    for layer in [config] if is_uniform else config.per_layer_config:
+        _check_sizes(layer, family)
+    return family, config
+
+
+def _check_sizes(config: Any, family: type[CausalLM]) -> None:
     for key in (*_SIZES, "sliding_window", "rms_norm_eps", *family.sizes):
         if (size := getattr(config, key, None)) is not None and not size > 0:
             raise InputError(f"config.json sets {key}={size}, which must be positive")
@@ -108,7 +150,6 @@ def parse_config(values: dict[str, Any], overrides: dict[str, Any]) -> tuple[typ
             f"config.json's num_attention_heads={config.num_attention_heads} is not a multiple "
             f"of num_key_value_heads={config.num_key_value_heads}"
         )
-    return family, config
 
 
 def _without_unread(values: dict[str, Any], read: set[str], model_type: str) -> dict[str, Any]:
@@ -128,44 +169,3 @@ def _without_unread(values: dict[str, Any], read: set[str], model_type: str) -> 
     if odd := [key for key in unread if key not in generation and not _METADATA_KEY.fullmatch(key)]:
         warn(f"config.json sets {odd}, which a {model_type} model does not read")
     return {key: value for key, value in values.items() if key not in unread}
-
-
-def overridden(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """An override of `text_config` changes only the keys that it names."""
-    old, new = values.get("text_config"), overrides.get("text_config")
-    if isinstance(old, dict) and isinstance(new, dict):
-        return values | overrides | {"text_config": old | new}
-    return values | overrides
-
-
-def _text_values(values: dict[str, Any]) -> dict[str, Any]:
-    """Keys beside `text_config` win over those in it, so that overrides need no nesting."""
-    if not isinstance(text := values.get("text_config") or {}, dict):
-        raise InputError(f"text_config must be a mapping, not {text!r}")
-    outer = {
-        key: value
-        for key, value in values.items()
-        if value is not None or not key.endswith(("token_id", "dtype"))
-    }
-    unused = ("text_config", "vision_", "image_", "video_", "model_type", "rope_parameters")
-    return {key: value for key, value in (text | outer).items() if not key.startswith(unused)}
-
-
-def _override(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """An override of RoPE wins in either spelling. A new scaling keeps the file's `rope_theta`."""
-
-    def scaling(config: dict[str, Any]) -> dict[str, Any]:
-        found = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        if not isinstance(found, dict):
-            raise InputError(f"rope_scaling or rope_parameters must be a mapping, not {found!r}")
-        return found
-
-    rescaled = overrides.keys() & {"rope_scaling", "rope_parameters"}
-    rope = dict(scaling(overrides if rescaled else values))
-    for source in (values, scaling(values), overrides, scaling(overrides)):
-        if "rope_theta" in source:
-            rope["rope_theta"] = source["rope_theta"]
-    merged = overridden(values, overrides) | {"rope_parameters": rope}
-    return {
-        key: value for key, value in merged.items() if key not in ("rope_scaling", "rope_theta")
-    }

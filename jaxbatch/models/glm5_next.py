@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
-from jaxbatch.errors import InputError
 from jaxbatch.layers import DecoderLayer, GatedMLP
 from jaxbatch.layers.decoder import Predictor
 from jaxbatch.layers.delta_attention import DeltaAttention
 from jaxbatch.layers.embedding import EmbeddingAndHead
 from jaxbatch.layers.hyper_connections import StreamEmbeddingAndHead, StreamLayer
+from jaxbatch.layers.indexer import PooledIndexer
 from jaxbatch.layers.latent_attention import LatentAttention
 from jaxbatch.layers.moe import SharedAndRoutedExperts
 from jaxbatch.layers.rope import Rope
@@ -41,7 +41,8 @@ class Glm5Next(CausalLM):
     architecture = "Glm5NextForConditionalGeneration"
     text_model_type = "glm5_next_text"
     sizes = tuple(_SIZES.split())
-    extra_keys: ClassVar = frozenset(_FIXED) | {
+    fixed, layer_kinds = _FIXED, _LAYER_TYPES
+    extra_keys: ClassVar = frozenset() | {
         "first_k_dense_replace",
         "index_share_for_mtp_iteration",  # it could change only the drafts
         "indexer_rope_interleave",  # nothing is rotated
@@ -51,18 +52,17 @@ class Glm5Next(CausalLM):
     }
 
     def __init__(self, config: Any, dtype: jnp.dtype) -> None:
-        _check(config)
         super().__init__(config, dtype)
         if getattr(config, "num_nextn_predict_layers", None):
-            layer = DecoderLayer(config, LatentAttention(config), SharedAndRoutedExperts(config))
+            layer = DecoderLayer(config, _sparse_mla(config), SharedAndRoutedExperts(config))
             self.predictor = Predictor(config, layer)
 
     def make_ends(self, config: Any, dtype: jnp.dtype) -> EmbeddingAndHead:
-        return StreamEmbeddingAndHead(config, dtype, Rope((), 1.0, config.max_position_embeddings))
+        return StreamEmbeddingAndHead(config, dtype, Rope.none(config))
 
     def layer(self, config: Any, index: int) -> DecoderLayer:
         is_linear = config.layer_types[index] == "linear_attention"
-        attention = DeltaAttention(config) if is_linear else LatentAttention(config)
+        attention = DeltaAttention(config) if is_linear else _sparse_mla(config)
         if config.mlp_layer_types[index] == "sparse":
             return StreamLayer(config, attention, SharedAndRoutedExperts(config))
         mlp = GatedMLP(config.hidden_size, config.intermediate_size, limit=config.swiglu_limit)
@@ -74,18 +74,9 @@ class Glm5Next(CausalLM):
         return re.sub(r"^model\.", "model.language_model.", name)
 
     def ignores(self, name: str) -> bool:
-        """The vision tower, and what the predictor does not use of the layer after the last."""
-        layer = re.match(r"model\.language_model\.layers\.(\d+)\.", name)
-        return int(layer[1]) == len(self.layers) if layer else name.startswith("model.visual.")
+        """What the predictor does not use of the layer after the last."""
+        return f".layers.{len(self.layers)}." in name
 
 
-def _check(config: Any) -> None:
-    for key, value in _FIXED.items():
-        if (found := getattr(config, key, None)) not in (None, value):
-            raise InputError(f"{key}={found!r} is not implemented, only {value!r}")
-    for key, kinds in _LAYER_TYPES.items():
-        if len(found := getattr(config, key)) != config.num_hidden_layers or set(found) - kinds:
-            raise InputError(
-                f"{key}={found} is not implemented: each of the {config.num_hidden_layers} layers "
-                f"must be {' or '.join(sorted(kinds))}"
-            )
+def _sparse_mla(config: Any) -> LatentAttention:
+    return LatentAttention(config, PooledIndexer(config), config.rms_norm_eps)

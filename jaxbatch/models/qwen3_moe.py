@@ -17,11 +17,17 @@ class Qwen3Moe(CausalLM):
     def layer(self, config: Any, index: int) -> DecoderLayer:
         bias, window = config.attention_bias, config.sliding_window
         attention = Attention(config, qkv_bias=bias, out_bias=bias, qk_norm=True, window=window)
-        width, count, step = config.hidden_size, config.num_experts, config.decoder_sparse_step
-        if step < 1:
-            raise InputError(f"config.json sets decoder_sparse_step={step}, which must be positive")
-        if count == 0 or (index + 1) % step or index in config.mlp_only_layers:
+        width, count = config.hidden_size, config.num_experts
+        if not has_experts(config, index):
             return DecoderLayer(config, attention, GatedMLP(width, config.intermediate_size))
         router = Router(width, count, config.num_experts_per_tok, config.norm_topk_prob)
         experts = RoutedExperts(count, width, config.moe_intermediate_size)
         return DecoderLayer(config, attention, SparseMLP(router, experts))
+
+
+def has_experts(config: Any, index: int) -> bool:
+    if (step := config.decoder_sparse_step) < 1:
+        raise InputError(f"config.json sets decoder_sparse_step={step}, which must be positive")
+    return (
+        config.num_experts > 0 and (index + 1) % step == 0 and index not in config.mlp_only_layers
+    )

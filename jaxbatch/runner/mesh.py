@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.errors import InputError
-from jaxbatch.layers.axes import Axis
+from jaxbatch.layers.axes import axes_in
 from jaxbatch.loader.sharding import Place, divides
 from jaxbatch.models.causal_lm import CausalLM
 
@@ -126,9 +126,9 @@ def choose_mesh(
 def _check(sizes: Place, totals: list[int], model: CausalLM, num_layers: int) -> None:
     """Refuses sizes that the model or the machine cannot have, and lists those that they can."""
     dimensions = {d for tensor in jax.tree.leaves(model) for d in tensor.dimensions}
-    axes = sorted((d for d in dimensions if isinstance(d, Axis)), key=lambda axis: axis.name)
+    axes = sorted({axis for d in dimensions for axis in axes_in(d)}, key=lambda axis: axis.name)
     if uneven := [axis for axis in axes if not divides(axis, sizes.shard)]:
-        counts = " and ".join(f"{axis.count} {axis.name}" for axis in uneven)
+        counts = " and ".join(dict.fromkeys(f"{axis.count} {axis.name}" for axis in uneven))
         reason = f"tensor_parallel_size={sizes.shard} does not divide the model's {counts}"
     elif sizes.stage > num_layers:
         whose = "the model's" if num_layers == len(model.layers) else "this host's"

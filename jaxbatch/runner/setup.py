@@ -70,6 +70,7 @@ class Setup:
         auto = config.dtype == "auto"
         dtype = jnp.dtype(platform.default_dtype(shape.dtype) if auto else config.dtype)
         model = source.describe(dtype, config.enable_expert_parallel)
+        model.ends.rope = model.ends.rope.for_length(config.max_model_len or 0)
         layers = choose_layers(model) if choose_layers else range(len(model.layers))
         mesh = choose_mesh(config, candidates, model, len(layers))
         capacity = _capacity(config, model, mesh, platform)

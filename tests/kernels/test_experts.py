@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxbatch.kernels.matmul import Gating
 from jaxbatch.kernels.reference import experts as kernel
 from jaxbatch.kernels.reference.experts import Experts, Matrices, mix_experts
 from jaxbatch.layers.quantization import QuantMethod
@@ -34,7 +35,7 @@ def case(tokens, active=3, scaled=False):
     x = rng.standard_normal((tokens, WIDTH), np.float32)
     choices = rng.random((tokens, COUNT)).argsort()[:, :active].astype(np.int32)
     shares = rng.random((tokens, active), np.float32)
-    return x, choices, shares, Experts(tuple(stacks), COUNT, COUNT, LIMIT)
+    return x, choices, shares, Experts(tuple(stacks), COUNT, COUNT, Gating(LIMIT))
 
 
 def plainly(x, choices, shares, experts, xp=np):
@@ -96,15 +97,15 @@ def test_gradients_equal_those_of_the_plain_form(tokens):
         np.testing.assert_allclose(found, expected, atol=1e-5, rtol=1e-4)
 
 
-def test_a_cpu_runs_only_the_experts_that_are_chosen(monkeypatch):
+def test_a_cpu_runs_only_the_experts_that_are_chosen():
     x, choices, shares, experts = case(151)  # a size that no other test has traced
-    rows, swiglu = [], kernel.swiglu
+    rows, gating = [], experts.gating
 
-    def counted(gate, up, limit):
+    def counted(gate, up):
         jax.debug.callback(lambda: rows.append(len(gate)))
-        return swiglu(gate, up, limit)
+        return gating(gate, up)
 
-    monkeypatch.setattr(kernel, "swiglu", counted)
+    experts = replace(experts, gating=counted)
     for tokens, products in [(151, COUNT), (1, 3), (0, 0)]:
         choices[tokens:], rows[:] = -1, []
         jax.block_until_ready(jax.jit(mix_experts)(x, choices, shares, experts))

@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxbatch.kernels.gpu.experts import MosaicExperts
 from jaxbatch.kernels.gpu.tiles import Encoding
+from jaxbatch.kernels.matmul import Gating
 from jaxbatch.kernels.quantized import MatrixArrays
 from jaxbatch.kernels.reference.experts import Experts, Matrices
 from jaxbatch.layers.quantization.scaled import Scaled
@@ -139,18 +140,24 @@ def test_experts_match_float64_with_empty_and_uneven_groups(kernel, form, name):
     choices = np.int32([[3, 0]] * 8 + [[3, 9], [2, 3], [-1, 3], [-1, 4]])
     x = rng.standard_normal((len(choices), width)).astype(jnp.bfloat16)
     shares = rng.uniform(0.2, 1, choices.shape).astype(np.float32)
-    expected = np.zeros(x.shape)
+    expected, is_plain = np.zeros(x.shape), name == "bf16"
+    gating = Gating(limit) if is_plain else Gating(limit, slope=1.7, cubic=0.1, shift=1.0)
+    biases = rng.uniform(-1, 1, (2, count, inner)).astype(np.float32) * (not is_plain)
     for (token, place), expert in np.ndenumerate(choices):
         if 0 <= expert < count:
             gate, up, down = (own[count + expert] for own in weights)
-            opened, row = np.minimum(x[token].astype("f8") @ gate, limit), x[token].astype("f8")
-            hidden = opened / (1 + np.exp(-opened)) * np.clip(row @ up, -limit, limit)
+            gate, up = (
+                x[token].astype("f8") @ w + b for w, b in zip((gate, up), biases[:, expert])
+            )
+            gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit) + gating.shift
+            hidden = gate / (1 + np.exp(-gating.slope * gate - gating.cubic * gate**3)) * up
             expected[token] += shares[token, place] * hidden @ down[:inner]
     x[-1] = np.nan
 
     stacks = tuple(Matrices(jax.tree.leaves(own), m) for own, m in zip(arrays, methods))
     mix = jax.jit(MosaicExperts(kernel(), 16, 64).__call__)
-    found = np.asarray(mix(x, choices, shares, Experts(stacks, count, count, limit)), "f8")
+    experts = Experts(stacks, count, count, gating, () if is_plain else tuple(biases))
+    found = np.asarray(mix(x, choices, shares, experts), "f8")
     # The activations, each expert's result and their sum are rounded to bfloat16.
     assert np.abs(found - expected).max() < 3 * 2**-9 * np.abs(expected).max()
 

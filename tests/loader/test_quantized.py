@@ -164,7 +164,7 @@ CT_GROUP = "config_groups", "group_0", "weights"
     ("name", "path", "value"),
     [
         ("awq", ["quant_method"], "bitsandbytes"),
-        ("awq", ["quant_method"], "mxfp4"),
+        ("awq", ["quant_method"], "bitsandbytes"),
         ("awq", ["version"], "gemv"),
         ("awq", ["backend"], "llm-awq"),
         ("awq", ["zero_point"], False),

@@ -18,7 +18,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxbatch.kernels.gpu.instructions import Ref, run_layout, store
 from jaxbatch.kernels.gpu.matmul import MosaicMatmul
 from jaxbatch.kernels.gpu.tiles import pad_last
-from jaxbatch.kernels.matmul import swiglu
 from jaxbatch.kernels.reference.experts import Experts, Matrices
 
 GATHER_KERNEL = "gather_pairs"  # its name in profiles
@@ -46,22 +45,28 @@ class MosaicExperts:
             x, jnp.where(chosen, choices, experts.count), experts.count
         )
 
-        def product(rows: jax.Array, *projections: Matrices) -> jax.Array:
+        def product(rows: jax.Array, *projections: Matrices, biases: Any = ()) -> jax.Array:
             method = projections[0].method
             arrays = [each.method.arrays(each.tensors) for each in projections]
             if (orders := arrays[0].order) is not None:
                 inputs = method.gather_inputs(rows[:, : orders.shape[1]])
-                by_tile = inputs.reshape(len(owners), -1, inputs.shape[1])
+                tiled = inputs.reshape(len(owners), -1, inputs.shape[1])
                 own = orders.at[owners + experts.first, None].get(mode="clip")
-                rows = pad_last(lax.collapse(jnp.take_along_axis(by_tile, own, 2), 0, 2))
+                rows = pad_last(lax.collapse(jnp.take_along_axis(tiled, own, 2), 0, 2))
             tiles = owners + experts.first, num_tiles
-            return self.matmul.grouped(rows, arrays, method.encoding, *tiles, experts.limit)
+            by_tile = [pad_last(bias.at[owners].get(mode="clip")) for bias in biases]
+            return self.matmul.grouped(
+                rows, arrays, method.encoding, *tiles, experts.gating, by_tile
+            )
 
         gate, up, down = experts.stacks
         if gate.method.merges_with(up.method):
-            hidden = product(rows, gate, up)
+            hidden = product(rows, gate, up, biases=experts.biases)
         else:
-            hidden = swiglu(product(rows, gate), product(rows, up), experts.limit).astype(x.dtype)
+            apart = (
+                product(rows, m, biases=experts.biases[i:][:1]) for i, m in enumerate([gate, up])
+            )
+            hidden = experts.gating(*apart).astype(x.dtype)
         out = product(hidden, down)
         places = jnp.where(chosen, places.reshape(choices.shape), 0)
         own = out.at[places, : x.shape[1]].get(mode="promise_in_bounds")

@@ -1,5 +1,6 @@
 """Launches the matmul kernel: for a quantised linear, and for experts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
@@ -12,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxbatch.kernels.gpu.instructions import compiler_params
 from jaxbatch.kernels.gpu.matmul_kernel import MatmulKernel
 from jaxbatch.kernels.gpu.tiles import PADDED_TO, SLAB, Encoding, pad_last
+from jaxbatch.kernels.matmul import SWIGLU, Gating
 from jaxbatch.kernels.quantized import MatrixArrays
 
 LINEAR_KERNEL, GROUPED_KERNEL = "quantized_matmul", "grouped_matmul"  # their names in profiles
@@ -73,7 +75,8 @@ class MosaicMatmul:
         encoding: Encoding,
         experts: jax.Array,  # [tiles] each one's index in the stacks
         num_tiles: jax.Array,  # [1] those in use. The others' results are never written.
-        limit: float | None = None,  # of gate and up: see `swiglu`
+        gating: Gating = SWIGLU,  # of gate and up
+        biases: Sequence[jax.Array] = (),  # [tiles, padded outputs] float32, for each matrix
     ) -> jax.Array:  # [tiles * rows, padded outputs] the product, or the activation of the two
         outputs = matrices[0].codes.shape[1] // (x.shape[1] // encoding.step)
         flat = [m._replace(order=None) for m in matrices]
@@ -81,6 +84,6 @@ class MosaicMatmul:
         kernel = MatmulKernel(encoding, len(x) // len(experts), self.tma, self.wgmma)
         out = jax.ShapeDtypeStruct((len(x), outputs), x.dtype)
         grid = {"tile": len(experts), "pair": len(matrices) * outputs // (2 * SLAB)}
-        body = partial(kernel.grouped, limit=limit)
+        body = partial(kernel.grouped, gating=gating)
         launch = self.launch(body, GROUPED_KERNEL, out, kernel.scratch(), **grid)
-        return launch(x, flat, experts, num_tiles)
+        return launch(x, flat, [b.reshape(len(b), -1, SLAB) for b in biases], experts, num_tiles)

@@ -24,7 +24,7 @@ from jaxbatch.kernels.gpu.instructions import (
     swizzled,
 )
 from jaxbatch.kernels.gpu.tiles import SLAB, Encoding
-from jaxbatch.kernels.matmul import swiglu
+from jaxbatch.kernels.matmul import Gating
 from jaxbatch.kernels.quantized import INT4_MIDDLE, MatrixArrays
 
 _COPIES = 3  # of a stage: two tiles of weights, and the tokens'
@@ -68,11 +68,12 @@ class MatmulKernel:
         self,
         x: Ref,  # [tiles * rows, inputs] each tile of rows is for one expert
         matrices: list[MatrixArrays],  # one projection, or gate and up
+        biases: list[Ref],  # [tiles, slabs, SLAB] for each matrix, or for none
         experts: Ref,  # [tiles]
         num_tiles: Ref,  # [1] those in use
         out: Ref,  # [tiles * rows, outputs] of gate and up, their activation
         *scratch: Ref,
-        limit: float | None,  # see `swiglu`
+        gating: Gating,
     ) -> None:
         tile, pair, is_gated = lax.axis_index("tile"), lax.axis_index("pair"), len(matrices) == 2
         own = [pair, pair] if is_gated else [2 * pair, 2 * pair + 1]
@@ -83,8 +84,11 @@ class MatmulKernel:
             slabs = [(matrices[0], first + own[0]), (matrices[-1], first + own[1])]
             num_steps = jnp.int32(x.shape[1] // self.encoding.step)
             totals = self._product(x, tile, slabs, jnp.int32(0), num_steps, *scratch)
+            for index, bias in enumerate([biases[0], biases[-1]] if biases else []):
+                column = _load_column(bias.at[tile, own[index]], self._totals_layout)
+                totals[index] += _across(column, self.rows, self._totals_layout)
             if is_gated:
-                totals = [swiglu(totals[0], totals[1], limit)]
+                totals = [gating(*totals)]
             for slab, total in zip(own, totals):
                 self._store(out, tile, slab, total)
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbatch.kernels.matmul import precision_for, swiglu
+from jaxbatch.kernels.matmul import SWIGLU, Gating, precision_for
 
 # The rows that a CPU multiplies at once: for each expert, the smallest size that takes all of its.
 _TILES = (2, 8, 16, 24, 32, 64, 128)
@@ -42,7 +42,8 @@ class Experts:
     stacks: tuple[Matrices, Matrices, Matrices]  # gate, up, down
     first: jax.Array | int
     count: int = field(metadata={"static": True})
-    limit: float | None = field(default=None, metadata={"static": True})  # see `swiglu`
+    gating: Gating = field(default=SWIGLU, metadata={"static": True})
+    biases: tuple[jax.Array, ...] = ()  # [count, inner] of the gate and of `up`, if they have any
 
 
 def mix_experts(
@@ -79,7 +80,7 @@ def _derivative(arguments: Any, tangents: Any) -> Any:
 
 def _ragged(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
     """With no loop of unknown length, in which a GPU would wait for the host at each pass."""
-    stacks = experts.stacks
+    stacks, owners = experts.stacks, (sizes.cumsum() <= jnp.arange(len(rows))[:, None]).sum(1)
     if len(rows) < experts.count:  # then most experts need not be read
         active = jnp.argsort(sizes == 0)[: len(rows)]
         own, sizes = jax.tree.map(lambda s: s[experts.first + active], stacks), sizes[active]
@@ -95,7 +96,8 @@ def _ragged(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
             x = stacks[projection].method.gather_inputs(x)
             return lax.ragged_dot(x, weights[projection], within, precision_for(x), jnp.float32)
 
-        return _mlp(x, multiply, range(len(stacks)), experts.limit)
+        own = owners.at[start + jnp.arange(size)].get(mode="clip")
+        return _mlp(x, multiply, range(len(stacks)), experts, own)
 
     chunks = jnp.pad(rows, ((0, -len(rows) % size), (0, 0))).reshape(-1, size, rows.shape[1])
     out = lax.map(lambda pair: run_chunk(*pair), (jnp.arange(len(chunks)) * size, chunks))
@@ -114,7 +116,7 @@ def _looped(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
             return matrices.method.matmul(x, jax.tree.map(pick, matrices.tensors))
 
         x = lax.dynamic_slice_in_dim(rows, start, tile)
-        y = _mlp(x, multiply, experts.stacks, experts.limit)
+        y = _mlp(x, multiply, experts.stacks, experts, expert)
         # What a tile computes past its expert's rows, the next one overwrites.
         return lax.dynamic_update_slice_in_dim(out, y, start, 0)
 
@@ -131,7 +133,13 @@ def _looped(rows: jax.Array, sizes: jax.Array, experts: Experts) -> jax.Array:
 
 
 def _mlp(
-    x: jax.Array, multiply: Callable[..., jax.Array], weights: Sequence[Any], limit: float | None
+    x: jax.Array,
+    multiply: Callable[..., jax.Array],
+    weights: Sequence[Any],
+    experts: Experts,
+    owners: jax.Array,  # the expert of each row, or of all
 ) -> jax.Array:
-    gate, up, down = weights
-    return multiply(swiglu(multiply(x, gate), multiply(x, up), limit).astype(x.dtype), down)
+    products = [multiply(x, weight) for weight in weights[:2]]
+    for index, bias in enumerate(experts.biases):
+        products[index] += bias.at[owners].get(mode="clip")
+    return multiply(experts.gating(*products).astype(x.dtype), weights[2])

@@ -39,6 +39,7 @@ class Projection(nnx.Module):
     """A module whose matrix is held as its `quant_method` declares."""
 
     weight: nnx.Param[Any]
+    stays_wide = False  # dequantised as it loads, since a layer reads it as a matrix at every step
 
     def __init__(self, *dimensions: Dimension, **storage: Any) -> None:
         self.weight_scale_inv = nnx.data(None)  # a public attribute, which stays None unquantised

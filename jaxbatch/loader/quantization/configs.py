@@ -12,7 +12,8 @@ from jaxbatch.layers.quantization.scaled import WHOLE
 from jaxbatch.loader.folder import ModelFolder
 from jaxbatch.loader.quantization import formats
 from jaxbatch.loader.quantization.formats import Format
-from jaxbatch.loader.quantization.plan import Quantization, text_name, whole_words
+from jaxbatch.loader.quantization.plan import Quantization, whole_words
+from jaxbatch.loader.spellings import plain_name
 
 ON_LOAD = Quantization("fp8", formats.fp8((128, 128)))  # what `quantization="fp8"` makes
 ON_LOAD_CONFIG = {"quant_method": "fp8", "weight_block_size": [128, 128]}  # the same
@@ -104,6 +105,13 @@ def _fp8(section: _Section) -> Quantization:
     )
 
 
+def _mxfp4(section: _Section) -> Quantization:
+    """gpt-oss' format, which is for experts alone."""
+    skipped = tuple(map(whole_words, section.names("modules_to_not_convert")))
+    by_pattern = ((whole_words("experts"), formats.mxfp4("weight")),)
+    return Quantization("mxfp4", None, skipped, by_pattern=by_pattern)
+
+
 def _awq(section: _Section) -> Quantization:
     section.choice("bits w_bit", 4)
     section.choice("version format", "gemm", "GEMM")
@@ -154,9 +162,9 @@ def _compressed_tensors(section: _Section) -> Quantization:
             elif target == "Linear":
                 default = own
             else:
-                by_module[text_name(target)] = own
+                by_module[plain_name(target)] = own
     skipped = tuple(
-        section.regex(name[3:]) if name.startswith("re:") else re.escape(text_name(name)) + "$"
+        section.regex(name[3:]) if name.startswith("re:") else re.escape(plain_name(name)) + "$"
         for name in section.names("ignore")
     )
     by_pattern.sort(key=lambda pair: pair[0])  # the order in which its maker tries them
@@ -203,7 +211,7 @@ def _modelopt(section: _Section) -> Quantization:
         "modelopt",
         format_in(section) if is_uniform else None,
         tuple(map(whole_words, section.names("exclude_modules ignore"))),
-        {text_name(name): format_in(layers.section(name)) for name in layers.values},
+        {plain_name(name): format_in(layers.section(name)) for name in layers.values},
         has_kv_scales=bool(has_kv_scales),
     )
 
@@ -218,4 +226,5 @@ _READERS = {
     "gptq": _gptq,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
 }

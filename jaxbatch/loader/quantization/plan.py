@@ -21,7 +21,7 @@ class Quantization:
     name: str  # the config's `quant_method`
     default: Format | None  # of a module that nothing below names
     skipped: tuple[str, ...] = ()  # patterns
-    by_module: dict[str, Format] = field(default_factory=dict)  # by `text_name`, with submodules
+    by_module: dict[str, Format] = field(default_factory=dict)  # by `plain_name`, with submodules
     by_pattern: tuple[tuple[str, Format], ...] = ()
     has_kv_scales: bool = False
 
@@ -33,7 +33,7 @@ class Quantization:
     def format_of(self, weight_name: str) -> Format | None:
         """The format that this matrix has if it is quantised at all."""
         module = weight_name.removesuffix(".weight")
-        words = text_name(module).split(".")
+        words = plain_name(module).split(".")
         for end in range(len(words), 0, -1) if self.by_module else ():
             if found := self.by_module.get(".".join(words[:end])):
                 return found
@@ -48,7 +48,7 @@ class Quantization:
         stored = None if names is None else {_any_expert(name) for name in names}
         modules: list[Any] = list(nnx.iter_modules(model))
         for path, module in modules:
-            if not isinstance(module, Projection):
+            if not isinstance(module, Projection) or module.stays_wide:
                 continue
             name = model.tensor_name((*path, "weight")).replace(".experts.", ".experts.0.")
             if not (own := self.format_of(name)):
@@ -62,23 +62,21 @@ class Quantization:
                 module.quantize(matrix.method, matrix=matrix, on_load=on_load)
 
 
-def text_name(name: str) -> str:
-    """Configs of models that also have a vision tower name the text's modules in both ways."""
-    return plain_name(name).replace("language_model.", "")
-
-
 def whole_words(name: str) -> str:
     """A pattern for whole words anywhere in a module's name, with `*` for any text."""
-    parts = re.split(r"\.?\*", text_name(name).strip("."))
+    parts = re.split(r"\.?\*", plain_name(name).strip("."))
     return rf"(.*\.)?{'.*'.join(map(re.escape, parts))}(\.|$)"
 
 
 def _matches(pattern: str, module: str) -> bool:
-    return any(re.match(pattern, name) for name in {module, text_name(module)})
+    """Configs of multimodal models name the text's modules in any of these ways."""
+    plain = plain_name(module)
+    nested = f"language_model.{plain}", plain.replace("model.", "model.language_model.", 1)
+    return any(re.match(pattern, name) for name in {module, plain, *nested})
 
 
 def _any_expert(name: str) -> str:
     """The same for all experts of a layer, whether they are stored apart or fused."""
     name = re.sub(r"\.experts\.\d+\.", ".experts.", plain_name(name))
-    name = re.sub(r"(\.experts\.\w+_proj)_scale$", r"\1.weight_scale", name)
+    name = re.sub(r"(\.experts\.\w+_proj)_scales?$", r"\1.weight_scale", name)
     return re.sub(r"\.experts\.(gate_up|up)_proj", ".experts.gate_proj", name)

@@ -61,7 +61,9 @@ class CpuPlatform:
                     linear.quant_method = _ByOutput()
         for block in (module for module in modules if isinstance(module, SharedInput)):
             linears = [getattr(block, name, None) for name in block.sharing_input]
-            if all(getattr(each, "quant_method", None) == _ByOutput() for each in linears):
+            if linears and all(
+                getattr(each, "quant_method", None) == _ByOutput() for each in linears
+            ):
                 block.fused = _project_together
         return layer
 

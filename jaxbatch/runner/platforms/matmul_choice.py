@@ -12,7 +12,7 @@ from flax import nnx
 from jaxbatch.kernels.gpu.experts import MosaicExperts
 from jaxbatch.kernels.gpu.matmul import MosaicMatmul
 from jaxbatch.kernels.gpu.tiles import Encoding, Tiler
-from jaxbatch.kernels.matmul import swiglu
+from jaxbatch.kernels.matmul import SWIGLU
 from jaxbatch.kernels.quantized import FP8, MatrixArrays, weights_of
 from jaxbatch.kernels.reference.experts import Experts, Matrices
 from jaxbatch.layers.moe import ExpertLinear
@@ -130,7 +130,7 @@ def experts_error(kernel: MosaicMatmul, device: Any, method: Tiled) -> float:
         shares, experts = np.ones(choices.shape, np.float32), Experts(stacks, 0, count)
         found = [mix(x[:n], choices[:n], shares[:n], experts) for n in (12, len(x))]
         (gate, up, down), rows = (w[choices[:, 0]] for w in weights), x.astype(np.float32)[:, None]
-        expected = (np.asarray(swiglu(rows @ gate, rows @ up, None)) @ down)[:, 0]
+        expected = (np.asarray(SWIGLU(rows @ gate, rows @ up)) @ down)[:, 0]
     return max(_error(y, expected[: len(y)]) for y in found)
 
 
