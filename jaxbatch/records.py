@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
 from functools import cached_property
@@ -23,6 +23,18 @@ _MAX_STEP_DRAFTS = 512  # each needs a row of logits, and a step of more is boun
 _MIN_TEMPERATURE = 1e-20  # a smaller one would vanish in float32, and draw no differently
 
 
+class PoolSizes(NamedTuple):
+    """The pages of a replica's KV cache groups: see `Capacity`."""
+
+    num_pages: int
+    num_window_pages: int = 0
+
+    @classmethod
+    def smallest(cls, sizes: Iterable[Sequence[int]]) -> "PoolSizes":
+        """What all these hosts have room for."""
+        return cls(*map(min, zip(*sizes)))
+
+
 @dataclass(frozen=True, slots=True)
 class Capacity:
     """What the model runner has room for. Sequences and pages are those of one replica."""
@@ -40,6 +52,25 @@ class Capacity:
     branching: bool = False  # drafts may be a tree, and not only a chain
     is_recurrent: bool = False  # layers keep a recurrent state for each row
     num_snapshots: int = 0  # further recurrent states, which follow those of the rows
+    window: int = 0  # the largest among the layers that keep only their window; 0 if none does
+    num_window_pages: int = 0  # the pool of those layers, which have none of the `num_pages`
+
+    @property
+    def pool_sizes(self) -> PoolSizes:
+        return PoolSizes(self.num_pages, self.num_window_pages)
+
+    @property
+    def window_span(self) -> int:
+        """The pages that the tokens of one page can see, their own included."""
+        return -(-(self.window - 1) // self.page_size) + 1
+
+    def window_start(self, position: int) -> int:
+        """The index of the first of those pages, for the page that holds `position`."""
+        return max(position // self.page_size + 1 - self.window_span, 0)
+
+    @property
+    def chunk_pages(self) -> int:
+        return -(-self.buckets[-1] // self.page_size)
 
     @property
     def num_states(self) -> int:
@@ -195,6 +226,9 @@ class Chunk(NamedTuple):
 # A page as it travels between hosts: NumPy arrays [layers, heads, tokens, dim] of all the state
 # that the layers declare, whatever their mesh. A recurrent state travels as arrays [layers, ...].
 PageData = tuple[Any, ...]
+MoveKind = Literal[
+    "copy", "import", "swap_in", "swap_out", "copy_token", "copy_state", "import_state"
+]
 
 
 class PageMove(NamedTuple):
@@ -204,12 +238,11 @@ class PageMove(NamedTuple):
     kinds do to a recurrent state what the first two do to a page.
     """
 
-    kind: Literal[
-        "copy", "import", "swap_in", "swap_out", "copy_token", "copy_state", "import_state"
-    ]
+    kind: MoveKind
     source: int
     target: int
     data: PageData = ()
+    in_window: bool = False  # the pages are those of the sliding-window layers
 
 
 NO_DECODES = Decodes(*np.zeros((4, 0), np.intp))
@@ -227,14 +260,16 @@ class SchedulerOutput:
     decodes: Decodes = NO_DECODES
     chunks: list[Chunk] = field(default_factory=list)
     # [changes, 3]: the row, column and new value of each cell of the persistent batch that has
-    # changed. A row's columns are its sampling columns, and then its block table.
+    # changed. A row's columns are its sampling columns, and then its block table. Column ~i is
+    # entry i of its second block table, that of the sliding-window layers.
     updates: np.ndarray = field(default_factory=lambda: NO_UPDATES)
     moves: Sequence[PageMove] = ()  # in order, before the forward pass
     sampling_flags: int = 0
     num_logprobs: int = -1  # the most that a sequence asks for; -1 if none asks
     num_prompt_logprobs: int = 0
     exports: Sequence[int] = ()  # pages to read for another host, after the forward pass
-    state_exports: Sequence[int] = ()  # the same for recurrent states
+    window_exports: Sequence[int] = ()  # the same for window pages
+    state_exports: Sequence[int] = ()  # and for recurrent states
 
     @property
     def num_sequences(self) -> int:

@@ -11,7 +11,7 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.distributed.protocol import decode_results, encode_request
@@ -27,7 +27,7 @@ from jaxbatch.distributed.workers.remote import (
     worker_config,
 )
 from jaxbatch.errors import EngineError, LinkError
-from jaxbatch.records import Chunk, Step, split_sequence_id
+from jaxbatch.records import Chunk, PoolSizes, Step, split_sequence_id
 from jaxbatch.runner.kv_cache.pools import Page
 from jaxbatch.runner.model_runner import ModelRunner
 from jaxbatch.runner.pending import PendingOutput
@@ -92,6 +92,8 @@ class PrefillSession:
                     self._warmups.popleft().set_result(None)
                 elif (transfer := self.open.get(fields["ticket"])) and kind == "page":
                     transfer.pages.append(tuple(arrays))
+                elif transfer and kind == "window":
+                    transfer.window_pages[fields["index"]] = tuple(arrays)
                 elif transfer and kind == "state":
                     transfer.state = tuple(arrays)
                 elif transfer:
@@ -111,8 +113,9 @@ class KVConnector:
         self.news = threading.Event()
         self._dialer, self._remotes = dialer, remotes
         asked = worker_config(config, setup, remotes)
-        num_pages = min(configure(remote, asked) for remote in remotes)
-        group = partial(WorkerGroup, dialer, num_pages=num_pages, timeout=config.worker_timeout)
+        num_pages = min(configure(remote, asked).num_pages for remote in remotes)
+        sizes = PoolSizes(num_pages)  # a worker's own scheduler makes do with any window pool
+        group = partial(WorkerGroup, dialer, sizes=sizes, timeout=config.worker_timeout)
         self._groups = [group({remote.address: asked}) for remote in remotes]  # each rejoins alone
         self.transfers = KVTransfers(config.page_size, num_pages)
         self._hosts: list[Rejoining[PrefillSession]] = []
@@ -191,9 +194,18 @@ class KVConnector:
         return [session for host in self._hosts if (session := host.session)]
 
 
+class Label(NamedTuple):
+    """What an exported page or state is."""
+
+    kind: str  # of its message
+    ticket: int
+    page_index: int = 0  # in the prompt
+    num_tokens: int | None = None
+
+
 class KVSender:
     """An executor that sends each page as soon as a chunk has filled it or ended its prompt. The
-    recurrent state follows the last page."""
+    recurrent state follows the last page. Of sliding-window layers, it sends the last window."""
 
     def __init__(self, runner: ModelRunner, scheduler: Scheduler, link: Link) -> None:
         self.depth, self.micro_batches = runner.depth, runner.micro_batches
@@ -201,24 +213,38 @@ class KVSender:
         self.close = runner.clear  # it stays loaded, for the next session
         self.next_page: dict[int, int] = {}  # by ticket, which is the request's id here
         self._runner, self._scheduler, self._link = runner, scheduler, link
-        self._layouts = {"page": runner.setup.page_layout, "state": runner.setup.state_layout}
+        self._layouts = {
+            "page": runner.setup.page_layout,
+            "window": runner.setup.window_layout,
+            "state": runner.setup.state_layout,
+        }
 
     def execute(self, step: Step) -> PendingOutput:
-        labels: dict[tuple[str, int, int], tuple[str, int, int | None]] = {}  # keyed as `exported`
+        labels: dict[tuple[str, int, int], Label] = {}  # keyed as `exported`
+        capacity = self._runner.capacity
         for replica, output in enumerate(step):
             output.exports, output.state_exports = pages, states = list[int](), list[int]()
+            output.window_exports = windows = list[int]()
             for chunk in output.chunks:
                 ticket = split_sequence_id(chunk.sequence_id)[0]
-                for page, num_tokens in self._filled(ticket, chunk):
-                    labels["exports", replica, len(pages)] = "page", ticket, num_tokens
-                    pages.append(page)
-                if chunk.samples and self._runner.capacity.is_recurrent:
-                    labels["state_exports", replica, len(states)] = "state", ticket, None
+                sequence = self._scheduler.groups[ticket].sequences[0]
+                window_start = capacity.window_start(len(sequence.request.prompt) - 1)
+                for index, num_tokens in self._filled(ticket, chunk):
+                    label = Label("page", ticket, index, num_tokens)
+                    if capacity.window and index >= window_start:
+                        labels["window_exports", replica, len(windows)] = label._replace(
+                            kind="window"
+                        )
+                        windows.append(sequence.window_pages[index])
+                    labels["exports", replica, len(pages)] = label
+                    pages.append(sequence.pages[index])
+                if chunk.samples and capacity.is_recurrent:
+                    labels["state_exports", replica, len(states)] = Label("state", ticket)
                     states.append(chunk.row)
         pending = self._runner.execute(step, tag=labels)
         leaving = pending.batches[-1]
         for key, label in (leaving.tag or {}).items():
-            self.send(partial(self._message, leaving.exported[key], *label))
+            self.send(partial(self._message, leaving.exported[key], label))
         return pending
 
     def send(self, message: Message | Callable[[], Message]) -> None:
@@ -229,12 +255,12 @@ class KVSender:
         return {"compilations": len(self._runner.programs.compiled)}
 
     def _filled(self, ticket: int, chunk: Chunk) -> Iterator[tuple[int, int]]:
-        """The pages that this chunk completes, each with its number of tokens."""
+        """The index of each page that this chunk completes, and its number of tokens."""
         size, end = self._runner.capacity.page_size, chunk.start + len(chunk.tokens)
-        pages = self._scheduler.groups[ticket].sequences[0].pages
         for index in range(self.next_page[ticket], (end + chunk.samples * (size - 1)) // size):
             self.next_page[ticket] = index + 1
-            yield pages[index], min(size, end - index * size)
+            yield index, min(size, end - index * size)
 
-    def _message(self, page: Page, kind: str, ticket: int, num_tokens: int | None) -> Message:
-        return Message(kind, {"ticket": ticket}, self._layouts[kind].join(page, num_tokens))
+    def _message(self, page: Page, label: Label) -> Message:
+        data = self._layouts[label.kind].join(page, label.num_tokens)
+        return Message(label.kind, {"ticket": label.ticket, "index": label.page_index}, data)

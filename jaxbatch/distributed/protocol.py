@@ -23,7 +23,7 @@ from jaxbatch.records import (
 )
 from jaxbatch.sampling_params import SamplingParams
 
-VERSION = 4  # of these encodings, and of the messages that carry them
+VERSION = 5  # of these encodings, and of the messages that carry them
 Encoded = tuple[list[Any], list[Any]]  # JSON values, and arrays
 
 
@@ -34,7 +34,7 @@ def encode_step(step: Step) -> Encoded:
         arrays += [chunk.allowed for chunk in output.chunks if chunk.allowed is not None]
         arrays += [array for move in output.moves for array in move.data]
         chunks = list(map(_encode_chunk, output.chunks))
-        moves = [(*move[:-1], len(move.data)) for move in output.moves]
+        moves = [(*move[:3], len(move.data), move.in_window) for move in output.moves]
         wanted = output.sampling_flags, output.num_logprobs, output.num_prompt_logprobs
         values.append([output.step, chunks, moves, *wanted])
     return values, arrays
@@ -45,7 +45,10 @@ def decode_step(values: list[Any], arrays: Iterable[Any]) -> Step:
     for number, chunks, moves, *wanted in values:
         decodes, updates = Decodes(*next(data)), next(data)
         chunks = [_decode_chunk(chunk, data) for chunk in chunks]
-        moves = [PageMove._make([*move, tuple(islice(data, count))]) for *move, count in moves]
+        moves = [
+            PageMove._make([*move, tuple(islice(data, count)), in_window])
+            for *move, count, in_window in moves
+        ]
         step.append(SchedulerOutput(number, decodes, chunks, updates, moves, *wanted))
     return tuple(step)
 

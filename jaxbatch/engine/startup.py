@@ -29,7 +29,7 @@ from jaxbatch.engine.loop import EngineLoop
 from jaxbatch.engine.prefill_server import serve_prefills
 from jaxbatch.engine.trace import Trace
 from jaxbatch.engine.weight_manager import Replace, Sleeper
-from jaxbatch.records import Capacity
+from jaxbatch.records import Capacity, PoolSizes
 from jaxbatch.runner.memory import NOTHING
 from jaxbatch.runner.model_runner import ModelRunner
 from jaxbatch.runner.setup import Setup
@@ -172,7 +172,7 @@ def _agreed_setup(config: EngineConfig, cluster: Cluster, setup: Setup) -> Setup
     own |= {"the attention": setup.attention.name, "JAX's version": jax.__version__}
     own["jaxbatch's protocol version"] = VERSION
     own["the use of the GPU kernel for top-k and top-p"] = setup.cut_search is not None
-    first, *others = everyone = cluster.gather([own, setup.capacity.num_pages])
+    first, *others = everyone = cluster.gather([own, setup.capacity.pool_sizes])
     for index, (theirs, _) in enumerate(others, 1):
         refuse_differences(first[0], theirs, "process 0", f"process {index}")
-    return setup.with_num_pages(min(pages for _, pages in everyone))
+    return setup.with_pools(PoolSizes.smallest(sizes for _, sizes in everyone))

@@ -22,6 +22,7 @@ from jaxbatch.estimate.launches import (
     unaligned_operands,
 )
 from jaxbatch.estimate.workload import Workload, floors_of, output_of
+from jaxbatch.records import PoolSizes
 from jaxbatch.runner import memory
 from jaxbatch.runner.setup import Setup
 from jaxbatch.sampling_params import SamplingParams
@@ -47,16 +48,18 @@ def estimate(
     setup = Setup.of(config, absent=True)
     room = _memory(setup, config, card, workload)
     sequence_pages = -(-workload.context // config.page_size)
-    setup = setup.with_num_pages(max(room["num_pages"], sequence_pages))
+    windows = (room["num_window_pages"] or sequence_pages) if setup.capacity.window else 0
+    setup = setup.with_pools(PoolSizes(max(room["num_pages"], sequence_pages), windows))
 
     output = output_of(workload, setup, config, params)
     programs = compile_step(output, setup, config)
     if dump:
         for program in programs:
             (dump / f"{program.name}.hlo").write_text(program.hlo)
-    pools = setup.described[1].pool_shapes(
-        setup.capacity.num_pages, config.page_size, setup.dtype, setup.mesh.sizes
-    )
+    pools = [
+        setup.described[1].pool_shapes(count, config.page_size, setup.dtype, setup.mesh.sizes, own)
+        for count, own in zip(setup.capacity.pool_sizes, (False, True))
+    ]
     modules = [Module(program.hlo) for program in programs]
     launches = [launches_of(m, {pool.shape for pool in jax.tree.leaves(pools)}) for m in modules]
     launches[0] = with_attention_costs(launches[0], output, setup)  # the forward pass
@@ -104,19 +107,21 @@ def _memory(setup: Setup, config: EngineConfig, card: Card, workload: Workload) 
     """The memory and the KV pool, as the engine would size them on an idle card."""
     free, footprint, refusal = free_when_idle(card), setup.footprint, None
     try:
-        num_pages = memory.choose_num_pages(config, setup.capacity, footprint, free, setup.platform)
+        sizes = memory.choose_num_pages(config, setup.capacity, footprint, free, setup.platform)
     except InputError as error:
-        num_pages, refusal = 0, str(error)
+        sizes, refusal = PoolSizes(0), str(error)
     sequences = -(-workload.batch // config.data_parallel_size)
+    pages = -(-workload.context // config.page_size)
+    windows = min(pages, setup.capacity.window_span) if setup.capacity.window else 0
     return {
         "fits": refusal is None,
         "refusal": refusal,
         "free_bytes": free.total,
         "weight_bytes": footprint.weight_bytes,
         "working_bytes": footprint.working_bytes,
-        "num_pages": num_pages,
-        "kv_tokens": num_pages * config.page_size,
-        "batch_fits": sequences * -(-workload.context // config.page_size) <= num_pages,
+        **sizes._asdict(),
+        "kv_tokens": sizes.num_pages * config.page_size,
+        "batch_fits": all(sequences * own <= size for own, size in zip((pages, windows), sizes)),
     }
 
 

@@ -44,7 +44,7 @@ class FullAttention(Backend):
     spec: AttentionSpec  # before sharding
 
     def state(self) -> dict[str, Any]:
-        kept = Paged(Axis("kv_heads", self.spec.kv_heads), self.spec.dim)
+        kept = Paged(Axis("kv_heads", self.spec.kv_heads), self.spec.dim, window=self.spec.window)
         if self.spec.fp8_kv:
             kept = kept._replace(dim=kept.dim // 2, dtype=FP8_PAIRS)
         return {"keys": kept, "values": kept}

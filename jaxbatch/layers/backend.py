@@ -28,6 +28,7 @@ class Paged(NamedTuple):
     dim: int
     tokens: int = 1
     dtype: str | None = None  # None: that of the activations
+    window: int | None = None  # a token reads the rows of so many tokens at most, its own included
 
     def shape(self, num_tokens: int) -> tuple[Dimension, ...]:
         return self.heads, num_tokens // self.tokens, self.dim

@@ -24,15 +24,22 @@ class Tables(NamedTuple):
 
     sampling: Any  # [rows, sampling columns]
     block_table: Any  # [rows, pages]
+    # [rows, pages] if layers keep only their window. Behind it are stale pages, which are masked.
+    window_table: Any = None
 
     def updated(self, updates: jax.Array) -> "Tables":
         """Within a program. See `SchedulerOutput.updates`; a row past the last is padding."""
         rows, columns, values = updates.T
         first, end = NUM_SAMPLING_COLUMNS, self.block_table.shape[1]
-        pages = jnp.where(columns < first, end, columns - first)
+        pages, window_table = jnp.where(columns < first, end, columns - first), self.window_table
+        if window_table is not None:
+            window_pages = jnp.where(columns < 0, ~columns, end)
+            window_table = window_table.at[rows, window_pages].set(values, mode="drop")
+            columns = jnp.where(columns < 0, first, columns)
         return Tables(
             self.sampling.at[rows, columns].set(values, mode="drop"),
             self.block_table.at[rows, pages].set(values, mode="drop"),
+            window_table,
         )
 
 
@@ -96,11 +103,12 @@ class InputBatch:
     def allocate(self) -> None:
         capacity = self._capacity
         pages = min(-(-capacity.max_model_len // capacity.page_size), capacity.num_pages)
-        shapes = ((capacity.max_num_seqs, width) for width in (NUM_SAMPLING_COLUMNS, pages))
+        widths = [NUM_SAMPLING_COLUMNS, pages] + [pages] * (capacity.window > 0)
+        shapes = ((capacity.max_num_seqs, width) for width in widths)
         self.tables = Tables(*(self._mesh.zeros(jax.ShapeDtypeStruct(s, np.int32)) for s in shapes))
 
     def free(self) -> None:
-        for array in self.tables:
+        for array in jax.tree.leaves(self.tables):
             array.delete()
 
     def upload(self, stages: Sequence[Step], shape: BatchShape) -> Any:

@@ -1,6 +1,7 @@
 """Sizes the pool from free memory, and refuses what cannot fit."""
 
 import math
+from bisect import bisect_right
 from typing import Any, NamedTuple
 
 from jaxbatch.config import EngineConfig
@@ -9,10 +10,10 @@ from jaxbatch.kernels.recurrent_state import LoopSizes
 from jaxbatch.layers.backend import Recurrent
 from jaxbatch.layers.moe import SparseMLP, sparse_mlps
 from jaxbatch.loader.sharding import Place, block_shape
-from jaxbatch.records import Capacity
+from jaxbatch.records import Capacity, PoolSizes
 from jaxbatch.runner.forward.stages import Stages
 from jaxbatch.runner.platforms import Platform
-from jaxbatch.runner.platforms.free_memory import FreeMemory, free_host_bytes
+from jaxbatch.runner.platforms.free_memory import FreeMemory, free_host_bytes, steady
 from jaxbatch.runner.weights.placement import size_of
 
 
@@ -22,9 +23,14 @@ class Footprint(NamedTuple):
     weight_bytes: int
     working_bytes: int  # the sampler's tables and the temporaries of the largest step
     page_bytes: int  # one page, in all layers
+    window_bytes: int = 0  # the part of that in layers that keep only their window
 
 
 NOTHING = Footprint(0, 0, 0)
+# By default, short sequences have at least this share of the pages that one pool would give them.
+# The memory of the rest goes to layers without a window, for long sequences.
+_SHORT_SHARE = 0.75
+_CACHED_SHARE = 8  # of so many pages, one at least has a window page, for the prefix cache
 
 
 def expert_bytes(
@@ -66,29 +72,73 @@ def choose_num_pages(
     footprint: Footprint,
     free: FreeMemory,
     platform: Platform,
-) -> int:
-    """The size of the KV pool, which lies beside the weights. Raises if they do not fit."""
+) -> PoolSizes:
+    """The sizes of the KV pools, which lie beside the weights. Raises if they do not fit."""
     utilization, wanted = config.gpu_memory_utilization, config.num_pages or 1
     room = int(free.total * utilization) - footprint.weight_bytes - footprint.working_bytes
     room = min(room, free.in_one_piece)
-    if room < wanted * footprint.page_bytes:
+    needed = _bytes_of(PoolSizes(wanted, min(wanted, _least_window_pages(capacity))), footprint)
+    if room < needed:
         any_fit = room >= footprint.page_bytes
         remedy = "lower num_pages" if any_fit else "use a smaller model or more devices"
         pieces = f" ({_size(free.in_one_piece)} in one piece)" * (free.in_one_piece < free.total)
         raise InputError(
             f"the model does not fit in the memory of {free.where}: it needs "
             f"{_size(footprint.weight_bytes)} for weights, {_size(footprint.working_bytes)} to "
-            f"work in and {_size(wanted * footprint.page_bytes)} for num_pages={wanted}, but may "
+            f"work in and {_size(needed)} for num_pages={wanted}, but may "
             f"use gpu_memory_utilization={utilization} of the {_size(free.total)} that are "
             f"free{pieces}; {remedy}, lower max_num_seqs or max_num_batched_tokens, or use "
             "dtype='bfloat16'"
         )
     if config.num_pages:
-        return config.num_pages
+        return _with_window_pages(config.num_pages, room, capacity, footprint)
     sequence_pages = -(-capacity.max_model_len // capacity.page_size)
     least = sequence_pages if config.max_model_len else 1
     default = platform.default_pages(room // footprint.page_bytes, least, footprint, free)
-    return min(default, sequence_pages * capacity.max_num_seqs)
+    most = sequence_pages * capacity.max_num_seqs
+    if not capacity.window:
+        return PoolSizes(min(default, most))
+
+    # The same memory is divided anew: what the windows do not need buys further ordinary pages.
+    budget = default * footprint.page_bytes
+    kept = max(int(default * _SHORT_SHARE), _least_window_pages(capacity))
+
+    def cost(num_pages: int) -> int:
+        windows = min(kept, _most_window_pages(num_pages, capacity))
+        return _bytes_of(PoolSizes(num_pages, windows), footprint)
+
+    most = min(most, default * sequence_pages // capacity.window_span)
+    num_pages = bisect_right(range(1, most + 1), budget, key=cost)
+    return _with_window_pages(num_pages, budget, capacity, footprint)
+
+
+def _with_window_pages(
+    num_pages: int, room: int, capacity: Capacity, footprint: Footprint
+) -> PoolSizes:
+    """As many as are of use, if they fit in `room` bytes beside the others."""
+    count = _most_window_pages(num_pages, capacity)
+    if _bytes_of(PoolSizes(num_pages, count), footprint) > room:
+        fitting = (room - _bytes_of(PoolSizes(num_pages), footprint)) // footprint.window_bytes
+        count = max(steady(fitting), min(count, _least_window_pages(capacity)))
+    return PoolSizes(num_pages, count)
+
+
+def _least_window_pages(capacity: Capacity) -> int:
+    """For one sequence, and its largest chunk."""
+    return capacity.window_span + capacity.chunk_pages
+
+
+def _most_window_pages(num_pages: int, capacity: Capacity) -> int:
+    """With these, the rows or the ordinary pages run out first. A row has a page of headroom."""
+    if not capacity.window:
+        return 0
+    all_rows = capacity.max_num_seqs * (capacity.window_span + 1) + capacity.chunk_pages
+    return min(num_pages, max(all_rows, num_pages // _CACHED_SHARE))
+
+
+def _bytes_of(sizes: PoolSizes, footprint: Footprint) -> int:
+    ordinary = footprint.page_bytes - footprint.window_bytes
+    return sizes.num_pages * ordinary + sizes.num_window_pages * footprint.window_bytes
 
 
 def check_host_pages(num_host_pages: int, page_bytes: int) -> None:

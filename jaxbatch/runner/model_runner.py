@@ -76,7 +76,7 @@ class ModelRunner:
             pending.output.start_copies()
         elif pending.bucket:
             pending.hidden = self._last_stage(pending.done)
-        if any(output.exports or output.state_exports for output in lanes.values()):
+        if any(o.exports or o.window_exports or o.state_exports for o in lanes.values()):
             self._export(lanes)  # only now has the MTP layer written its part of the pages
         return pending
 
@@ -128,10 +128,11 @@ class ModelRunner:
         self.forward.close()
 
     def stats(self) -> dict[str, int]:
+        groups = self.forward.kv_cache.pages, self.forward.kv_cache.windows
         return self._counters | {
             "compilations": len(self.programs.compiled),
-            "offloaded_bytes": self.forward.kv_cache.pages.offloaded_bytes,
-            "fetched_bytes": self.forward.kv_cache.pages.fetched_bytes,
+            "offloaded_bytes": sum(group.offloaded_bytes for group in groups),
+            "fetched_bytes": sum(group.fetched_bytes for group in groups),
         }
 
     @property
@@ -159,7 +160,8 @@ class ModelRunner:
 
     def _export(self, lanes: dict[Lane, SchedulerOutput]) -> None:
         cache = self.forward.kv_cache
-        for name, pool in (("exports", cache.pages), ("state_exports", cache.states)):
+        pools = {"exports": cache.pages, "window_exports": cache.windows}
+        for name, pool in (pools | {"state_exports": cache.states}).items():
             wanted = [getattr(output, name) for output in lanes.values()]
             for index, together in enumerate(zip_longest(*wanted)):
                 pages = {lane: page for lane, page in zip(lanes, together) if page is not None}

@@ -129,7 +129,7 @@ def draft_extend(
     following = inputs.tokens.at[index].set(
         tokens[lax.axis_index("data"), : len(index)], mode="drop"
     )
-    (run,) = paged_runs(ends, stages, inputs, tables.block_table, shape, **backends)
+    (run,) = paged_runs(ends, stages, inputs, tables, shape, **backends)
     hidden = ends.leave(activations[: shape.tokens])
     hidden, pools = _predict(ends, stages, pools, run, jnp.maximum(following, 0), hidden, True)
 
@@ -176,7 +176,7 @@ def draft_decode(
     inputs, size, positions = StepInputs.view(packed, shape), shape.tokens, tips.positions + 1
     lens = (positions[:size] + 1) * inputs.query_lens
     inputs = inputs._replace(context_lens=lens, committed_lens=lens)
-    (run,) = paged_runs(ends, stages, inputs, tables.block_table, shape, **backends)
+    (run,) = paged_runs(ends, stages, inputs, tables, shape, **backends)
     own = drafts[lax.axis_index("data")], tips.hidden[:size], inputs.tokens > 0
     hidden, pools = _predict(ends, stages, pools, run, *own)
     return pools, Tips(tips.hidden.at[:size].set(vocabulary.from_last_stage(hidden)), positions)
@@ -195,6 +195,6 @@ def _predict(
 
     def run_layer(layer: Any, index: Any, real: Any, x: jax.Array, pool: Any) -> Any:
         pool = dict(pool)
-        return layer(embedded, x, run.context(pool, index, real & writes)), pool
+        return layer(embedded, x, run.context(layer, pool, index, real & writes)), pool
 
     return stages.run_extra(run_layer, hidden, pools)

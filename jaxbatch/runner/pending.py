@@ -46,7 +46,7 @@ class InFlightBatch:
 
     step: Step
     tag: Any = None  # the caller's own
-    # By "exports" or "state_exports", the replica and the index there: the stages' blocks so far.
+    # By the field that lists it, the replica and the index there: the stages' blocks so far.
     exported: dict[tuple[str, int, int], Page] = field(default_factory=dict)
 
 

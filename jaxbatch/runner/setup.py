@@ -18,11 +18,11 @@ from jaxbatch.loader.sharding import Place
 from jaxbatch.loader.source import ModelSource
 from jaxbatch.loader.weights import corner_hash
 from jaxbatch.models.causal_lm import CausalLM
-from jaxbatch.records import Capacity
+from jaxbatch.records import Capacity, PoolSizes
 from jaxbatch.runner import memory
 from jaxbatch.runner.buckets import bucket_sizes, thinned
-from jaxbatch.runner.forward.stages import Stages
-from jaxbatch.runner.kv_cache.layout import PageLayout, RecurrentLayout
+from jaxbatch.runner.forward.stages import Stages, window_of
+from jaxbatch.runner.kv_cache.layout import PageLayout, RecurrentLayout, WindowLayout
 from jaxbatch.runner.mesh import Mesh, candidate_devices, choose_mesh
 from jaxbatch.runner.platforms import Platform, platform_of
 from jaxbatch.runner.weights.placement import Loader, narrowest_blocks, size_of
@@ -59,10 +59,12 @@ class Setup:
         choose_layers: Callable[[CausalLM], range] | None = None,
         drafter: memory.Footprint = memory.NOTHING,
         absent: bool = False,
+        one_pool: bool = False,
     ) -> "Setup":
         """`drafter`: what each replica's drafter takes on one of this process's devices.
 
         If the devices are `absent`, nothing is asked of them, and the pool has no pages yet.
+        With `one_pool`, sliding-window layers keep all their pages, as the others do.
         """
         source = ModelSource.of(config)
         candidates, shape = candidate_devices(config), source.config
@@ -76,21 +78,26 @@ class Setup:
         capacity = _capacity(config, model, mesh, platform)
 
         predictor, samples = _predictor(config, model), layers.stop == len(model.layers)
+        stateful = (*model.layers, *filter(None, [predictor]))
+        capacity = capacity if one_pool else _with_window(capacity, stateful)
         own = predictor if samples else None
         held = [*(model.layers[i] for i in layers), *filter(None, [own])]
         needs = mesh.device, dtype, held, mesh.sizes, not absent
         matmul = platform.matmul(config.attention_backend, *needs)
         held = [platform.lay_out(layer, mesh.sizes, matmul) for layer in held]
         unroll = platform.unroll_layers if config.unroll_layers is None else config.unroll_layers
-        stages = Stages.of(held[: len(layers)], mesh.sizes.stage, unroll, *held[len(layers) :])
+        extra = held[-1] if own is not None else None
+        stages = Stages.of(held[: len(layers)], mesh.sizes.stage, unroll, extra, capacity.window)
         described = model.ends.part(layers.start == 0 or own is not None, samples), stages
         backend, specs = _attention_needs(config.attention_backend, model, stages, mesh.sizes.shard)
         attention = platform.attention(
             backend, mesh.device, dtype, specs, config.page_size, not absent
         )
 
+        one_page = 1, config.page_size, dtype, mesh.sizes
+        window_bytes = size_of(stages.pool_shapes(*one_page, in_window=True))
         # Some layers keep nothing in the pages.
-        page_bytes = max(size_of(stages.pool_shapes(1, config.page_size, dtype, mesh.sizes)), 1)
+        page_bytes = max(size_of(stages.pool_shapes(*one_page)) + window_bytes, 1)
         memory.check_host_pages(config.num_host_pages, page_bytes * len(mesh.local))
 
         working = _working_bytes(shape, mesh.sizes, capacity)
@@ -98,10 +105,10 @@ class Setup:
         working += memory.recurrent_bytes(stages, capacity, platform.loop_sizes, dtype, mesh.sizes)
         copies = -(-mesh.sizes.replica // len(mesh.local))
 
-        def choose_num_pages(weight_bytes: int) -> int:
+        def choose_num_pages(weight_bytes: int) -> PoolSizes:
             if absent:
-                return 0
-            own = weight_bytes, working, page_bytes
+                return PoolSizes(0)
+            own = weight_bytes, working, page_bytes, window_bytes
             footprint = memory.Footprint(*(a + copies * b for a, b in zip(own, drafter)))
             free = platform.free_memory(list(mesh.local.values()))
             return memory.choose_num_pages(config, capacity, footprint, free, platform)
@@ -113,9 +120,9 @@ class Setup:
         weights = source.weights(model, dummy_seed, partly)
         _predictor(config, model)  # again, since the checkpoint may lack what the config names
         loader = Loader(weights, mesh, dtype)
-        footprint = memory.Footprint(size_of(loader.blocks(described)), working, page_bytes)
-        num_pages = choose_num_pages(footprint.weight_bytes)
-        capacity = replace(capacity, num_pages=num_pages)
+        weight_bytes = size_of(loader.blocks(described))
+        footprint = memory.Footprint(weight_bytes, working, page_bytes, window_bytes)
+        capacity = replace(capacity, **choose_num_pages(weight_bytes)._asdict())
         moves = bool(config.num_host_pages or config.prefill_workers)
         return cls(
             source,
@@ -132,7 +139,7 @@ class Setup:
             loader,
             moves,
             footprint,
-            (*model.layers, *filter(None, [predictor])),
+            stateful,
             cache(lambda: corner_hash(model, weights)),
         )
 
@@ -155,12 +162,17 @@ class Setup:
         return PageLayout(self.stateful, self.layers.start, stages, self.mesh.sizes, extent)
 
     @property
+    def window_layout(self) -> WindowLayout:
+        stages, extent = self.described[1], self.capacity.page_size
+        return WindowLayout(self.stateful, self.layers.start, stages, self.mesh.sizes, extent)
+
+    @property
     def state_layout(self) -> RecurrentLayout:
         stages, extent = self.described[1], self.capacity.max_speculative
         return RecurrentLayout(self.stateful, self.layers.start, stages, self.mesh.sizes, extent)
 
-    def with_num_pages(self, num_pages: int) -> "Setup":
-        return replace(self, capacity=replace(self.capacity, num_pages=num_pages))
+    def with_pools(self, sizes: PoolSizes) -> "Setup":
+        return replace(self, capacity=replace(self.capacity, **sizes._asdict()))
 
     def fingerprint(self, commits: Iterable[str | None]) -> dict[str, Any]:
         """What must be equal on hosts that work together, as JSON.
@@ -249,6 +261,14 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh, platform: Platf
         is_recurrent=is_recurrent,
         num_snapshots=min(max_num_seqs, _MOST_SNAPSHOTS) if snapshots else 0,
     )
+
+
+def _with_window(capacity: Capacity, layers: Iterable[Any]) -> Capacity:
+    """With the largest window that a sequence can leave pages behind. Hosts that work together
+    must agree on it, so it does not depend on their memory or their layers."""
+    longest = capacity.max_model_len - 2 * capacity.page_size
+    windows = [window for window in map(window_of, layers) if window and window <= longest]
+    return replace(capacity, window=max(windows, default=0))
 
 
 def _working_bytes(shape: Any, sizes: Place, capacity: Capacity) -> int:

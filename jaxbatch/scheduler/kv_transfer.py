@@ -21,6 +21,8 @@ class KVTransfer:
     group: SequenceGroup
     next_page: int  # all before it are in the pool
     pages: deque[PageData] = field(default_factory=deque)
+    # By index, and each before the ordinary page there. Only the prompt's last window has any.
+    window_pages: dict[int, PageData] = field(default_factory=dict)
     state: PageData = ()  # the recurrent one, if the model has any
     result: ModelRunnerOutput | None = None  # of the whole prompt
     host: Any = None
@@ -34,7 +36,7 @@ class KVTransfers:
         self.num_tokens = 0
         self._page_size, self._max_tokens = page_size, max_pages * page_size
 
-    def offer(self, group: SequenceGroup) -> bool:
+    def offer(self, group: SequenceGroup, kv_cache: KVCacheManager) -> bool:
         """Take a group that has its pages, unless it has begun here or has little left to do."""
         leader, length = group.sequences[0], len(group.request.prompt)
         if group.request.needs_tokens_on_host:
@@ -44,6 +46,8 @@ class KVTransfers:
         if begun or leader.num_computed % self._page_size or leader.length > length:
             return False
         if leader.finished or length - leader.num_computed <= least or length > self._max_tokens:
+            return False
+        if kv_cache.windows and not kv_cache.windows.skip_to(group, leader, length - 1):
             return False
         group.is_remote = True
         self.open[group.request.id] = KVTransfer(group, leader.num_computed // self._page_size)
@@ -60,8 +64,12 @@ class KVTransfers:
             group, leader = transfer.group, transfer.group.sequences[0]
             kv_cache = kv_caches[group.replica]
             while transfer.pages and allowance > 0:
-                data = transfer.pages.popleft()
-                kv_cache.moves.append(PageMove("import", 0, leader.pages[transfer.next_page], data))
+                data, index = transfer.pages.popleft(), transfer.next_page
+                kv_cache.moves.append(PageMove("import", 0, leader.pages[index], data))
+                if kv_cache.windows and index in leader.window_pages:
+                    window = transfer.window_pages.pop(index)
+                    kv_cache.windows.move("import", 0, leader.window_pages[index], window)
+                    data += window
                 transfer.next_page += 1
                 allowance -= sum(array.nbytes for array in data)
             if transfer.result and transfer.next_page == len(leader.pages) and allowance > 0:

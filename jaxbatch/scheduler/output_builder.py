@@ -35,7 +35,7 @@ class OutputBuilder:
         request, output, kv_cache = group.request, self._output, self._replica.kv_cache
         table, start = kv_cache.table, sequence.num_computed
         tree, drafts = sequence.draft or ((), ())
-        end = min(kv_cache.chunk_limit(group, sequence), start + self.room)
+        end = kv_cache.reserve_chunk(group, sequence, self.room)
         penalties, num_predicted = None, 0
         if not sequence.has_sampled:
             self._prefilled.append((group, sequence))

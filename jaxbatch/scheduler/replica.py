@@ -91,10 +91,8 @@ class Replica:
             if (parent := group.sequences[fork.parent]) is not sequence:
                 self.kv_cache.fork(parent, sequence, parent.num_computed)
                 if self.swapper:
-                    self.swapper.host.pool.share(parent.host_pages)
-                    self.swapper.host.forget(sequence)
+                    self.swapper.host.fork(parent, sequence)
                 sequence.collected, sequence.digests = list(parent.tokens), list(parent.digests)
-                sequence.host_pages = parent.host_pages
                 sequence.num_cached_pages = parent.num_cached_pages
         for sequence, fork in zip(group.sequences, forks):
             sequence.tokens.append(fork.token)

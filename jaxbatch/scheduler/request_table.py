@@ -73,6 +73,9 @@ class RequestTable:
         """Change the device's block table."""
         self._write(row, NUM_SAMPLING_COLUMNS + first, pages)
 
+    def write_window_page(self, row: int, index: int, page: int) -> None:
+        self._write(row, ~index, [page])
+
     def take_updates(self) -> np.ndarray:
         """See `SchedulerOutput.updates`."""
         if not (updates := self._updates):

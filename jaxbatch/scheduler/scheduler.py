@@ -156,7 +156,7 @@ class Scheduler:
         return {
             "steps": self._step,
             "pages_in_use": sum(cache.pool.num_held for cache in caches),
-            "host_pages_in_use": sum(host.pool.num_held for host in hosts),
+            "host_pages_in_use": sum(host.ordinary.pool.num_held for host in hosts),
             "preemptions": self._preemptions,
             "recomputed_tokens": self._recomputed_tokens,
             "prefix_hit_tokens": self._earlier_hits + sum(own.prefix_hit_tokens for own in caches),
@@ -191,7 +191,8 @@ class Scheduler:
         return max(*own, -(-(sum(own) + new) // len(ready)))
 
     def _prefill(self, builder: OutputBuilder, group: SequenceGroup, sequence: Sequence) -> None:
-        if not (self.transfers and self.transfers.offer(group)):
+        kv_cache = self.replicas[group.replica].kv_cache
+        if not (self.transfers and self.transfers.offer(group, kv_cache)):
             builder.add_chunk(group, sequence)
 
     def _admit(self, builders: list[OutputBuilder], candidates: list[int]) -> None:

@@ -22,6 +22,8 @@ class Sequence:
     num_computed_before: int = 0  # the most that it had computed when it was preempted
     pages: list[int] = field(default_factory=list)  # empty until the sequence starts or forks
     host_pages: tuple[int, ...] = ()  # copies of `pages` as they were when it was last swapped out
+    window_pages: dict[int, int] = field(default_factory=dict)  # by index in the block table
+    host_window_pages: dict[int, int] = field(default_factory=dict)  # replaced, never changed
     num_cached_pages: int = 0  # leading pages already offered to the prefix cache
     has_sampled: bool = False  # in this row
     finished: bool = False
@@ -83,6 +85,7 @@ class SequenceGroup:
     sequences: list[Sequence]
     whole: Request | None = None  # if another wave is to follow: the caller's request
     spare_pages: list[int] = field(default_factory=list)  # reserved, and in no sequence yet
+    spare_window_pages: list[int] = field(default_factory=list)
     num_scored: int = 0  # prompt positions whose logprobs are scheduled
     num_reported: int = 0  # those of them that have been committed
     is_remote: bool = False  # a prefill worker is computing the prompt
@@ -116,7 +119,9 @@ class SequenceGroup:
         for new, old in zip(sequences, self.sequences):
             new.finished, new.num_published = old.finished, old.num_published
             new.num_computed_before = max(old.num_computed_before, old.num_computed)
-        return replace(self, sequences=sequences, spare_pages=[], num_scored=self.num_reported)
+        group = replace(self, sequences=sequences, num_scored=self.num_reported)
+        group.spare_pages, group.spare_window_pages = [], []
+        return group
 
     @property
     def unfinished(self) -> list[Sequence]:

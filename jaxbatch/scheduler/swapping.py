@@ -44,10 +44,10 @@ class Swapper:
         allowance = self._pages_a_step
         while self.incoming or self.queue:
             if incoming := self.incoming:
-                while incoming.missing and allowance:
+                while not incoming.has_arrived and allowance:
                     self.host.swap_in_page(incoming)
                     allowance -= 1
-                if incoming.missing or allowance < self._pages_a_step:
+                if not incoming.has_arrived or allowance < self._pages_a_step:
                     return  # it runs from the next step on, so no step waits for its own pages
                 self.host.end(incoming)
                 self._running.add(incoming.group)

@@ -76,7 +76,7 @@ class SpeculationSetup:
                 f"speculative_config's tree branches, but the draft model {options.model} has "
                 "sparse layers, which can follow only a chain: give num_speculative_tokens instead"
             )
-        return cls(options, draft_config, Setup.of(draft_config).footprint)
+        return cls(options, draft_config, Setup.of(draft_config, one_pool=True).footprint)
 
     def load(self, setup: Setup, capacity: Capacity) -> Speculator:
         """`setup` is that of this process's mesh, and `capacity` the scheduler's."""
@@ -99,12 +99,11 @@ class SpeculationSetup:
 def _copies(draft_config: EngineConfig, setup: Setup) -> list[Setup]:
     """For each of the model's replicas: the draft model on one device, with the same pages."""
     devices, count = list(setup.mesh.local.values()), setup.capacity.num_replicas
-    capacity = replace(
-        setup.capacity, num_stages=1, num_replicas=1, is_recurrent=False, num_snapshots=0
-    )
+    capacity = replace(setup.capacity, num_stages=1, num_replicas=1)
+    capacity = replace(capacity, is_recurrent=False, num_snapshots=0, window=0, num_window_pages=0)
     chosen = (devices[replica * len(devices) // count] for replica in range(count))
     configs = (draft_config.model_copy(update={"devices": [device]}) for device in chosen)
-    return [replace(Setup.of(config), capacity=capacity) for config in configs]
+    return [replace(Setup.of(config, one_pool=True), capacity=capacity) for config in configs]
 
 
 def _refuse_other_tokens(model: ModelSource, draft: ModelSource, vocabulary: Vocabulary) -> None:

@@ -113,7 +113,7 @@ def pool_gib(total, in_one_piece, weights=16, **options):
         memory.Footprint(weights * GIB, GIB, PAGE),
     )
     config = EngineConfig(model="any", **options)
-    return memory.choose_num_pages(config, capacity, footprint, free, GPU) * PAGE / GIB
+    return memory.choose_num_pages(config, capacity, footprint, free, GPU).num_pages * PAGE / GIB
 
 
 def test_the_default_pool_fills_free_memory_and_ignores_its_wavering():

@@ -2,6 +2,8 @@
 
 import random
 from collections import Counter, deque
+from dataclasses import replace
+from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
@@ -52,6 +54,18 @@ def grown(outputs, forks):
     return [[*outputs[parent], token] for parent, token in forks]
 
 
+def audit_holders(pool, held, host, copies, fetch):
+    """`held` and `copies` list the pages and the host pages of each holder."""
+    held, copies = Counter(chain(*held)), Counter(chain(*copies))
+    if fetch:
+        held.update([*fetch.pages.values(), *fetch.spare_pages])
+        copies.update(fetch.pages.keys())
+    assert pool.holders == [held[page] for page in range(len(pool.holders))]
+    assert pool.num_held == len(held)
+    if host:
+        assert host.pool.holders == [copies[page] for page in range(len(host.pool.holders))]
+
+
 class Guesser:
     """Drafts trees in which the right token is at any rank or none, and pauses now and then."""
 
@@ -89,6 +103,7 @@ class Device:
         self.table = {}  # by row and column
         self.memory = {}  # (page, offset): the context whose last token's KV is there
         self.host = {}  # by host page: its entries
+        self.windows = None if not capacity.window else Device(replace(capacity, window=0))
         self.last_token = {}  # by row: the token, and the step that samples it
         self.states = {}  # the tokens that each has seen, and how many of them are committed
         self.counted = {}  # by row: the tokens that its penalty tables hold
@@ -101,8 +116,10 @@ class Device:
         count = -(-(chunk.start + len(chunk.tokens)) // self.capacity.page_size)
         return [self.table[chunk.row, NUM_SAMPLING_COLUMNS + index] for index in range(count)]
 
-    def move(self, kind, source, target, data):
+    def move(self, kind, source, target, data, in_window=False):
         size = self.capacity.page_size
+        if in_window:
+            return self.windows.move(kind, source, target, data)
         if kind in ("copy_state", "import_state"):
             assert max(source, target) < self.capacity.num_states
             self.states[target] = data[0].state if data else self.states[source]
@@ -172,8 +189,24 @@ class Device:
             self.memory[place] = contexts[-1]
         for position in range(end, end + chunk.num_predicted - 1):  # the MTP layer has pages
             assert (chunk.row, NUM_SAMPLING_COLUMNS + position // size) in self.table
+        if self.windows:
+            self.compute_window(chunk, [self.memory[place] for place in places], written)
         self.states[chunk.row] = contexts[-1], end - chunk.num_speculative
         return contexts
+
+    def compute_window(self, chunk, entries, written):
+        """A sliding-window layer must find what the others have, in the second block table. Its
+        new entries, and those of an MTP layer, overwrite whatever the table points to."""
+        size, memory = self.capacity.page_size, self.windows.memory
+        entries = entries + [None] * (chunk.num_predicted - 1)
+        for position in range(max(chunk.start + 1 - self.capacity.window, 0), len(entries)):
+            place = self.table[chunk.row, ~(position // size)], position % size
+            assert place[0] < self.capacity.num_window_pages
+            if position >= chunk.start:  # a step's writes come before any of its reads
+                assert written.isdisjoint({("written", place), ("read", place)})
+                memory[place] = entries[position]
+            assert memory[place] == entries[position]
+            written.add(("written" if position >= chunk.start else "read", place))
 
     def sample(self, chunk, contexts, step):
         key, has_penalties = self.table[chunk.row, 0], self.table[chunk.row, 3]
@@ -206,11 +239,14 @@ class Simulation:
         remote_prefill=False,
         widths=(),
         snapshots=None,
+        window=0,
+        window_pages=0,
     ):
         hybrid = False, snapshots is not None, snapshots or 0
         widths = widths if snapshots is None else (1,) * len(widths)
         sizes = 1 if linked else stages, replicas, host_pages, linked, len(full_tree(widths))
-        self.capacity = Capacity(rows, pages, page_size, 1000, buckets, *sizes, *hybrid)
+        sizes = *sizes, *hybrid, window, window_pages
+        self.capacity = Capacity(rows, pages, page_size, 1000, buckets, *sizes)
         transfers = KVTransfers(page_size, 8) if remote_prefill else None
         guesser = Guesser(widths) if widths else None
         self.scheduler = Scheduler(self.capacity, cache, transfers, guesser)
@@ -268,7 +304,10 @@ class Simulation:
             if start < len(prompt):
                 ends = range(start + 1, start + size + 1)
                 entries = [prompt[:n] if n <= len(prompt) else None for n in ends]
-                transfer.pages.append((SimpleNamespace(entries=entries, nbytes=1),))
+                data = (SimpleNamespace(entries=entries, nbytes=1),)
+                if start // size >= self.capacity.window_start(len(prompt) - 1):
+                    transfer.window_pages[start // size] = data
+                transfer.pages.append(data)
                 continue
             if self.capacity.is_recurrent:
                 transfer.state = (SimpleNamespace(state=(prompt, len(prompt) - 1), nbytes=1),)
@@ -341,41 +380,48 @@ class Simulation:
     def audit(self):
         self.ended += [group.request.id for group in self.scheduler.take_ended()]
         for index, (replica, device) in enumerate(zip(self.scheduler.replicas, self.devices)):
-            pool, swapper = replica.kv_cache.pool, replica.swapper
+            kv_cache, swapper = replica.kv_cache, replica.swapper
+            incoming = swapper and swapper.incoming
             groups = [group for group in self.scheduler.groups.values() if group.replica == index]
             sequences = [sequence for group in groups for sequence in group.sequences]
-            held = Counter(page for sequence in sequences for page in sequence.pages)
-            held.update(page for group in groups for page in group.spare_pages)
-            copies = Counter(page for sequence in sequences for page in sequence.host_pages)
-            if swapper and swapper.incoming:
-                held.update([*swapper.incoming.pages.values(), *swapper.incoming.spare_pages])
-                copies.update(swapper.incoming.pages.keys())
-            assert pool.holders == [held[page] for page in range(self.capacity.num_pages)]
-            assert pool.num_held == len(held)
-            if swapper:
-                holders = swapper.host.pool.holders
-                assert holders == [copies[page] for page in range(len(holders))]
+            held = [s.pages for s in sequences] + [group.spare_pages for group in groups]
+            copies = [s.host_pages for s in sequences]
+            host = swapper and swapper.host.ordinary
+            audit_holders(kv_cache.pool, held, host, copies, incoming and incoming.ordinary)
+            self.audit_cache(kv_cache, device)
+            if windows := kv_cache.windows:
+                held = [s.window_pages.values() for s in sequences]
+                held += [group.spare_window_pages for group in groups]
+                copies = [s.host_window_pages.values() for s in sequences]
+                host = swapper and swapper.host.window
+                audit_holders(windows.pool, held, host, copies, incoming and incoming.window)
+                self.audit_cache(windows, device.windows)
+                most = self.capacity.window_span + self.capacity.max_drafts * 2
+                assert all(len(s.window_pages) <= most for s in sequences)
             rows = [s.row for s in sequences if s.table] + replica.table.free_rows
             assert sorted(rows) == [*range(self.capacity.max_num_seqs)]
-            size, moves = self.capacity.page_size, replica.kv_cache.moves
-            moving = {
-                m.target // size if m.kind == "copy_token" else m.target
-                for m in moves
-                if "state" not in m.kind
-            }
-            for page, digest in pool.digests.items():  # a cached page holds what its name says
-                if len(digest) == 32 and page not in moving:
-                    own = device.entries(page)
-                    if digest not in self.cached:
-                        assert all(entry == own[-1][: len(entry)] for entry in own)
-                        whole = Sequence(None, 0, list(own[-1]))
-                        assert whole.digest(whole.length // size - 1, size) == digest
-                    assert self.cached.setdefault(digest, own) == own
         for _, _, batches in filter(None, [*self.in_flight, *list(self.pipeline)[:-1]]):
             for chunk in (chunk for batch in batches for chunk in batch.chunks):
                 sequence = chunk.sequence  # whoever has work in flight still has its row and pages
                 assert sequence.table and sequence.row == chunk.row
                 assert len(sequence.pages or sequence.host_pages) >= len(chunk.pages)
+
+    def audit_cache(self, manager, device):
+        """A cached page holds what its name says."""
+        size = self.capacity.page_size
+        moving = {
+            m.target // size if m.kind == "copy_token" else m.target
+            for m in manager.moves
+            if "state" not in m.kind
+        }
+        for page, digest in manager.pool.digests.items():
+            if len(digest) == 32 and page not in moving:
+                own = device.entries(page)
+                if digest not in self.cached:
+                    assert all(entry == own[-1][: len(entry)] for entry in own)
+                    whole = Sequence(None, 0, list(own[-1]))
+                    assert whole.digest(whole.length // size - 1, size) == digest
+                assert self.cached.setdefault(digest, own) == own
 
     def drain(self):
         for _ in range(5000):

@@ -45,7 +45,8 @@ TRAFFIC = {
 }
 
 
-def test_any_traffic_ends_with_the_right_tokens_and_no_page_lost(long_run):
+@pytest.mark.parametrize("windows", [[0], [1, 2, 3, 4, 6, 9]], ids=["full", "windows"])
+def test_any_traffic_ends_with_the_right_tokens_and_no_page_lost(long_run, windows):
     @settings(max_examples=10_000 if long_run else 600, derandomize=True, deadline=None)
     @given(
         **TRAFFIC,
@@ -55,6 +56,8 @@ def test_any_traffic_ends_with_the_right_tokens_and_no_page_lost(long_run):
         linked=st.booleans(),
         remote_prefill=st.booleans(),
         widths=st.sampled_from([(), (), (1, 1, 1), (2, 2, 1), (3,)]),
+        window=st.sampled_from(windows),
+        extra_window_pages=st.sampled_from([0, 0, 1, 3, 20]),
         time_slice=st.sampled_from([1, 2, 5]),
     )
     def check(time_slice, **drawn):
@@ -65,11 +68,15 @@ def test_any_traffic_ends_with_the_right_tokens_and_no_page_lost(long_run):
     check()
 
 
-def play(script, extra_pages, **sizes):
+def play(script, extra_pages, window, extra_window_pages, **sizes):
     def pages(prompt, max_tokens, n, **_):
         return pages_needed(len(prompt), [len(prompt) + max_tokens - 1] * n, sizes["page_size"])
 
     tightest = max(pages(**arrival) for arrival, _, _ in script)
+    if window:
+        span = 1 + -(-(window - 1) // sizes["page_size"])
+        least = max(min(pages(**arrival), arrival["n"] * span) for arrival, _, _ in script)
+        sizes |= {"window": window, "window_pages": least + extra_window_pages}
     simulation = Simulation(pages=tightest + extra_pages, **sizes)
     for arrival, steps, victim in script:
         simulation.add(**arrival)

@@ -17,12 +17,14 @@ def forward_blocks(setup, shape):
     capacity, sizes, dtype = shape.capacity, setup.mesh.sizes, setup.dtype
     ends, stages = narrowest_blocks(setup.described, sizes)
     pages = stages.pool_shapes(capacity.num_pages, capacity.page_size, dtype, sizes)
+    windows = stages.pool_shapes(capacity.num_window_pages, capacity.page_size, dtype, sizes, True)
     states = stages.state_shapes(capacity.num_states, capacity.max_speculative, dtype, sizes)
-    widths = NUM_SAMPLING_COLUMNS, capacity.max_model_len // capacity.page_size
+    columns = capacity.max_model_len // capacity.page_size
+    widths = [NUM_SAMPLING_COLUMNS, columns] + [columns] * (capacity.window > 0)
     return (
         ends,
         stages,
-        [paged | recurrent for paged, recurrent in zip(pages, states)],
+        [paged | window | state for paged, window, state in zip(pages, windows, states)],
         jax.ShapeDtypeStruct((capacity.buckets[-1], *setup.boundary), dtype),
         Tables(*(jax.ShapeDtypeStruct((capacity.max_num_seqs, n), np.int32) for n in widths)),
         np.zeros(capacity.max_num_seqs, np.int32),

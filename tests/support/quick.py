@@ -58,6 +58,7 @@ def _roomy_runner(runner, setup, *arguments):
     own = setup.capacity
     sizes = {"num_pages": max(own.num_pages, 256), "max_num_seqs": max(own.max_num_seqs, 8)}
     sizes |= {"num_snapshots": own.is_recurrent * max(own.num_snapshots, 8), "num_host_pages": 0}
+    sizes |= {"num_window_pages": own.window and max(own.num_window_pages, 192)}
     _RUNNER_INIT(runner, replace(setup, capacity=replace(own, **sizes)), *arguments)
     runner.capacity = own
 

@@ -29,7 +29,7 @@ from jaxbatch.distributed.workers.remote import (
     worker_config,
 )
 from jaxbatch.errors import EngineError, LinkError
-from jaxbatch.records import ModelRunnerOutput, Step
+from jaxbatch.records import ModelRunnerOutput, PoolSizes, Step
 from jaxbatch.runner.buckets import bucket_for
 from jaxbatch.runner.memory import Footprint
 from jaxbatch.runner.model_runner import ModelRunner
@@ -54,9 +54,9 @@ def split_over_workers(
         remote.address: worker_config(config, setup, [remote], layers)
         for remote, layers in zip(remotes, ranges(setup.model)[1:])
     }
-    num_pages = min(setup.capacity.num_pages, *(configure(r, asked[r.address]) for r in remotes))
-    group = WorkerGroup(dialer, asked, num_pages, config.worker_timeout)
-    return setup.with_num_pages(num_pages), group
+    theirs = [configure(remote, asked[remote.address]) for remote in remotes]
+    sizes = PoolSizes.smallest([setup.capacity.pool_sizes, *theirs])
+    return setup.with_pools(sizes), WorkerGroup(dialer, asked, sizes, config.worker_timeout)
 
 
 class PipelineExecutor:

@@ -4,7 +4,7 @@
     hello {engine}                ->
                                   <-   hello {stages, shards, commit}
     configure {layers, options}   ->
-                                  <-   accepted {num_pages, weights}, and loads
+                                  <-   accepted {pages, weights}, and loads
     start {...}                   ->
                                   <-   started
 
@@ -25,6 +25,7 @@ from jaxbatch.distributed.protocol import VERSION
 from jaxbatch.distributed.transport.frames import Message
 from jaxbatch.distributed.transport.link import Link, connect
 from jaxbatch.errors import EngineError, InputError, RefusedError, reported
+from jaxbatch.records import PoolSizes
 from jaxbatch.runner.setup import Setup
 
 WorkerConfig = dict[str, Any]  # as JSON
@@ -138,10 +139,10 @@ def worker_config(
     }
 
 
-def configure(remote: Remote, asked: WorkerConfig) -> int:
+def configure(remote: Remote, asked: WorkerConfig) -> PoolSizes:
     """Configures a worker for the first time. Returns how many pages it has."""
     remote.send("configure", **asked, weights=None)
-    return remote.expect("accepted")["num_pages"]
+    return PoolSizes(*remote.expect("accepted")["pages"])
 
 
 @dataclass
@@ -150,7 +151,7 @@ class WorkerGroup:
 
     dialer: Dialer
     asked: dict[str, WorkerConfig]  # by address
-    num_pages: int
+    sizes: PoolSizes
     timeout: float
     version: str | None = None  # names the weights of the last update
 
@@ -158,11 +159,12 @@ class WorkerGroup:
         """With a `next_version`, whatever weights they hold are about to be replaced."""
         for remote in remotes:
             asked = self.asked[remote.address]
-            asked = asked | {"offered": asked["offered"] | {"num_pages": self.num_pages}}
+            asked = asked | {"offered": asked["offered"] | {"num_pages": self.sizes.num_pages}}
             remote.send("configure", **asked, weights=next_version or self.version)
             reply, name = remote.expect("accepted"), f"worker {remote.address}"
-            if (pages := reply["num_pages"]) < self.num_pages:
-                raise InputError(f"{name} came back with {pages} of {self.num_pages} pages")
+            for pages, needed, unit in zip(reply["pages"], self.sizes, ("pages", "window pages")):
+                if pages < needed:
+                    raise InputError(f"{name} came back with {pages} of {needed} {unit}")
             if reply["weights"] != self.version and not next_version:
                 raise InputError(
                     f"{name} came back without the updated weights: call update_weights again"

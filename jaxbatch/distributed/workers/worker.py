@@ -19,6 +19,7 @@ from jaxbatch.distributed.watchdog import Hang
 from jaxbatch.distributed.workers.remote import WorkerConfig
 from jaxbatch.distributed.workers.weight_transfer import receive_weights
 from jaxbatch.errors import EngineError, InputError, LinkError
+from jaxbatch.records import PoolSizes
 from jaxbatch.runner.model_runner import ModelRunner
 from jaxbatch.runner.setup import WEIGHTS_HASH, Setup, open_model
 
@@ -109,8 +110,8 @@ class Worker:
         config = self.loaded_runner.config_for(asked)
         link.compression = config.compression
 
-        def accept(num_pages: int) -> None:
-            fields = {"num_pages": num_pages, "weights": self.loaded_runner.version}
+        def accept(sizes: PoolSizes) -> None:
+            fields = {"pages": sizes, "weights": self.loaded_runner.version}
             link.send(Message("accepted", fields))
 
         def committed() -> None:
@@ -169,9 +170,9 @@ class LoadedRunner:
         return EngineConfig(**local | asked["offered"] | own | required)
 
     def load(
-        self, config: EngineConfig, asked: WorkerConfig, accept: Callable[[int], None]
+        self, config: EngineConfig, asked: WorkerConfig, accept: Callable[[PoolSizes], None]
     ) -> ModelRunner:
-        """Calls `accept` with the pool's pages once nothing is refused, before it loads."""
+        """Calls `accept` with the pools' sizes once nothing is refused, before it loads."""
         offered = asked["offered"] | dict.fromkeys(("num_pages", "compression", "step_timeout"))
         wanted = asked | {"offered": offered, "weights": None}
         if self.version and not asked["weights"]:  # this engine wants the checkpoint's
@@ -180,7 +181,7 @@ class LoadedRunner:
         # A larger pool will do, unless this engine wants as much as fits.
         enough = runner and runner.capacity.num_pages >= (config.num_pages or math.inf)
         if runner and wanted == loaded_for and (enough or config.num_pages == asked_pages):
-            accept(runner.capacity.num_pages)
+            accept(runner.capacity.pool_sizes)
             return runner
         self.unload()
         # The config first: the layers that are asked for may not exist in another model.
@@ -192,7 +193,7 @@ class LoadedRunner:
         if asked["weights"]:  # they will be replaced, and a trainer may have saved over the files
             own[WEIGHTS_HASH], self.version = asked["fingerprint"][WEIGHTS_HASH], "unchecked"
         refuse_differences(asked["fingerprint"], own, "the engine", "the worker")
-        accept(setup.capacity.num_pages)
+        accept(setup.capacity.pool_sizes)
         self._runner = ModelRunner(replace(setup, moves_pages=asked["moves_pages"]), config)
         self._loaded_for = wanted, config.num_pages
         return self._runner

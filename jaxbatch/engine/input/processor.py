@@ -216,6 +216,10 @@ class InputProcessor:
         )
         if not fitting:
             raise self._too_large(length, max_tokens, 1)
+        # A sequence holds no more window pages than ordinary ones, nor than span its window.
+        capacity = self.capacity
+        if capacity.window and self._pages(length, max_tokens, fitting) > capacity.num_window_pages:
+            return min(fitting, capacity.num_window_pages // capacity.window_span)
         return fitting
 
     def _pages(self, length: int, max_tokens: int, count: int) -> int:
@@ -223,6 +227,11 @@ class InputProcessor:
         return pages_needed(length, [length + max_tokens - 1] * count, self.capacity.page_size)
 
     def _too_large(self, length: int, max_tokens: int, count: int) -> InputError:
+        if self._pages(length, max_tokens, count) <= self.capacity.num_pages:
+            return InputError(
+                f"the windows of {count} beams need {count * self.capacity.window_span} pages, but "
+                f"there is memory for {self.capacity.num_window_pages}: lower beam_width or num_pages"
+            )
         return InputError(
             f"the request needs {self._pages(length, max_tokens, count)} pages of "
             f"{self.capacity.page_size} tokens, but the pool has {self.capacity.num_pages}: "

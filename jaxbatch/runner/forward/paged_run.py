@@ -15,7 +15,7 @@ from jaxbatch.layers.context import Context
 from jaxbatch.layers.embedding import EmbeddingAndHead
 from jaxbatch.layers.moe import RoutedExperts
 from jaxbatch.records import Capacity
-from jaxbatch.runner.forward.stages import Pool, Stages
+from jaxbatch.runner.forward.stages import Pool, Stages, in_window
 from jaxbatch.runner.mesh import divided
 
 
@@ -29,15 +29,18 @@ class PagedRun:
         attention: PagedAttention,
         hybrid: HybridKernels,
         batch: RaggedBatch,
+        window_table: jax.Array | None,  # [rows, pages] the block table of sliding-window layers
         num_tokens: int,
         capacity: Capacity,
         recurrent: RecurrentMetadata | None,
     ) -> None:
-        self._num_pages, self._num_states = capacity.num_pages, capacity.num_states
-        page_size = capacity.page_size
+        self._capacity, page_size = capacity, capacity.page_size
+        batches = [batch]  # this and the steps: by `in_window`
+        if window_table is not None:
+            batches.append(batch._replace(block_table=window_table))
         sequence, offsets, real = token_offsets(batch, num_tokens)
-        pages = batch.block_table[batch.rows[sequence], offsets // page_size]
-        places = real, pages, offsets % page_size
+        cells = batch.rows[sequence], offsets // page_size
+        places = real, [own.block_table[cells] for own in batches], offsets % page_size
         hidden = 0 if batch.tree_mask is None else lax.population_count(batch.tree_mask)
         positions = offsets - hidden
         rotations = [(rope or ends.rope)(positions) for rope in stages.ropes]
@@ -45,20 +48,26 @@ class PagedRun:
         (real, pages, within), rotations = lax.optimization_barrier((places, rotations))
         self._rotary = positions, dict(zip(stages.ropes, rotations))
         shards = lax.axis_size("tensor")
-        self._step = StepMetadata(
-            batch, real, pages, within, page_size, shards, attention, recurrent, hybrid
-        )
-        self._plans = {backend: backend.plan(self._step) for backend in stages.backends}
+        self._steps = [
+            StepMetadata(own, real, page, within, page_size, shards, attention, recurrent, hybrid)
+            for own, page in zip(batches, pages)
+        ]
+        self._plans = {(b, group): b.plan(self._steps[group]) for b, group in stages.plans}
 
-    def context(self, pool: Pool, layer: Any, writes: Any) -> Context:
-        """For one layer of a store. Its back ends replace the arrays in `pool`."""
-        recurrent = self._step.recurrent and self._step.recurrent.only_if(writes)
-        step = self._step._replace(real=self._step.real & writes, recurrent=recurrent)
+    def context(self, layer: Any, pool: Pool, index: Any, writes: Any) -> Context:
+        """For the layer at `index` of a store. Its back ends replace the arrays in `pool`."""
+        capacity = self._capacity
+        step = self._steps[group := in_window(layer, capacity.window)]
+        recurrent = step.recurrent and step.recurrent.only_if(writes)
+        step = step._replace(real=step.real & writes, recurrent=recurrent)
+        num_pages = capacity.num_window_pages if group else capacity.num_pages
 
         def attend(backend: Backend, *inputs: Any) -> jax.Array:
             # A layer from outside may use a back end that it has not declared.
-            plan = self._plans[backend] if backend in self._plans else backend.plan(step)
-            state = LayerState(step, plan, pool, layer * self._num_pages, layer * self._num_states)
+            plan = (
+                self._plans[key] if (key := (backend, group)) in self._plans else backend.plan(step)
+            )
+            state = LayerState(step, plan, pool, index * num_pages, index * capacity.num_states)
             # Unless later writes wait for the reads that made `out`, XLA copies the arrays.
             out, changed = lax.optimization_barrier(backend.paged(state, *inputs))
             pool.update(changed)

@@ -44,11 +44,13 @@ def tensors_of(leaf: Leaf) -> list[Tensor]:
 
 
 class Store(NamedTuple):
-    """A group of layers whose weights and state have equal shapes, and so can be stacked."""
+    """Layers that share pools: their weights and state have equal shapes, and their pages are in
+    the same KV cache group."""
 
     depth: int  # the most that any stage has
     paged_state: tuple[tuple[str, Paged], ...]
     slot_state: tuple[tuple[str, Recurrent], ...]
+    in_window: bool  # its layers keep only their window, in the second group
 
     def blocks(self, declared: Any, count: int, extent: int, dtype: Any, sizes: Place) -> Any:
         def block(state: Paged | Recurrent) -> jax.ShapeDtypeStruct:
@@ -62,19 +64,21 @@ class Kind(NamedTuple):
     """Layers of equal structure share a compiled body."""
 
     structure: Any
+    weights: int  # among `Stages.weights`
     store: int
 
 
 class Entry(NamedTuple):
     kind: int
     layer: int  # in the kind's store
+    stacked: int  # in the kind's weights, which layers with and without a window may share
     real: bool  # a stage that has fewer layers than the first ends with one that does nothing
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stages:
-    # By store: the leaves of its layers, stacked. Unrolled, there is a stack of one for each layer.
+    # By shapes: those layers' leaves, stacked. Unrolled, there is a stack of one for each layer.
     weights: list[list[list[Any]]]
     stores: tuple[Store, ...] = static()
     kinds: tuple[Kind, ...] = static()
@@ -82,53 +86,75 @@ class Stages:
     unrolled: bool = static()
     backends: tuple[Backend, ...] = static()  # the distinct ones
     ropes: tuple[Rope | None, ...] = static()  # the distinct ones; None: the model's
+    window: int = static()  # see `Capacity.window`
+    plans: tuple[tuple[Backend, bool], ...] = static()  # each back end, with its `in_window`
     # A layer of the last stage that only `run_extra` runs.
     extra: Entry | None = field(default=None, metadata={"static": True})
 
     @classmethod
     def of(
-        cls, layers: Sequence[DecoderLayer], num_stages: int, unrolled: bool, extra: Any = None
+        cls,
+        layers: Sequence[DecoderLayer],
+        num_stages: int,
+        unrolled: bool,
+        extra: Any = None,
+        window: int = 0,
     ) -> "Stages":
         """Groups layers whose weights are not loaded yet. Each leaf becomes a `Stacked`."""
         members: dict[Any, list[list[list[Tensor]]]] = {}  # by shapes, stage and layer: leaves
+        depths: dict[Any, list[int]] = {}  # by store and stage
         kinds: dict[Kind, int] = {}
         orders: list[list[Entry]] = [[] for _ in range(num_stages)]
 
         def place(layer: Any, stage: int) -> Entry:
             leaves, structure = jax.tree.flatten(layer)
-            state = tuple(layer.paged_state().items()), tuple(layer.slot_state().items())
+            paged = tuple((n, s._replace(window=None)) for n, s in layer.paged_state().items())
+            state = paged, tuple(layer.slot_state().items())
             shapes = (state, *(tuple(t.layout for t in tensors_of(leaf)) for leaf in leaves))
             own = members.setdefault(shapes, [[] for _ in range(num_stages)])[stage]
-            kind = kinds.setdefault(Kind(structure, list(members).index(shapes)), len(kinds))
+            counts = depths.setdefault(
+                store := (shapes, in_window(layer, window)), [0] * num_stages
+            )
+            kind = Kind(structure, list(members).index(shapes), list(depths).index(store))
             own.append(leaves)
-            return Entry(kind, len(own) - 1, True)
+            counts[stage] += 1
+            return Entry(kinds.setdefault(kind, len(kinds)), counts[stage] - 1, len(own) - 1, True)
 
         for stage, indices in enumerate(deal(len(layers), num_stages)):
             orders[stage] += [place(layers[index], stage) for index in indices]
             orders[stage] += [e._replace(real=False) for e in orders[0][len(indices) :]]
         last = None if extra is None else place(extra, num_stages - 1)
 
-        stores, weights = [], []
-        for (state, *dimensions), by_stage in members.items():
-            stores.append(Store(depth := max(map(len, by_stage)), *state))
+        stores = [Store(max(own), *shapes[0], group) for (shapes, group), own in depths.items()]
+        weights = []
+        for (_, *dimensions), by_stage in members.items():
+            depth = max(map(len, by_stage))
             size = 1 if unrolled else depth
             stacks = [[own[i : i + size] for own in by_stage] for i in range(0, depth, size)]
             weights.append([_stack(stack, len(dimensions), size) for stack in stacks])
-        modules = (m for layer in (*layers, extra) if layer for _, m in nnx.iter_modules(layer))
-        attentions = [module for module in modules if isinstance(module, SelfAttention)]
-        backends = tuple(dict.fromkeys(b for each in attentions for b in each.backends()))
-        ropes = tuple(dict.fromkeys(each.own_rope for each in attentions))
+        attentions = [
+            (module, in_window(layer, window))
+            for layer in filter(None, (*layers, extra))
+            for _, module in nnx.iter_modules(layer)
+            if isinstance(module, SelfAttention)
+        ]
+        plans = tuple(dict.fromkeys((b, own) for each, own in attentions for b in each.backends()))
+        backends = tuple(dict.fromkeys(backend for backend, _ in plans))
+        ropes = tuple(dict.fromkeys(each.own_rope for each, _ in attentions))
         dealt = tuple(stores), tuple(kinds), tuple(map(tuple, orders))
-        return cls(weights, *dealt, unrolled, backends, ropes, last)
+        return cls(weights, *dealt, unrolled, backends, ropes, window, plans, last)
 
     def real_layers(self, stage: int) -> list[Entry]:
         """A stage's layers in order, without the one that only pads it."""
         extra = [self.extra] if self.extra and stage == len(self.orders) - 1 else []
         return [entry for entry in self.orders[stage] if entry.real] + extra
 
-    def pool_shapes(self, num_pages: int, page_size: int, dtype: Any, sizes: Place) -> list[Any]:
-        """A device's blocks of the KV cache, by store and name."""
-        return [s.blocks(s.paged_state, num_pages, page_size, dtype, sizes) for s in self.stores]
+    def pool_shapes(
+        self, num_pages: int, page_size: int, dtype: Any, sizes: Place, in_window: bool = False
+    ) -> list[Any]:
+        """A device's blocks of one KV cache group, by store and name."""
+        own = [(s, s.paged_state if s.in_window == in_window else ()) for s in self.stores]
+        return [store.blocks(paged, num_pages, page_size, dtype, sizes) for store, paged in own]
 
     def state_shapes(self, count: int, max_speculative: int, dtype: Any, sizes: Place) -> list[Any]:
         """The same for `count` recurrent states."""
@@ -141,10 +167,10 @@ class Stages:
         stage = lax.axis_index("stage") if len(self.orders) > 1 else 0
         if self.unrolled:
             for number, entries in enumerate(zip(*self.orders)):
-                choices = list(dict.fromkeys(entry[:2] for entry in entries))
-                choice = jnp.array([choices.index(entry[:2]) for entry in entries])[stage]
+                choices = list(dict.fromkeys(entry[:3] for entry in entries))
+                choice = jnp.array([choices.index(entry[:3]) for entry in entries])[stage]
                 real = all(e.real for e in entries) or jnp.array([e.real for e in entries])[stage]
-                branches = [partial(apply, kind, index, real) for kind, index in choices]
+                branches = [partial(apply, *own, real) for own in choices]
                 with jax.named_scope(f"layer_{number}"):
                     x, pools = lax.switch(choice, branches, x, pools)
                 # Without this, XLA keeps each layer's float32 terms and adds them up again later.
@@ -153,9 +179,9 @@ class Stages:
 
         # The pools are in the carry. As the loop's inputs and outputs, XLA would copy them.
         def step(carry: tuple[Any, Pools], entry: jax.Array) -> tuple[tuple[Any, Pools], None]:
-            real = self.orders[-1][-1].real or entry[2] > 0
+            real = self.orders[-1][-1].real or entry[3] > 0
             num_kinds = 1 + max(e.kind for order in self.orders for e in order)
-            bodies = [partial(apply, kind, entry[1], real) for kind in range(num_kinds)]
+            bodies = [partial(apply, kind, entry[1], entry[2], real) for kind in range(num_kinds)]
             return lax.switch(entry[0], bodies, *carry), None
 
         return lax.scan(step, (x, pools), jnp.array(self.orders, jnp.int32)[stage])[0]
@@ -163,18 +189,36 @@ class Stages:
     def run_extra(self, run_layer: RunLayer, x: Any, pools: Pools) -> tuple[Any, Pools]:
         assert self.extra is not None
         real = len(self.orders) == 1 or lax.axis_index("stage") == len(self.orders) - 1
-        return self._apply(run_layer, self.extra.kind, self.extra.layer, real, x, pools)
+        return self._apply(run_layer, *self.extra[:3], real, x, pools)
 
     def _apply(
-        self, run_layer: RunLayer, kind: int, index: Any, real: Any, x: Any, pools: Pools
+        self,
+        run_layer: RunLayer,
+        kind: int,
+        index: Any,
+        stacked: Any,
+        real: Any,
+        x: Any,
+        pools: Pools,
     ) -> tuple[Any, Pools]:
-        structure, store = self.kinds[kind]
-        stack, within = (index, 0) if self.unrolled else (0, index)
-        layer = pick_layer(jax.tree.unflatten(structure, self.weights[store][stack]), within)
+        structure, weights, store = self.kinds[kind]
+        stack, within = (stacked, 0) if self.unrolled else (0, stacked)
+        layer = pick_layer(jax.tree.unflatten(structure, self.weights[weights][stack]), within)
         y, pool = run_layer(layer, index, real, x, pools[store])
         if real is not True:
             y = jax.tree.map(partial(jnp.where, real), y, x)
         return y, [*pools[:store], pool, *pools[store + 1 :]]
+
+
+def window_of(layer: Any) -> int | None:
+    """How many tokens a layer looks at, if all that it keeps is behind a window."""
+    windows = [state.window for state in layer.paged_state().values()]
+    return max(windows) if windows and all(windows) and not layer.slot_state() else None
+
+
+def in_window(layer: Any, largest: int) -> bool:
+    """Whether a layer's pages are in the second KV cache group, whose window is `largest`."""
+    return 0 < (window_of(layer) or 0) <= largest
 
 
 def deal(num_layers: int, num_stages: int) -> list[range]:

@@ -44,11 +44,11 @@ def forward(
         passed = lax.ppermute(activations[: shape.tokens], "stage", onward)
         x = jnp.where(lax.axis_index("stage") == 0, x, passed)
 
-    parts = paged_runs(ends, stages, inputs, tables.block_table, shape, **backends)
+    parts = paged_runs(ends, stages, inputs, tables, shape, **backends)
 
     def run_layer(layer: DecoderLayer, index: Any, real: Any, xs: Any, pool: Pool) -> Any:
         pool = dict(pool)
-        return [layer(x, p.context(pool, index, real)) for x, p in zip(xs, parts)], pool
+        return [layer(x, p.context(layer, pool, index, real)) for x, p in zip(xs, parts)], pool
 
     xs, pools = stages.run(run_layer, jnp.split(x, shape.num_parts), pools)
     x = jnp.concatenate(xs)
@@ -63,16 +63,17 @@ def paged_runs(
     ends: EmbeddingAndHead,
     stages: Stages,
     inputs: StepInputs,
-    block_table: jax.Array,  # [rows, pages]
+    tables: Tables,
     shape: BatchShape,
     attention: PagedAttention,
     hybrid: HybridKernels,
 ) -> list[PagedRun]:
     """One for each part of the micro-batch."""
     size, capacity, runs = shape.tokens // shape.num_parts, shape.capacity, []
-    for ragged in inputs.split(block_table, shape.num_parts):
+    for ragged in inputs.split(tables.block_table, shape.num_parts):
         states = None
         if capacity.is_recurrent:
             states = RecurrentMetadata.of(ragged, inputs.committed_lens, size)
-        runs.append(PagedRun(ends, stages, attention, hybrid, ragged, size, capacity, states))
+        paged = ragged, tables.window_table
+        runs.append(PagedRun(ends, stages, attention, hybrid, *paged, size, capacity, states))
     return runs

@@ -12,7 +12,7 @@ from jaxbatch.layers.backend import Paged, Recurrent
 from jaxbatch.layers.decoder import DecoderLayer
 from jaxbatch.loader.sharding import Place, part_of
 from jaxbatch.records import PageData
-from jaxbatch.runner.forward.stages import Stages
+from jaxbatch.runner.forward.stages import Stages, in_window
 
 
 class Piece(NamedTuple):
@@ -28,6 +28,7 @@ class PageLayout:
     """A `PageData` has an array for each distinct declaration, in the order of the whole model."""
 
     _declared: Literal["paged_state", "slot_state"] = "paged_state"
+    _in_window = False
     most_in_transit = 16  # each takes device memory outside the pool, so the host then waits
 
     def __init__(
@@ -39,12 +40,15 @@ class PageLayout:
         extent: int,  # for the declarations' `shape`: the page size, or `max_speculative`
     ) -> None:
         members: dict[tuple[str, Paged | Recurrent], list[int]] = {}
+        group = self._in_window
         for index, layer in enumerate(layers):
-            for declaration in getattr(layer, self._declared)().items():
-                members.setdefault(declaration, []).append(index)
+            if in_window(layer, stages.window) == group:
+                for name, state in getattr(layer, self._declared)().items():
+                    bare = state._replace(window=None) if type(state) is Paged else state
+                    members.setdefault((name, bare), []).append(index)
         self._arrays = [(len(indices), state) for (_, state), indices in members.items()]
         self._sizes, self._extent = sizes, extent
-        stores = [getattr(store, self._declared) for store in stages.stores]
+        stores = [getattr(s, self._declared) if s.in_window == group else () for s in stages.stores]
         pools = [(i, name) for i, store in enumerate(stores) for name in sorted(dict(store))]
         indices = count(first)
         self._pieces: list[list[Piece]] = []  # by stage
@@ -88,6 +92,12 @@ class PageLayout:
         sized = zip(dimensions, array.shape[1:])  # a last page has fewer rows, or none
         own = tuple(d if isinstance(d, Axis) else size for d, size in sized)
         return array[piece.layer][part_of(own, place, self._sizes) or (slice(0),) * len(own)]
+
+
+class WindowLayout(PageLayout):
+    """Of the layers that keep only their window."""
+
+    _in_window = True
 
 
 class RecurrentLayout(PageLayout):

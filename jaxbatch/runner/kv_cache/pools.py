@@ -210,36 +210,44 @@ def copy_page(pools: Pools, pair: jax.Array, *, num_pages: int) -> Pools:
 
 
 class KVCache:
-    """All that a range of layers keeps on the devices: pages and, if hybrid, recurrent states."""
+    """All that a range of layers keeps on the devices: pages, window pages and recurrent states."""
 
     def __init__(self, setup: Setup, programs: Programs) -> None:
         capacity, stages, sizes = setup.capacity, setup.described[1], setup.mesh.sizes
         shapes = stages.pool_shapes(capacity.num_pages, capacity.page_size, setup.dtype, sizes)
-        # Both kinds, by name. The list stays the same object, whatever becomes of its arrays.
+        # All kinds, by name. The list stays the same object, whatever becomes of its arrays.
         self.pools: Pools = [{} for _ in shapes]
         self.pages = PagedState(programs, self.pools, shapes, capacity.num_pages, setup.page_layout)
+        count = capacity.num_window_pages
+        shapes = stages.pool_shapes(count, capacity.page_size, setup.dtype, sizes, in_window=True)
+        self.windows = PagedState(programs, self.pools, shapes, count, setup.window_layout)
         count = capacity.num_states
         shapes = stages.state_shapes(count, capacity.max_speculative, setup.dtype, sizes)
         self.states = PagedState(programs, self.pools, shapes, count, setup.state_layout)
 
     def move(self, moves: dict[Lane, Sequence[PageMove]]) -> None:
-        pages, states = {}, {}
+        pages, windows, states = {}, {}, {}
         for lane, own in moves.items():
-            pages[lane] = [m for m in own if m.kind not in _STATE_MOVES]
+            pages[lane] = [m for m in own if not (m.in_window or m.kind in _STATE_MOVES)]
+            windows[lane] = [m for m in own if m.in_window]
             states[lane] = [
                 m._replace(kind=_STATE_MOVES[m.kind]) for m in own if m.kind in _STATE_MOVES
             ]
         self.pages.move(pages)
+        self.windows.move(windows)
         self.states.move(states)
 
     def warmup(self, with_host: bool, with_tokens: bool) -> None:
         self.pages.warmup(with_host, with_tokens)
+        self.windows.warmup(with_host, with_tokens)
         self.states.warmup(with_host, with_tokens=False)
 
     def allocate(self) -> None:
         self.pages.allocate()
+        self.windows.allocate()
         self.states.allocate()
 
     def free(self) -> None:
         self.pages.free()
+        self.windows.free()
         self.states.free()

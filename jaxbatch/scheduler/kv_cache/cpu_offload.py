@@ -1,9 +1,8 @@
-"""Copies of pages in host memory, and the moves that make them and fetch them back."""
+"""Trades a group's pages for copies in host memory, and back."""
 
 from dataclasses import dataclass
-from itertools import count
 
-from jaxbatch.records import PageMove
+from jaxbatch.scheduler.kv_cache.host_pool import Fetch, HostPool
 from jaxbatch.scheduler.kv_cache.manager import KVCacheManager
 from jaxbatch.scheduler.kv_cache.page_pool import PagePool
 from jaxbatch.scheduler.sequence import Sequence, SequenceGroup
@@ -11,86 +10,96 @@ from jaxbatch.scheduler.sequence import Sequence, SequenceGroup
 
 @dataclass(slots=True)
 class SwapIn:
-    """A group on its way back. This holds its pages on both sides until all have arrived."""
+    """A group on its way back."""
 
     group: SequenceGroup
-    pages: dict[int, int]  # by host page
-    spare_pages: list[int]
-    missing: list[int]  # host pages
+    ordinary: Fetch
+    window: Fetch
+
+    @property
+    def has_arrived(self) -> bool:
+        return not (self.ordinary.missing or self.window.missing)
 
 
 class CpuOffload:
-    """Both pools cache a page under one digest, which it loses when it is overwritten. So a page
-    crosses only if the other side lacks it: a full page goes out once."""
+    """The host has `num_pages` for each KV cache group. Without windows, the second is empty."""
 
     def __init__(self, kv_cache: KVCacheManager, num_pages: int) -> None:
-        self.pool = PagePool(num_pages)
-        self._kv_cache, self._device = kv_cache, kv_cache.pool
-        self._serials = count()
+        self._kv_cache, self._windows = kv_cache, (windows := kv_cache.windows)
+        self.ordinary = HostPool(kv_cache.pool, num_pages, kv_cache.move)
+        self.window = HostPool(PagePool(0), 0, kv_cache.move)
+        if windows:
+            self.window = HostPool(windows.pool, num_pages, windows.move)
 
     def swap_out(self, group: SequenceGroup) -> bool:
         """Trade a group's pages for host pages, if there is room. Its work may be in flight."""
         sequences = group.unfinished
         for sequence in sequences:
             self._kv_cache.cache_full_pages(sequence)
+            self._kv_cache.narrow_window(group, sequence)
             self.forget(sequence)
             self._kv_cache.table.page_end[sequence.row] = 0  # its last page gets a digest below
-        digests = {page: self._digest(page) for s in sequences for page in s.pages}
-        copies = {
-            p: c for p, digest in digests.items() if (c := self.pool.find(digest)) is not None
-        }
-        if not self.pool.can_hold(copies.values(), len(digests) - len(copies)):
+        pages = dict.fromkeys(page for s in sequences for page in s.pages)
+        window_pages = dict.fromkeys(page for s in sequences for page in s.window_pages.values())
+        if not (self.ordinary.can_copy_out(pages) and self.window.can_copy_out(window_pages)):
             return False
 
-        self.pool.share(copies.values())
-        for page, digest in digests.items():
-            if page not in copies:
-                copies[page] = self.pool.allocate()
-                self.pool.cache(copies[page], digest)
-                self._kv_cache.moves.append(PageMove("swap_out", page, copies[page]))
-        for sequence in sequences:
-            sequence.host_pages = tuple(copies[page] for page in sequence.pages)
-            self.pool.share(sequence.host_pages)
-            self._kv_cache.release_pages(group, sequence)
-        self.pool.release(copies.values())
+        copies, window_copies = self.ordinary.copy_out(pages), self.window.copy_out(window_pages)
+        for s in sequences:
+            s.host_pages = tuple(copies[page] for page in s.pages)
+            s.host_window_pages = {i: window_copies[page] for i, page in s.window_pages.items()}
+            self._hold_copies(s)
+            self._kv_cache.release_pages(group, s)
+        self.ordinary.pool.release(copies.values())
+        self.window.pool.release(window_copies.values())
         return True
 
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """The child takes over the parent's copies."""
+        self._hold_copies(parent)
+        self.forget(child)
+        child.host_pages, child.host_window_pages = parent.host_pages, parent.host_window_pages
+
     def forget(self, sequence: Sequence) -> None:
-        self.pool.release(reversed(sequence.host_pages))
-        sequence.host_pages = ()
+        self.ordinary.pool.release(reversed(sequence.host_pages))
+        self.window.pool.release(sequence.host_window_pages.values())
+        sequence.host_pages, sequence.host_window_pages = (), {}
 
     def reserve(self, group: SequenceGroup, length: int) -> SwapIn | None:
         """Room for a swapped-out group to come back, and grow to `length` tokens a sequence."""
-        copies = dict.fromkeys(page for s in group.unfinished for page in s.host_pages)
-        found = {copy: self._device.find(self.pool.digests[copy]) for copy in copies}
-        pages = {copy: page for copy, page in found.items() if page is not None}
-        missing = [copy for copy in copies if copy not in pages]
-        spare = max(0, self._kv_cache.pages_for(group, length) - len(copies))
-        if not self._device.can_hold(pages.values(), len(missing) + spare):
+        sequences = group.unfinished
+        copies = dict.fromkeys(page for s in sequences for page in s.host_pages)
+        window = dict.fromkeys(page for s in sequences for page in s.host_window_pages.values())
+        wanted, window_spare = self._kv_cache.pages_for(group, length), 0
+        if (
+            self._windows
+        ):  # unlike ordinary pages, those of a prompt's rest are not among the copies
+            unfilled = max(wanted - self._kv_cache.num_filled(group), 0)
+            window_spare = self._windows.num_spare(group, len(window), unfilled)
+        ours, theirs = (copies, max(0, wanted - len(copies))), (window, window_spare)
+        if not (self.ordinary.can_reserve(*ours) and self.window.can_reserve(*theirs)):
             return None
-        self.pool.share(copies)
-        self._device.share(pages.values())
-        pages |= {copy: self._device.allocate() for copy in missing}
-        return SwapIn(group, pages, [self._device.allocate() for _ in range(spare)], missing)
+        return SwapIn(group, self.ordinary.reserve(*ours), self.window.reserve(*theirs))
 
     def swap_in_page(self, swap: SwapIn) -> None:
-        copy = swap.missing.pop()
-        self._kv_cache.moves.append(PageMove("swap_in", copy, swap.pages[copy]))
-        self._device.cache(swap.pages[copy], self.pool.digests[copy])
+        if swap.ordinary.missing:
+            self.ordinary.fetch_page(swap.ordinary)
+        else:
+            self.window.fetch_page(swap.window)
 
     def end(self, swap: SwapIn) -> None:
         """Hand the pages to the group's unfinished sequences. If it has any, all have arrived."""
-        for sequence in swap.group.unfinished:
-            self._kv_cache.assign(sequence, [swap.pages[copy] for copy in sequence.host_pages])
-            self._device.share(sequence.pages)
-        if swap.group.unfinished:
-            swap.group.spare_pages += swap.spare_pages
-        else:
-            self._device.release(swap.spare_pages)
-        self._device.release(swap.pages.values())
-        self.pool.release(swap.pages)
+        group, sequences = swap.group, swap.group.unfinished
+        for s in sequences:
+            self._kv_cache.assign(s, [swap.ordinary.pages[copy] for copy in s.host_pages])
+            self._kv_cache.pool.share(s.pages)
+            if self._windows:
+                pages = {i: swap.window.pages[copy] for i, copy in s.host_window_pages.items()}
+                self._windows.assign(s, pages)
+                self._windows.pool.share(pages.values())
+        self.ordinary.end(swap.ordinary, group.spare_pages if sequences else None)
+        self.window.end(swap.window, group.spare_window_pages if sequences else None)
 
-    def _digest(self, page: int) -> bytes:
-        """A page that is not in the prefix cache gets a serial number for a digest."""
-        self._device.cache(page, next(self._serials).to_bytes(8))
-        return self._device.digests[page]
+    def _hold_copies(self, sequence: Sequence) -> None:
+        self.ordinary.pool.share(sequence.host_pages)
+        self.window.pool.share(sequence.host_window_pages.values())

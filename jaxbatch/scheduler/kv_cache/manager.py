@@ -1,8 +1,9 @@
 """Reserves the rows and pages that admitted groups hold."""
 
-from jaxbatch.records import Capacity, PageMove
+from jaxbatch.records import Capacity, MoveKind, PageMove
 from jaxbatch.scheduler.kv_cache.page_pool import PagePool
 from jaxbatch.scheduler.kv_cache.snapshots import Snapshots
+from jaxbatch.scheduler.kv_cache.windows import WindowManager
 from jaxbatch.scheduler.request_table import RequestTable
 from jaxbatch.scheduler.sequence import Sequence, SequenceGroup, pages_needed
 
@@ -10,11 +11,15 @@ from jaxbatch.scheduler.sequence import Sequence, SequenceGroup, pages_needed
 class KVCacheManager:
     def __init__(self, capacity: Capacity, prefix_caching: bool, table: RequestTable) -> None:
         self.pool, self.table = PagePool(capacity.num_pages), table
+        self.windows = WindowManager(capacity, table) if capacity.window else None
         self.moves: list[PageMove] = []  # those that must precede the next forward pass
         self.prefix_hit_tokens = 0
         self._page_size = capacity.page_size
         self._prefix_caching = prefix_caching
         self._is_recurrent, self._snapshots = capacity.is_recurrent, Snapshots(capacity)
+
+    def move(self, kind: MoveKind, source: int, target: int) -> None:
+        self.moves.append(PageMove(kind, source, target))
 
     def take_rows(self, group: SequenceGroup) -> None:
         for sequence in group.unfinished:
@@ -28,8 +33,12 @@ class KVCacheManager:
         needed = self.pages_for(group, length) - len(hits)
         if not self.pool.can_hold(hits, needed + headroom):
             return False
+        if self.windows and not self.windows.has_room(group, len(hits), needed, headroom):
+            return False
 
         self.take_rows(group)
+        if self.windows:
+            self.windows.start(group, len(hits), needed)
         self.pool.share(hits)
         group.spare_pages = [self.pool.allocate() for _ in range(needed)][::-1]
         self.assign(leader, hits)
@@ -50,13 +59,15 @@ class KVCacheManager:
         sequence.pages = pages
         self.table.write_pages(sequence.row, first, pages[first:])
 
-    def chunk_limit(self, group: SequenceGroup, sequence: Sequence) -> int:
-        """The furthest that the next chunk may go: a recurrent state is copied between chunks."""
-        if not self._is_recurrent:
-            return len(sequence.tokens)
-        forks = [len(group.request.prompt)] * any(not s.pages for s in group.unfinished)
-        ends = len(sequence.tokens), *sequence.snapshot_at, *forks
-        return min(end for end in ends if end > sequence.num_computed)
+    def reserve_chunk(self, group: SequenceGroup, sequence: Sequence, most: int) -> int:
+        """The end of the next chunk, of at `most` so many tokens. A recurrent state is copied
+        between chunks, and a chunk is only as long as the free window pages allow."""
+        start = sequence.num_computed
+        end = min(len(sequence.tokens), start + most)
+        if self._is_recurrent:
+            forks = [len(group.request.prompt)] * any(not s.pages for s in group.unfinished)
+            end = min(own for own in (end, *sequence.snapshot_at, *forks) if own > start)
+        return self.windows.cover(group, sequence, end) if self.windows else end
 
     def after_prefill(self, group: SequenceGroup, sequence: Sequence) -> None:
         """Once a chunk is scheduled: the copies that are due, for the next step's moves."""
@@ -69,15 +80,23 @@ class KVCacheManager:
             for sibling in group.unfinished:
                 if not sibling.pages:
                     self.fork(sequence, sibling, len(group.request.prompt) - 1)
+        if self.windows:  # a prefill worker has yet to send the last token's window
+            self.windows.slide(sequence, num_computed - 1)
 
     def copy_state(self, source: int, target: int) -> None:
         if self._is_recurrent:
-            self.moves.append(PageMove("copy_state", source, target))
+            self.move("copy_state", source, target)
 
     def pages_for(self, group: SequenceGroup, length: int) -> int:
         most = group.request.max_length - 1
         lengths = [min(max(s.length, length), most) for s in group.unfinished]
         return pages_needed(len(group.request.prompt), lengths, self._page_size)
+
+    def num_filled(self, group: SequenceGroup) -> int:
+        """At most so many of its `pages_for` will not be written to again."""
+        full = [sequence.num_computed // self._page_size for sequence in group.unfinished]
+        shared = (len(group.request.prompt) - 1) // self._page_size
+        return min(max(full), shared) + sum(max(count - shared, 0) for count in full)
 
     def extend(self, group: SequenceGroup, sequence: Sequence) -> bool:
         """Give the sequence pages of its own for its uncomputed tokens. False if they run out."""
@@ -88,36 +107,42 @@ class KVCacheManager:
             elif (own := self._take_page(group)) is None:
                 return False
             else:
-                self.moves.append(PageMove("copy", shared, own))
+                self.move("copy", shared, own)
                 self.pool.release([shared])
                 pages[index] = own
                 self.table.write_pages(sequence.row, index, [own])
-        if self.extend_by(group, sequence, 0) < 0:
+        if self._append_pages(group, sequence, length := sequence.length) < length:
+            return False
+        if self.windows and not self.windows.extend(group, sequence):
             return False
         self.table.page_end[sequence.row] = (current + 1) * self._page_size
         return True
 
     def extend_by(self, group: SequenceGroup, sequence: Sequence, num_drafts: int) -> int:
         """Free pages for drafts behind the known tokens. Returns how many of them have room."""
-        pages, length = sequence.pages, sequence.length
-        while (room := len(pages) * self._page_size - length) < num_drafts:
-            if (page := self._take_page(group)) is None:
-                break
-            self.table.write_pages(sequence.row, len(pages), [page])
-            pages.append(page)
-        return min(room, num_drafts)
+        end = self._append_pages(group, sequence, (length := sequence.length) + num_drafts)
+        return (self.windows.cover(group, sequence, end) if self.windows else end) - length
 
     def trim(self, group: SequenceGroup, sequence: Sequence, num_drafts: int) -> None:
         """Take back the pages behind the known tokens and so many drafts."""
         length = min(sequence.length + num_drafts, group.request.max_length - 1)
         rest = sequence.pages[(count := -(-length // self._page_size)) :]
         del sequence.pages[count:]
-        if sequence.length <= group.slice_end:  # the pages of a time slice stay reserved
+        if in_slice := sequence.length <= group.slice_end:  # its pages stay reserved
             for page in rest:
                 self.pool.uncache(page)
             group.spare_pages += rest
         else:
             self.pool.release(rest)
+        if self.windows:
+            self.windows.trim(group, sequence, count, keep=in_slice)
+
+    def narrow_window(self, group: SequenceGroup, sequence: Sequence) -> None:
+        """Between steps: give up every window page that the sequence can do without."""
+        if self.windows:
+            self.windows.slide(sequence, position := sequence.num_computed)
+            if not sequence.is_in_flight:
+                self.windows.trim(group, sequence, -(-position // self._page_size), keep=False)
 
     def keep(self, sequence: Sequence, nodes: list[int]) -> None:
         """Count accepted drafts as computed, and close the gaps between them."""
@@ -131,7 +156,9 @@ class KVCacheManager:
                     for at in (root + node, root + depth)
                 )
                 self.pool.uncache(target // size)
-                self.moves.append(PageMove("copy_token", source, target))
+                self.move("copy_token", source, target)
+                if self.windows:
+                    self.windows.copy_token(sequence, root + node, root + depth)
             sequence.num_computed = root + depth + 1
 
     def fork(self, parent: Sequence, child: Sequence, num_tokens: int) -> None:
@@ -140,6 +167,8 @@ class KVCacheManager:
         self.pool.share(shared)
         self.pool.release(reversed(child.pages))
         self.assign(child, shared)
+        if self.windows:
+            self.windows.fork(parent, child, num_tokens)
         child.num_computed = num_tokens
         self.table.page_end[parent.row] = 0
         self.copy_state(parent.row, child.row)
@@ -151,6 +180,8 @@ class KVCacheManager:
             full = min(sequence.num_computed, len(sequence.tokens)) // self._page_size
             for index in range(sequence.num_cached_pages, full):
                 self.pool.cache(sequence.pages[index], sequence.digest(index, self._page_size))
+            if self.windows:
+                self.windows.cache(sequence, range(sequence.num_cached_pages, full))
             sequence.num_cached_pages = full
 
     def release_pages(self, group: SequenceGroup, sequence: Sequence) -> None:
@@ -160,6 +191,8 @@ class KVCacheManager:
         if not any(sibling.pages for sibling in group.sequences):
             self.pool.release(group.spare_pages)
             group.spare_pages = []
+        if self.windows:
+            self.windows.release(group, sequence)
 
     def release(self, group: SequenceGroup, sequence: Sequence) -> None:
         """Take back all that a sequence holds. No work of it may be in flight."""
@@ -173,11 +206,19 @@ class KVCacheManager:
 
     def take_moves(self) -> list[PageMove]:
         moves, self.moves = self.moves, []
+        if self.windows:
+            moves += self.windows.moves
+            self.windows.moves = []
         return moves
 
     def cached_prefix(self, group: SequenceGroup) -> list[int]:
+        """A prefix is of use only if its last window, and the recurrent state after it, are kept."""
         pages, leader = self._cached_pages(group), group.unfinished[0]
-        while self._is_recurrent and pages:
+        while pages:
+            if self.windows:
+                del pages[self.windows.usable_prefix(leader, len(pages)) :]
+            if not (self._is_recurrent and pages):
+                break
             if leader.digest(len(pages) - 1, self._page_size) in self._snapshots:
                 break
             pages.pop()
@@ -199,10 +240,21 @@ class KVCacheManager:
         # The last token is always computed, for its logits, and so is any that is still to score.
         leader = group.unfinished[0]
         reusable = group.num_scored if group.num_unscored else len(leader.tokens) - 1
-        if self._is_recurrent and len(group.unfinished) > 1:  # a state cannot go back to fork
+        # Neither a recurrent state nor a window can go back to where the others fork.
+        if (self._is_recurrent or self.windows) and len(group.unfinished) > 1:
             reusable = min(reusable, len(group.request.prompt) - 1)
         pages = range(reusable // self._page_size)
         return self.pool.lookup(leader.digest(page, self._page_size) for page in pages)
+
+    def _append_pages(self, group: SequenceGroup, sequence: Sequence, end: int) -> int:
+        """Free pages for the tokens before `end`. Returns how far they reach."""
+        pages = sequence.pages
+        while (reach := len(pages) * self._page_size) < end:
+            if (page := self._take_page(group)) is None:
+                return reach
+            self.table.write_pages(sequence.row, len(pages), [page])
+            pages.append(page)
+        return end
 
     def _take_page(self, group: SequenceGroup) -> int | None:
         if group.spare_pages:
