@@ -27,7 +27,8 @@ LAYOUTS = {
     "gemma3": mesh(2) | fixed(method="ngram", tree=[2, 1]),
     "gemma4_small": mesh(2, 2),  # the cut lies between a layer that lends its KV and its users
     "gpt_oss": mesh(1, 2) | {"enable_expert_parallel": True},
-    "deepseek_v3": mesh(1, 2) | fixed(method="mtp", tree=[2, 1]),
+    "deepseek_v3": mesh(1, 2) | fixed(method="mtp", num_speculative_tokens=2),
+    "kimi_k2": mesh(1, 2) | fixed(method="ngram", tree=[2, 1]),
     "glm_moe_dsa": mesh(2) | fixed(method="mtp", num_speculative_tokens=2),
     "phi3": mesh(1, 4),  # a KV head is on two shards
     "olmo3": mesh(1, 4),

@@ -212,6 +212,7 @@ CONFIGS = {
 }
 GATED_DELTA = {"qwen3_5", "qwen3_5_moe", "qwen3_next"}
 WITH_MTP = GATED_DELTA | {"deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm4_moe"}
+WITH_EXPERTS = WITH_MTP - {"qwen3_5"} | {"gemma4_moe", "gpt_oss", "gpt_oss_mxfp4", "kimi_k2"}
 
 
 def record_of(name):

@@ -4,12 +4,18 @@ import math
 from dataclasses import dataclass, replace
 from random import Random
 
+from tests.support import tiny_families
 from tests.support.helpers import mesh
 
 GLM = "glm5_next"
 LAYERS = dict.fromkeys(["llama", "llama3", "mistral", "qwen3", "mixtral"], 4)
 LAYERS |= {"qwen2": 5, "qwen3_moe": 6, GLM: 5}
-WITH_EXPERTS = {"mixtral", "qwen3_moe", GLM}
+FIRST_FAMILIES = list(LAYERS)
+FURTHER_SEEDS = 1000  # from this seed on, the families of `tiny_families.py` take turns
+LAYERS |= dict.fromkeys(tiny_families.CONFIGS, 4) | {"gemma4_small": 5}
+WITH_EXPERTS = {"mixtral", "qwen3_moe", GLM} | tiny_families.WITH_EXPERTS
+WITH_MTP = {GLM} | tiny_families.WITH_MTP
+CHAIN_ONLY = {GLM, "deepseek_v32", "glm_moe_dsa"} | tiny_families.GATED_DELTA
 WORKER_MESHES = [(1, 1), (2, 1), (1, 2)]  # stages and shards
 SMALLEST_POOL = 96  # tokens: a sequence of any request fits alone
 
@@ -25,18 +31,18 @@ class Combination:
 
     def refusals(self):
         """Patterns, one of which the engine's error must match. None if it must start."""
-        own, hybrid = self.options, self.family == GLM
+        own, is_glm = self.options, self.family == GLM
         drafts = own["speculative_config"] or {}
         stages = [own["pipeline_parallel_size"], *(stages for stages, _ in own["workers"])]
         mtp, branches = drafts.get("method") == "mtp", max(drafts.get("tree", [1])) > 1
         known = {
             "has no experts": own["enable_expert_parallel"] and self.family not in WITH_EXPERTS,
-            "multi-token prediction layer": mtp and not hybrid,
+            "multi-token prediction layer": mtp and self.family not in WITH_MTP,
             "'mtp' drafts a chain": mtp and branches,
-            "can follow only a chain": hybrid and branches,
+            "can follow only a chain": self.family in CHAIN_ONLY and branches,
             "draft model .* has recurrent layers": drafts.get("model") == GLM,
-            "would split the model's pools": hybrid and own["page_size"] % 4,
-            "does not divide the model's 2 heads": hybrid and own["tensor_parallel_size"] > 2,
+            "would split the model's pools": is_glm and own["page_size"] % 4,
+            "does not divide the model's 2 heads": is_glm and own["tensor_parallel_size"] > 2,
             r"exceeds .* \d layers": sum(stages) > LAYERS[self.family],
         }
         return [pattern for pattern, applies in known.items() if applies]
@@ -65,11 +71,13 @@ class Combination:
 def draw_combination(seed):
     """One that must run, and those before it that must be refused."""
     rng, refused = Random(f"combination {seed}"), []
-    family = rng.choice(list(LAYERS))
+    further = list(tiny_families.CONFIGS)
+    family = rng.choice(FIRST_FAMILIES) if seed < FURTHER_SEEDS else further[seed % len(further)]
     while (combination := _draw(rng, family)).refusals():
         refused.append(combination)
     streamed = rng.random() < 0.25
-    quantized = rng.choice([None, None, None, "fp8", "fp8" if family == GLM else "gptq"])
+    packed = "gptq" if family in FIRST_FAMILIES and family != GLM else "fp8"
+    quantized = None if "mxfp4" in family else rng.choice([None, None, None, "fp8", packed])
     return replace(combination, streamed=streamed, quantized=quantized), refused
 
 
@@ -106,7 +114,7 @@ def _draw(rng, family):
 
 
 def _draw_speculation(pick, family):
-    method = pick({None: 7, "ngram": 7, "draft_model": 5, "mtp": 14 if family == GLM else 1})
+    method = pick({None: 7, "ngram": 7, "draft_model": 5, "mtp": 14 if family in WITH_MTP else 1})
     if method is None:
         return None
     shape = pick({(1,): 2, (1, 1, 1): 3, (1,) * 5: 1, (2, 1): 2, (2, 2, 1): 1, (3,): 1})

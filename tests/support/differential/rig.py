@@ -9,7 +9,7 @@ from unittest.mock import patch
 from jaxbatch import LLM, BeamSearchParams, InputError
 from jaxbatch.runner.platforms import cpu
 from jaxbatch.scheduler import swapping
-from tests.support import tiny_glm, tiny_models
+from tests.support import tiny_families, tiny_glm, tiny_models
 from tests.support.differential.combinations import GLM, LAYERS, draw_combination
 from tests.support.differential.comparison import compare
 from tests.support.differential.requests import draw_requests, play
@@ -119,6 +119,8 @@ class Rig:
             tiny_models.write_gptq(self.model(family), folder, 8, desc_act=True)
         elif family == GLM:
             tiny_glm.write_model(folder)
+        elif family in tiny_families.CONFIGS:
+            tiny_families.write_model(folder, family)
         else:
             tiny_models.write_model(folder, family, num_hidden_layers=LAYERS[family])
         return tiny_models.write_tokenizer(folder)
