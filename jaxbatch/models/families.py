@@ -112,11 +112,9 @@ def parse_config(values: dict[str, Any], overrides: dict[str, Any]) -> tuple[typ
     values = with_overrides(values, overrides, family)
     # Trainers rename the class, as in FSDPLlamaForCausalLM. transformers goes by the model_type.
     named = values.get("architectures") or []
-    endings = (
-        family.architecture,
-        "ForCausalLM",
-        *["ForConditionalGeneration"] * (outer != model_type),
-    )
+    # A text model that was cut out of a multimodal one often keeps that one's name.
+    had_towers = outer != model_type or model_type.endswith("_text")
+    endings = family.architecture, "ForCausalLM", *["ForConditionalGeneration"] * had_towers
     if not all(str(name).endswith(endings) for name in named):
         raise InputError(f"architectures={named} is not implemented, only {family.architecture}")
     if family.text_model_type:

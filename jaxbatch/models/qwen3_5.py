@@ -87,6 +87,7 @@ class Qwen3_5(CausalLM):
 class Qwen3_5Moe(Qwen3_5):
     model_type = "qwen3_5_moe_text"
     architecture = "Qwen3_5MoeForCausalLM"
+    extra_keys = Qwen3_5.extra_keys | {"intermediate_size"}  # of dense layers, and there are none
 
     def mlp(self, config: Any, index: int) -> Any:
         width, count = config.hidden_size, config.num_experts

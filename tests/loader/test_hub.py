@@ -4,10 +4,10 @@ import shutil
 import pytest
 from huggingface_hub import constants, snapshot_download
 
-from jaxbatch import LLM, InputError
+from jaxbatch import LLM, InputError, load_model
 from tests.conftest import TINY_OPTIONS
 from tests.loader.hub import NAME, Hub
-from tests.support import tiny_models
+from tests.support import tiny_families, tiny_models
 from tests.support.helpers import greedy, run, tokens_of
 
 
@@ -69,6 +69,22 @@ def test_a_quantisation_beside_the_config_is_refused_before_any_weight(hub, tmp_
     with pytest.raises(InputError, match=r"hf_quant_config\.json has quant_algo='W4A8_AWQ'"):
         tokens()
     assert sorted(hub.downloads) == ["config.json", "hf_quant_config.json"]
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral3", "qwen3_5"])
+def test_a_shard_of_other_towers_is_not_downloaded(hub, tmp_path, name):
+    folder = tiny_families.write_model(tmp_path / "repository", name)
+    tensors = tiny_models.read_checkpoint(folder)[1]
+    (folder / "model.safetensors").unlink()
+    is_text = {key: any(w in key for w in ("language", "lm_head", "mtp")) for key in tensors}
+    files = {key: f"{'text' if own else 'towers'}.safetensors" for key, own in is_text.items()}
+    assert len(set(files.values())) == 2
+    for file in set(files.values()):
+        tiny_models.save_file({n: t for n, t in tensors.items() if files[n] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    hub.push(folder)
+    load_model(NAME)
+    assert [file for file in hub.downloads if file.endswith("tensors")] == ["text.safetensors"]
 
 
 def test_each_host_downloads_only_the_shards_of_its_layers(hub, workers, deep_folder, tmp_path):

@@ -119,6 +119,11 @@ def test_a_fused_matrix_is_sharded_by_section_also_when_it_is_quantized(
     np.testing.assert_allclose(found, plain_logprobs(load_model(folder), tokens), atol=1e-4)
 
 
+def test_a_text_model_may_keep_the_name_of_its_multimodal_class(folder_of):
+    named = {"architectures": ["Gemma4ForConditionalGeneration"]}
+    assert len(load_model(folder_of("gemma4"), hf_overrides=named).layers) == 4
+
+
 def test_an_override_of_rope_reaches_the_text_model_and_keeps_its_share_of_each_head(folder_of):
     scaling = {"rope_type": "linear", "factor": 2.0}
     plain = load_model(folder_of("qwen3_5")).ends.rope

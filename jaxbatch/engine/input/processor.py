@@ -230,7 +230,7 @@ class InputProcessor:
         if self._pages(length, max_tokens, count) <= self.capacity.num_pages:
             return InputError(
                 f"the windows of {count} beams need {count * self.capacity.window_span} pages, but "
-                f"there is memory for {self.capacity.num_window_pages}: lower beam_width or num_pages"
+                f"their pool has {self.capacity.num_window_pages}: lower beam_width"
             )
         return InputError(
             f"the request needs {self._pages(length, max_tokens, count)} pages of "

@@ -125,7 +125,10 @@ class Stages:
             orders[stage] += [e._replace(real=False) for e in orders[0][len(indices) :]]
         last = None if extra is None else place(extra, num_stages - 1)
 
-        stores = [Store(max(own), *shapes[0], group) for (shapes, group), own in depths.items()]
+        stores = [
+            Store(max(own), paged, recurrent, group)
+            for (((paged, recurrent), *_), group), own in depths.items()
+        ]
         weights = []
         for (_, *dimensions), by_stage in members.items():
             depth = max(map(len, by_stage))

@@ -71,9 +71,8 @@ class CpuOffload:
         copies = dict.fromkeys(page for s in sequences for page in s.host_pages)
         window = dict.fromkeys(page for s in sequences for page in s.host_window_pages.values())
         wanted, window_spare = self._kv_cache.pages_for(group, length), 0
-        if (
-            self._windows
-        ):  # unlike ordinary pages, those of a prompt's rest are not among the copies
+        if self._windows:
+            # The rest of a prompt has ordinary pages among the copies, but no window pages yet.
             unfilled = max(wanted - self._kv_cache.num_filled(group), 0)
             window_spare = self._windows.num_spare(group, len(window), unfilled)
         ours, theirs = (copies, max(0, wanted - len(copies))), (window, window_spare)

@@ -212,7 +212,7 @@ class KVCacheManager:
         return moves
 
     def cached_prefix(self, group: SequenceGroup) -> list[int]:
-        """A prefix is of use only if its last window, and the recurrent state after it, are kept."""
+        """A prefix is of use only if its last window and its recurrent state are cached too."""
         pages, leader = self._cached_pages(group), group.unfinished[0]
         while pages:
             if self.windows:
