@@ -56,12 +56,12 @@ def longest_tokens(name):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_engine_gives_transformers_tokens_and_logprobs_in_a_gpus_layout(folder_of, name):
-    """It starts from random weights, and is updated with the module's."""
+    """It starts from random weights. A module cannot update a quantised checkpoint's."""
     options = {"load_format": "dummy", "unroll_layers": False} | LAYOUTS.get(name, mesh(1, 2))
     with cpus_as_gpus(), warnings.catch_warnings(action="error", category=UserWarning):
         llm = LLM(folder_of(name), **TINY_OPTIONS | options)
     with llm:
-        llm.update_weights(load_model(folder_of(name)) if len(name) % 2 else folder_of(name))
+        llm.update_weights(folder_of(name) if "mxfp4" in name else load_model(folder_of(name)))
         assert_matches(llm, record_of(name)["cases"])
         assert (llm.stats()["draft_tokens"] > 0) == ("speculative_config" in options)
 
