@@ -17,12 +17,12 @@ from tests.support.tiny_models import read_checkpoint, write_checkpoint, write_m
 @pytest.mark.parametrize(
     ("name", "change", "named"),
     [
-        ("llama", {"model_type": "gpt2"}, "gpt2.*llama, mistral"),
+        ("llama", {"model_type": "gpt2"}, "gpt2.*llama, .*mistral"),
         ("llama", {"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         ("llama", {"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ("llama", {"rope_scaling": {"rope_type": "default", "mrope_section": [4]}}, "mrope_sec"),
+        ("llama", {"rope_scaling": {"rope_type": "default", "xdrope_section": [4]}}, "xdrope_sec"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "low_freq_factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
