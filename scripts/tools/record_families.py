@@ -104,6 +104,12 @@ def record(name, folder):
         }
         cases.append(case)
     found = {"transformers": transformers.__version__, "shapes": shapes, "cases": cases}
+    if name == "glm_moe_dsa":  # rounding flips its indexer's choices, so a few tokens prove nothing
+        found["many_cases"] = [
+            {"prompt": prompt, "greedy": [], "logprobs": logprobs_of(wide, prompt)}
+            | {"bfloat16_logprobs": logprobs_of(narrow, prompt)}
+            for prompt in map(random_prompt, range(40, 60))
+        ]
     if name in WITH_MTP:
         found["mtp_logprobs"] = mtp_logprobs(wide, folder, tokens)
     if name == "phi3":  # past the length from which LongRoPE takes its long factors

@@ -77,7 +77,8 @@ def test_the_module_of_a_converted_checkpoint_matches(folder_of, name, tmp_path)
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4_small", "glm_moe_dsa"])
 def test_bfloat16_strays_at_most_one_and_a_half_times_as_far(folder_of, name):
     with LLM(folder_of(name), **TINY_OPTIONS | {"dtype": "bfloat16"}) as llm:
-        assert_strays_as_bfloat16_should(llm, record_of(name)["cases"])
+        record = record_of(name)
+        assert_strays_as_bfloat16_should(llm, record["cases"] + record.get("many_cases", []))
 
 
 @pytest.mark.parametrize("name", sorted(WITH_MTP))
