@@ -101,7 +101,7 @@ class Engine:
             folder = source.folder.tokenizer_path(config)
             tokenizer = Tokenizer(folder, capacity.max_model_len, config.chat_template)
             token_bytes = TokenBytes(tokenizer)
-            eos |= {token for token in [tokenizer.inner.eos_token_id] if token in range(vocab_size)}
+            eos |= {token for token in tokenizer.eos_token_ids() if token in range(vocab_size)}
         constraints = Constraints(vocab_size, tokenizer, eos)
         self.checker = InputProcessor(
             capacity, vocab_size, config.most_logprobs(vocab_size), eos, tokenizer, constraints

@@ -1,10 +1,21 @@
 """What a chat's reply may hold beside its content. Stop strings and grammars allow for it."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-THINK, END_THINK = "<think>", "</think>"
-Reasoning = Literal["never", "possible", "open"]  # open: the prompt has ended with THINK
+Reasoning = Literal["never", "possible", "open"]  # open: the prompt has ended with the opening tag
+
+
+class ThinkTags(NamedTuple):
+    """The tags around a model's reasoning. Each may mix special tokens and text."""
+
+    opening: str
+    closing: str
+    answer_header: str = ""  # always comes before the answer, even if there is no reasoning
+    answer_wrapper: tuple[str, ...] = ()  # may enclose the answer that follows reasoning
+
+
+THINK = ThinkTags("<think>", "</think>")
 
 
 @dataclass(frozen=True)
@@ -15,6 +26,7 @@ class ReplyForm:
     # In place of a structured answer the model may call tools: after this tag, or in this form.
     call_opening: str | None = None
     call_schema: dict[str, Any] | None = None
+    think: ThinkTags = THINK
 
 
 PLAIN = ReplyForm()

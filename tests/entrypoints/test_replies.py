@@ -8,17 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxbatch.entrypoints.openai.call_lists import ForcedCalls, Llama3, Mistral
 from jaxbatch.entrypoints.openai.calls_json import read_json
 from jaxbatch.entrypoints.openai.parsers import format_of
 from jaxbatch.entrypoints.openai.replies import ReplyParser
-from jaxbatch.entrypoints.openai.tool_formats import (
-    ForcedCalls,
-    Glm,
-    Hermes,
-    Llama3,
-    Mistral,
-    Qwen3Coder,
-)
+from jaxbatch.entrypoints.openai.tool_formats import Glm, Hermes, Qwen3Coder
 
 seeded = settings(max_examples=1000, derandomize=True, deadline=None, database=None)
 SCHEMAS = {

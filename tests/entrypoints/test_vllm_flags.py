@@ -86,7 +86,7 @@ def test_the_model_may_follow_a_flag_and_the_rest_may_be_in_a_file(serve, tmp_pa
         ("m --enable-lora", "enable_lora=True is not supported: merge the adapter"),
         ("m --cpu-offload-gb 4", "is not supported: give the model more devices"),
         ("m --ssl-keyfile key.pem", "put a proxy in front"),
-        ("m --tool-call-parser pythonic", "'pythonic' is not implemented: use auto, glm"),
+        ("m --tool-call-parser pythonic", "'pythonic' is not implemented: use auto, deepseek"),
         ("m --model other", "--model names one too"),
     ],
 )

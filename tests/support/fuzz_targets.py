@@ -15,14 +15,17 @@ import numpy as np
 
 from jaxbatch import InputError
 from jaxbatch.distributed.transport import codec, frames
+from jaxbatch.engine.reply_form import THINK
 from jaxbatch.entrypoints.batch import rows
 from jaxbatch.entrypoints.batch.identity import Identity
 from jaxbatch.entrypoints.batch.input import Input
 from jaxbatch.entrypoints.batch.output import open_output
-from jaxbatch.entrypoints.openai import replies
-from jaxbatch.entrypoints.openai.parsers import FORMATS
-from jaxbatch.entrypoints.openai.tool_formats import ForcedCalls
+from jaxbatch.entrypoints.openai.call_lists import ForcedCalls
+from jaxbatch.entrypoints.openai.harmony import ANALYSIS, Harmony
+from jaxbatch.entrypoints.openai.parsers import FORMATS, THINK_TAGS
+from jaxbatch.entrypoints.openai.reply_reading import ReplyReading
 from jaxbatch.errors import LinkError
+from tests.support import call_spellings
 from tests.support.wire_format import decode_array, decode_frame, encode_array, encode_frame
 
 
@@ -134,7 +137,7 @@ def batch_output_target(folder: Path) -> Target:
 
 def tool_call_target(folder: Path) -> Target:
     """Any cut into deltas gives the same reply, arguments are a JSON object, and a reply without
-    a call loses no character. The first two bytes choose the parser and the cuts."""
+    a call loses no character. The first three bytes choose the parsers and the cuts."""
     schemas = {"f": {"properties": {"a": {"type": "string"}, "b": {"enum": [1, "x", None]}}}}
     formats = [kind(schemas) for kind in (*FORMATS.values(), ForcedCalls)]
     kinds = [
@@ -143,8 +146,10 @@ def tool_call_target(folder: Path) -> Target:
         for reasoning in ("never", "possible", "open")
     ]
 
+    thinks = list(THINK_TAGS.values())
+
     def parse(kind, deltas):
-        parser, parts = replies.ReplyParser(*kind), []
+        parser, parts = ReplyReading(*kind).new_parser(), []
         for index, text in enumerate(deltas):
             parts.append(parser.feed(text, index == len(deltas) - 1))
             parser.begun()
@@ -152,8 +157,9 @@ def tool_call_target(folder: Path) -> Target:
         return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls
 
     def check(data):
-        choice, stride = data[:2].ljust(2)
-        kind, text = kinds[choice % len(kinds)], data[2:].decode(errors="replace")
+        choice, think, stride = data[:3].ljust(3)
+        kind = (*kinds[choice % len(kinds)], thinks[think % len(thinks)])
+        text = data[3:].decode(errors="replace")
         cuts = [*range(0, len(text), stride % 13 + 1), len(text)]
         _, content, calls = whole = parse(kind, [text])
         assert parse(kind, [*(text[a:b] for a, b in pairwise(cuts)), ""]) == whole
@@ -163,15 +169,18 @@ def tool_call_target(folder: Path) -> Target:
             json.dumps(arguments, allow_nan=False)
         assert calls or content == text or kind[1] != "never"
 
-    hermes = '{"name": "f", "arguments": {"a": "x\\"", "b": [1]}}'
-    glm = "f<arg_key>a</arg_key><arg_value>1</arg_value>"
-    glm += "<arg_key>b</arg_key><arg_value>[1]</arg_value>"
-    coder = "<function=f>\n<parameter=a>\nx\n</parameter>\n</function>"
-    texts = [f"<think>a</think> b <tool_call>{body}</tool_call>\n" for body in (glm, hermes, coder)]
-    texts += [f"[{hermes}]", hermes, f"a[TOOL_CALLS][{hermes}]", '[TOOL_CALLS]f[ARGS]{"a": "x"}']
-    samples = [bytes([n, n]) + text.encode() for n in range(len(kinds)) for text in texts]
-    tags = [replies.THINK, replies.END_THINK, *(tag for each in formats for tag in each.tags)]
-    return Target(check, samples, [*tags, '"parameters":', *JSON_WORDS])
+    samples, words = [], ['"parameters":', *JSON_WORDS]
+    calls = [("f", {"a": 'x"', "b": [1]})]
+    for index, (tool_format, _) in enumerate(kinds):
+        think = thinks.index(ANALYSIS if isinstance(tool_format, Harmony) else THINK)
+        reasoning = f"{thinks[think].opening}a{thinks[think].closing}"
+        for name, spell in call_spellings.SPELLINGS.values():
+            if type(tool_format) is FORMATS.get(name, ForcedCalls):
+                head = bytes([index, think, index])
+                samples += [head + f"{start}{spell(calls)}".encode() for start in ("", reasoning)]
+    words += [tag for each in formats for tag in (*each.tags, each.opening)]
+    words += [tag for each in thinks for tag in (*each[:3], *each.answer_wrapper)]
+    return Target(check, samples, list(dict.fromkeys(filter(None, words))))
 
 
 TARGETS = {

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from jaxbatch.engine.input.template_quirks import Message, adapted
 from jaxbatch.engine.input.tokenizer import TemplateRefusal, Tokenizer
 from jaxbatch.errors import InputError
 
-Message = dict[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _WANTS_SHORT_IDS = re.compile(r"length\s*!=\s*9")  # as Mistral's templates do
+_MEDIA = re.compile("image|audio|video|file")
 _UNSEEN = "the chat template ignores tools, so the model is not shown them"
 
 
@@ -40,9 +41,11 @@ def render_chat(
         raise InputError(f"a conversation must be a list of messages, not {reprlib.repr(messages)}")
     source = options.get("chat_template") or tokenizer.template_source()
     if not isinstance(source, str) or not source:
-        raise InputError("the model has no chat template: give chat_template, or a plain prompt")
+        raise InputError(_no_template(tokenizer))
     reader = _Reader(source, strict)
     read = [reader.message(message, f"messages.{i}") for i, message in enumerate(messages)]
+    read, tools = adapted(source, read, options.get("tools"))
+    options = options | {"tools": tools}
     try:
         text, ids = tokenizer.encode_chat(read, truncated, **options)
     except TemplateRefusal as refusal:
@@ -58,6 +61,16 @@ def render_chat(
     return ChatPrompt(text, ids, (_UNSEEN,))
 
 
+def _no_template(tokenizer: Tokenizer) -> str:
+    problem = "the model has no chat template: give chat_template, or a plain prompt"
+    if "｜DSML｜" not in tokenizer.added_texts.values():
+        return problem
+    return (
+        f"{problem}. DeepSeek-V3.2 comes with Python code in its place, which is not run. "
+        "V3.2-Exp's template serves for chats without tools, and llama.cpp has one for V3.2"
+    )
+
+
 class _Reader:
     def __init__(self, source: str, strict: bool) -> None:
         self._source, self._strict = source, strict
@@ -68,6 +81,7 @@ class _Reader:
             raise InputError(f"{where} must be a dict with a role and content, not {given!r:.80}")
         message = {name: _plain(value) for name, value in given.items() if value is not None}
         role = message["role"] = self._role(message.get("role"), where)
+        _refuse_media(message, where)
         if role == "assistant" or "tool_calls" in message:
             message.setdefault("content", "")
         message["content"] = _text(message.get("content"), role, where)
@@ -119,6 +133,24 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _refuse_media(message: Message, where: str) -> None:
+    """A multimodal checkpoint loads as its text model, though its template would take them."""
+    found = {name: name for name in ("images", "audio", "videos") if message.get(name)}
+    content = message.get("content")
+    for index, part in enumerate(content if isinstance(content, list | tuple) else ()):
+        if not isinstance(part, Mapping):
+            continue
+        # A part may lack its type, but a tool's own result may have any keys.
+        keys = [key for key in part if part[key] is not None and message["role"] != "tool"]
+        for kind in filter(_MEDIA.search, map(str, [part["type"]] if part.get("type") else keys)):
+            found[f"content.{index}"] = kind
+    for place, kind in found.items():
+        raise InputError(
+            f"{where}.{place}: {kind!r:.80} is not supported: a message holds text alone, and a "
+            "multimodal checkpoint loads as its text model"
+        )
+
+
 def _text(content: Any, role: str, where: str) -> str:
     if isinstance(content, str):
         return content
@@ -140,7 +172,7 @@ def _text(content: Any, role: str, where: str) -> str:
 def _has_parts(content: Any) -> bool:
     parts = content if isinstance(content, list | tuple) else ()
     kinds = (str(part.get("type")) for part in parts if isinstance(part, Mapping))
-    return any(re.search("text|image|audio|video|file", kind) for kind in kinds)
+    return any("text" in kind for kind in kinds)
 
 
 def _with_text_arguments(message: Message) -> Message:

@@ -1,15 +1,32 @@
 """Text in: prompts and conversations to token ids."""
 
 import copy
+import json
 import os
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jaxbatch.errors import ContextOverflow, InputError
+
+# DeepSeek's tokenizers do not mark these as special, yet no message may write them.
+_ROLE_TOKENS = ("<｜User｜>", "<｜Assistant｜>")
+# With these, gpt-oss and Gemma 4 end their turn. Not every checkpoint lists them all as EOS.
+_TURN_ENDS = ("<|call|>", "<|return|>", "<|tool_response>")
+
+
+class WithTokens(str):
+    """A message's text in which the parts with odd indices are ours, and may be special tokens."""
+
+    parts: Sequence[str]
+
+    def __new__(cls, parts: Sequence[str]) -> "WithTokens":
+        text = super().__new__(cls, "".join(parts))
+        text.parts = parts
+        return text
 
 
 class TemplateRefusal(InputError):
@@ -38,14 +55,24 @@ class Tokenizer:
             raise InputError(f"cannot load the tokenizer in {folder}: {error}; {remedy}") from error
         if chat_template:
             self.inner.chat_template = _read_template(chat_template)
+        elif not self.inner.chat_template:
+            self.inner.chat_template = _processors_template(folder / "chat_template.json")
         self._max_tokens = max_tokens
         _settle(self.inner, as_text=False)
         added = self.inner.added_tokens_decoder
         self.special_ids = {i for i, token in added.items() if token.special}
         self.added_texts = {i: token.content for i, token in added.items()}
         self.special_by_text = {added[i].content: i for i in self.special_ids}
-        longest_first = sorted(self.special_by_text, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._special = _pattern_of(self.special_by_text)
+        self._roles = {text: i for i, text in self.added_texts.items() if text in _ROLE_TOKENS}
+        self._reserved_ids = self.special_by_text | self._roles  # only a template may write these
+        self._reserved = _pattern_of(self._reserved_ids)
+
+    def eos_token_ids(self) -> set[int]:
+        """The tokens that end a reply, as far as the tokenizer and its template tell."""
+        source = self.template_source()
+        ends = [self.special_by_text.get(text) for text in _TURN_ENDS if text in source]
+        return {token for token in [self.inner.eos_token_id, *ends] if token is not None}
 
     def encode(
         self,
@@ -78,8 +105,10 @@ class Tokenizer:
         mark = str(10**18 + secrets.randbelow(10**18))  # digits survive a change of case
 
         def hide(value: Any) -> Any:
+            if isinstance(value, WithTokens):
+                return "".join(part if i % 2 else hide(part) for i, part in enumerate(value.parts))
             if isinstance(value, str):
-                return self._special.sub(lambda m: f"{mark}{self.special_by_text[m[0]]};", value)
+                return self._reserved.sub(lambda m: f"{mark}{self._reserved_ids[m[0]]};", value)
             if isinstance(value, Mapping):
                 return {hide(key): hide(item) for key, item in value.items()}
             return [hide(item) for item in value] if isinstance(value, list | tuple) else value
@@ -98,9 +127,9 @@ class Tokenizer:
         if mark not in rendered:
             return rendered, self.encode(rendered, False, truncated=truncated)
         ids = []
-        for index, part in enumerate(self._special.split(rendered)):
+        for index, part in enumerate(self._reserved.split(rendered)):
             if index % 2:
-                ids.append(self.special_by_text[part])
+                ids.append(self._reserved_ids[part])
             else:
                 ids += self.encode(reveal(part), False, as_text=True, truncated=truncated)
         return reveal(rendered), ids
@@ -134,11 +163,18 @@ class Tokenizer:
 
     @cached_property
     def _literal(self) -> Any:
-        return _settle(copy.deepcopy(self.inner), as_text=True)
+        literal = copy.deepcopy(self.inner)
+        literal.add_tokens(list(self._roles), special_tokens=True)
+        return _settle(literal, as_text=True)
 
     @cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.inner.get_vocab()))
+
+
+def _pattern_of(texts: Mapping[str, int]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _settle(inner: Any, as_text: bool) -> Any:
@@ -155,6 +191,19 @@ def read_vocabulary(folder: Path) -> dict[str, int] | None:
     if not any((folder / name).exists() for name in _VOCABULARY_FILES):
         return None
     return Tokenizer(folder, max_tokens=1).inner.get_vocab()
+
+
+def _processors_template(file: Path) -> str | None:
+    """Older multimodal checkpoints keep their template where only their processor looks."""
+    if not file.exists():
+        return None
+    try:
+        match json.loads(file.read_bytes()):
+            case {"chat_template": str(template)}:
+                return template
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {file}: {error}") from None
+    raise InputError(f'{file} must hold {{"chat_template": TEXT}}')
 
 
 def _read_template(given: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from jaxbatch.engine.input.tokenizer import Tokenizer
-from jaxbatch.engine.reply_form import END_THINK, THINK, ReplyForm
+from jaxbatch.engine.reply_form import ReplyForm
 from jaxbatch.sampling_params import SamplingParams
 
 _SURROGATES = range(0xD800, 0xE000)
@@ -20,6 +20,9 @@ class Stops:
         self, params: SamplingParams, form: ReplyForm, tokenizer: Tokenizer, skipped: Container[int]
     ) -> None:
         self.included, self.reasoning = params.include_stop_str_in_output, form.reasoning
+        self.opening, self.closing = form.think.opening, form.think.closing
+        if form.think.answer_header and form.reasoning != "never":  # no content comes before it
+            self.reasoning, self.closing = "open", form.think.answer_header
         self.stand_ins: dict[int, str] = {}  # by token
         self.in_content: dict[str, str] = {}
         self.in_reasoning: dict[str, str] = {}  # only those with a tag or a special token
@@ -62,20 +65,20 @@ class StopFinder:
 
     def _split(self, text: str) -> tuple[str, str]:
         """Into reasoning, with its tags and the white space after it, and content."""
-        thought = ""
+        thought, opening, closing = "", self._stops.opening, self._stops.closing
         if self._reasoning == "possible":
             text, self._recent = self._recent + text, ""
-            if text.lstrip().startswith(THINK):
+            if text.lstrip().startswith(opening):
                 self._reasoning = "open"
-            elif THINK.startswith(text.lstrip()):
+            elif opening.startswith(text.lstrip()):
                 self._recent = text
                 return "", ""
             else:
                 self._reasoning = "never"
         if self._reasoning == "open":
-            before, tag, _ = (joined := self._recent + text).partition(END_THINK)
+            before, tag, _ = (joined := self._recent + text).partition(closing)
             if not tag:
-                self._recent = joined[-len(END_THINK) :]
+                self._recent = joined[-len(closing) :]
                 return text, ""
             end = len(before + tag) - len(self._recent)
             thought, text, self._reasoning = text[:end], text[end:], "closed"

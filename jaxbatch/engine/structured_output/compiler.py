@@ -1,13 +1,14 @@
 """Calls llguidance. Only the processes of `sandbox` do so, since it can crash."""
 
 import json
+import re
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, grammar_from
 
-from jaxbatch.engine.reply_form import END_THINK, THINK
+from jaxbatch.engine.reply_form import ThinkTags
 from jaxbatch.engine.structured_output.sandbox import Query, Vocabulary
 from jaxbatch.engine.structured_output.schemas import rewrite_schema
 from jaxbatch.trees import children
@@ -69,26 +70,34 @@ class Compiler:
 
     def _framed(self, answer: str, spec: dict[str, Any]) -> str:
         """Free reasoning, and then the answer or, if the model may call tools, free calls."""
-        parts = {"answer": answer}
-        ends = ["@answer"]
+        think, parts = ThinkTags(*spec["think"]), {"answer": answer}
+        special = [tag for tag in spec["tags"] if tag in self._special]
+
+        def spelt(tag: str) -> str:
+            """A tag in the grammar's notation, where a special token goes by its id."""
+            pieces = re.split(f"({'|'.join(map(re.escape, special)) or '(?!)'})", tag)
+            return " ".join(
+                f"<[{self._special[piece]}]>" if piece in special else json.dumps(piece)
+                for piece in filter(None, pieces)
+            )
+
+        header = "" if spec["reasoning"] == "never" else think.answer_header
+        ends = [f"{spelt(header)} @answer"]
         if opening := spec["call_opening"]:
-            tags = [self._tag(tag) for tag in spec["tags"] if tag in self._special]
-            ends.append(f"{self._tag(opening)} ({' | '.join(['/(?s:.+)/', *tags])})*")
+            ends.append(f"{spelt(opening)} ({' | '.join(['/(?s:.+)/', *map(spelt, special)])})*")
         if spec["call_schema"]:
             parts["call"] = _answer({"json": spec["call_schema"]})[0]
-            ends.append("@call")
-        thought = f"/(?s:.*)/ {self._tag(END_THINK)}" if END_THINK in self._special else "thought"
-        thought += r" /\n{1,2}/?"
-        before = {"never": "", "open": thought, "possible": f"({self._tag(THINK)} {thought})?"}
+            ends.append(f"{spelt(header)} @call")
+        ends_at_token = think.closing.startswith(tuple(special))
+        thought = f"/(?s:.*)/ {spelt(think.closing)}" if ends_at_token else "thought"
+        thought += "" if header else r" /\n{1,2}/?"
+        before = {"never": "", "open": thought, "possible": f"({spelt(think.opening)} {thought})?"}
         rules = [
             f"start: {before[spec['reasoning']]} ({' | '.join(ends)})",
-            f"thought[lazy]: /(?s:.*)/ {json.dumps(END_THINK)}",
+            f"thought[lazy]: /(?s:.*)/ {json.dumps(think.closing)}",
         ]
         named = [json.loads(text)["grammars"][0] | {"name": name} for name, text in parts.items()]
         return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *named]})
-
-    def _tag(self, tag: str) -> str:
-        return f"<[{self._special[tag]}]>" if tag in self._special else json.dumps(tag)
 
 
 def _answer(structure: dict[Any, Any]) -> tuple[str, list[str]]:

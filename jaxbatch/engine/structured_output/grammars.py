@@ -189,8 +189,8 @@ class _Parent:
 
 def spec_of(structure: dict[str, Any], form: ReplyForm) -> str:
     """Everything that defines a grammar, as JSON text. It is also the key in the cache."""
-    frame = {name: getattr(form, name) for name in ("reasoning", "call_opening", "call_schema")}
-    return json.dumps({"structure": structure, "tags": form.tags} | frame)
+    frame = ("reasoning", "think", "tags", "call_opening", "call_schema")
+    return json.dumps({"structure": structure} | {name: getattr(form, name) for name in frame})
 
 
 def _end(process: subprocess.Popen[bytes], connection: socket.socket) -> None:

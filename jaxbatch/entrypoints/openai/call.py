@@ -10,6 +10,7 @@ from jaxbatch.engine.output.handle import RequestHandle
 from jaxbatch.entrypoints.openai import logprobs
 from jaxbatch.entrypoints.openai.bodies import Body, ChatBody, CompletionBody
 from jaxbatch.entrypoints.openai.calls_json import ToolCall
+from jaxbatch.entrypoints.openai.harmony import HarmonyParser
 from jaxbatch.entrypoints.openai.logprobs import Entry, Offsets, Speller
 from jaxbatch.entrypoints.openai.replies import ReplyParser
 from jaxbatch.outputs import CompletionOutput, RequestOutput
@@ -56,7 +57,11 @@ class TextChoice:
 
 class ChatChoice:
     def __init__(
-        self, parser: ReplyParser, speller: Speller, body: ChatBody, call_prefix: str
+        self,
+        parser: ReplyParser | HarmonyParser,
+        speller: Speller,
+        body: ChatBody,
+        call_prefix: str,
     ) -> None:
         self._parser, self._speller, self._body = parser, speller, body
         self._call_prefix = call_prefix

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import reprlib
 from typing import Any
 
@@ -9,16 +10,21 @@ from jaxbatch.engine.input.conversations import ChatPrompt, render_chat
 from jaxbatch.engine.input.tokenizer import Tokenizer
 from jaxbatch.entrypoints.openai.bodies import ChatBody
 from jaxbatch.entrypoints.openai.calls_json import Schema
+from jaxbatch.entrypoints.openai.parsers import reasoning_of
 from jaxbatch.errors import InputError
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_READS_THINKING = re.compile(r"\b(if|elif|not) thinking\b[^\n{]*%}")  # DeepSeek's and Granite's
+_HARMONY_EFFORTS = ("low", "medium", "high")
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
         """`variables`: for requests that do not set them."""
-        self._tokenizer, self._defaults = tokenizer, variables
+        self.tokenizer, self._defaults = tokenizer, variables
         self.source = tokenizer.template_source()
+        self._reads_thinking = bool(_READS_THINKING.search(self.source))
+        self._is_harmony = reasoning_of(self.source) == "harmony"
         # These would steer transformers, and one of them would run a template of the client's.
         parameters = inspect.signature(tokenizer.inner.apply_chat_template).parameters
         self._reserved = {"messages", "self", *parameters}
@@ -34,26 +40,38 @@ class ChatTemplate:
             "continue_final_message": body.continue_final_message,
         }
         how = {"strict": True, "truncated": truncated, "forces_call": forces_call}
-        return render_chat(self._tokenizer, body.messages, options, **how)
+        return render_chat(self.tokenizer, body.messages, options, **how)
 
     def _variables(self, body: ChatBody) -> dict[str, Any]:
         variables = dict(body.chat_template_kwargs)
         if (effort := body.reasoning_effort) is not None:
+            has_switch = self._reads_thinking or "enable_thinking" in self.source
+            if self._is_harmony and effort not in _HARMONY_EFFORTS:
+                raise InputError(
+                    f"reasoning_effort={effort!r:.80}: this model always reasons, and takes "
+                    f"{', '.join(_HARMONY_EFFORTS)}"
+                )
             if "reasoning_effort" in self.source:
                 variables["reasoning_effort"] = effort
-            elif "enable_thinking" not in self.source and effort != "none":
+            elif not has_switch and effort != "none":
                 raise InputError(
                     "the model's chat template has no reasoning_effort and no enable_thinking: "
                     "leave it out"
                 )
             variables.setdefault("enable_thinking", effort != "none")
         self._check(variables)
-        return self._defaults | variables
+        return self._with_thinking(self._defaults) | self._with_thinking(variables)
+
+    def _with_thinking(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Some templates call `enable_thinking` just `thinking`."""
+        if self._reads_thinking and "enable_thinking" in variables:
+            return {"thinking": variables["enable_thinking"]} | variables
+        return variables
 
     def _check(self, variables: dict[str, Any]) -> None:
         if reserved := variables.keys() & self._reserved:
             raise InputError(f"chat_template_kwargs cannot set {min(reserved)!r}: leave it out")
-        parts = self._tokenizer.split_special(json.dumps(variables, ensure_ascii=False))
+        parts = self.tokenizer.split_special(json.dumps(variables, ensure_ascii=False))
         if parts[1:]:
             raise InputError(f"chat_template_kwargs cannot hold the special token {parts[1]}")
 

@@ -1,9 +1,9 @@
-"""The formats of tool calls: each between two tags, or one after another as JSON."""
+"""Formats of tool calls, and those of them that put each call between two tags."""
 
-import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from jaxbatch.entrypoints.openai.calls_json import (
@@ -17,9 +17,9 @@ from jaxbatch.entrypoints.openai.calls_json import (
     read_partial_json,
     typed,
 )
+from jaxbatch.entrypoints.openai.literals import GEMMA_QUOTE, PYTHON_CONSTANTS, json_of_gemma
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
-_DECODER = json.JSONDecoder(strict=False)
 
 
 class ToolFormat(ABC):
@@ -40,6 +40,7 @@ class ToolFormat(ABC):
 
 
 class TaggedFormat(ToolFormat):
+    closing: str = END_CALL
     tags: tuple[str, ...] = (CALL, END_CALL)
     raw_values = False  # whether a value can spell a whole call
 
@@ -140,102 +141,30 @@ class Qwen3Coder(_RawValues):
 
     def _value(self, text: str, types: set[str]) -> Any:
         text = text.removeprefix("\n").removesuffix("\n")
-        in_python = {"True": "true", "False": "false", "None": "null"}  # as its template writes
-        return typed(text if "string" in types else in_python.get(text, text), types)
+        # Its template writes constants as Python does.
+        return typed(text if "string" in types else PYTHON_CONSTANTS.get(text, text), types)
 
 
-class CallList(ToolFormat):
-    """Each method gets the text from the opening tag on, or from the end of the last call."""
+class Gemma4(TaggedFormat):
+    """call:NAME{KEY:VALUE,...}, with a token of its own as the quote around strings."""
 
-    untagged = False  # the content may begin with a call
-    _GAP: re.Pattern[str]  # before a call
+    opening, closing = "<|tool_call>", "<tool_call|>"
+    tags = (opening, closing, GEMMA_QUOTE)
+    raw_values = True
+    _NAME = re.compile(r"\s*call:([^\s<{]+)\s*(?=\{)")
 
-    def may_be_call(self, text: str) -> bool:
-        """Whether the text could still grow into a call."""
-        return True
+    def read(self, text: str) -> ToolCall | None:
+        if name := self._NAME.match(text):
+            with suppress(ValueError):
+                arguments = read_json(json_of_gemma(text[name.end() :]))
+                return call_of({"name": name[1], "arguments": arguments})
+        return None
 
-    def take(self, text: str) -> tuple[ToolCall, int] | None:
-        """The first call, and where it ends. None if it is not whole."""
-        try:
-            value, end = self._read(text, self._start(text))
-            return call_of(value), end
-        except (ValueError, RecursionError):
+    def begun(self, text: str) -> ToolCall | None:
+        if not (name := self._NAME.match(text)):
             return None
+        arguments = read_partial_json(json_of_gemma(text[name.end() :]))
+        return begun_call({"name": name[1], "arguments": arguments})
 
-    def begun(self, text: str) -> ToolCall | None:
-        return begun_json_call(text[self._start(text) :])
-
-    def leftover(self, text: str) -> str:
-        """The part of the text after the last call that counts as content."""
-        return re.sub(r"^[\s,;\]]+", "", text)
-
-    def _start(self, text: str) -> int:
-        return gap.end() if (gap := self._GAP.match(text)) else 0
-
-    def _read(self, text: str, start: int) -> tuple[Any, int]:
-        end = _DECODER.raw_decode(text, start)[1]
-        return read_json(text[start:end]), end
-
-
-class ForcedCalls(CallList):
-    """The JSON list that a grammar makes of the reply, if `tool_choice` demands a call."""
-
-    opening, untagged = "", True
-    _GAP = re.compile(r"\s*[\[,]\s*")
-
-    def leftover(self, text: str) -> str:
-        try:
-            json.loads(f"[0{text}")
-        except (ValueError, RecursionError):
-            return ""  # max_tokens has cut a call off
-        return super().leftover(text.removesuffix("]"))  # such as a call with an infinite number
-
-
-class Llama3(CallList):
-    """{"name": NAME, "parameters": {...}}, perhaps after a tag, with semicolons between calls."""
-
-    opening, untagged = "<|python_tag|>", True
-    tags = (opening,)
-    _GAP = re.compile(r"[\s;,]*(<\|python_tag\|>\s*)?")
-    _STARTS = ('{"name":', '{"type":"function"', '{"parameters":')
-
-    def may_be_call(self, text: str) -> bool:
-        start = re.sub(r"\s", "", text[self._start(text) :][:200])
-        starts = (self.opening, *self._STARTS)
-        return any(start.startswith(each) or each.startswith(start) for each in starts)
-
-    def untagged_schema(self) -> dict[str, Any]:
-        fields = {"name": {"enum": list(self.schemas)}, "parameters": {"type": "object"}}
-        closed = {"required": list(fields), "additionalProperties": False}
-        return {"type": "object", "properties": fields} | closed
-
-    def _read(self, text: str, start: int) -> tuple[Any, int]:
-        """An answer in JSON may have a name too."""
-        value, end = super()._read(text, start)
-        offered = call_of(value).name in self.schemas
-        if not (offered and value.keys() & {"parameters", "arguments"}):
-            raise ValueError("it calls no tool")
-        return value, end
-
-
-class Mistral(CallList):
-    """[TOOL_CALLS] and a list of calls or, in newer models, [TOOL_CALLS]NAME[ARGS]{...} each."""
-
-    opening = "[TOOL_CALLS]"
-    tags = (opening, "[ARGS]", "[CALL_ID]")
-    _GAP = re.compile(r"[\s\]]*\[TOOL_CALLS\]\s*\[?\s*|\s*,\s*")
-    _NAME = re.compile(r"([\w.:/-]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*(?=\{)")
-
-    def begun(self, text: str) -> ToolCall | None:
-        if not (name := self._name(text, self._start(text))):
-            return super().begun(text)
-        return begun_call({"name": name[1], "arguments": read_partial_json(text[name.end() :])})
-
-    def _read(self, text: str, start: int) -> tuple[Any, int]:
-        if not (name := self._name(text, start)):
-            return super()._read(text, start)
-        arguments, end = super()._read(text, name.end())
-        return {"name": name[1], "arguments": arguments}, end
-
-    def _name(self, text: str, start: int) -> re.Match[str] | None:
-        return self._NAME.match(text, start) if self.opening in text[:start] else None
+    def ends_in_value(self, text: str) -> bool:
+        return bool(self._NAME.match(text)) and text.count(GEMMA_QUOTE) % 2 == 1

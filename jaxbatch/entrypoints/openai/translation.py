@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jaxbatch.engine.output.detokenizer import TokenBytes
-from jaxbatch.engine.reply_form import END_THINK, THINK, Reasoning, ReplyForm
 from jaxbatch.entrypoints.openai import parsers
 from jaxbatch.entrypoints.openai.bodies import MAX_PROMPTS, ChatBody, CompletionBody
 from jaxbatch.entrypoints.openai.call import Call, ChatChoice, Choice, TextChoice
+from jaxbatch.entrypoints.openai.call_lists import ForcedCalls
 from jaxbatch.entrypoints.openai.chat import ChatTemplate, forced_calls_schema, offered_tools
 from jaxbatch.entrypoints.openai.logprobs import Speller
-from jaxbatch.entrypoints.openai.replies import ReplyParser
-from jaxbatch.entrypoints.openai.tool_formats import ForcedCalls, ToolFormat
+from jaxbatch.entrypoints.openai.reply_reading import ReplyReading
+from jaxbatch.entrypoints.openai.tool_formats import ToolFormat
 from jaxbatch.errors import InputError, RequestFailed
 from jaxbatch.llm import LLM
 from jaxbatch.sampling_params import MAX_SAMPLES, SamplingParams
@@ -53,7 +53,9 @@ class Translator:
         if tool_call_parser == "auto":
             tool_call_parser = parsers.format_of(source)
         self._format = parsers.FORMATS.get(tool_call_parser)
-        self._reasons = {"auto": THINK in source, "think": True}.get(reasoning_parser, False)
+        if reasoning_parser == "auto":
+            reasoning_parser = parsers.reasoning_of(source)
+        self._think = parsers.THINK_TAGS.get(reasoning_parser)
 
     @property
     def template(self) -> ChatTemplate:
@@ -159,35 +161,19 @@ class Translator:
         )
         truncated = bool(params.truncate_prompt_tokens)
         prompt = template.render(body, bool(schemas), truncated, forces_call=bool(forced))
-        reasoning = self._reasoning_after(prompt.text, body)
-        if params.structured_outputs and prompt.text.rstrip().endswith(END_THINK):
-            reasoning = "never"  # the template has turned it off
-        tags: tuple[str, ...] = () if reasoning == "never" else (THINK, END_THINK)
-        form = ReplyForm(not body.continue_final_message, reasoning, tags)
-        if tool_format:
-            opening, untagged = tool_format.opening, tool_format.untagged_schema()
-            tags += tool_format.tags
-            form = replace(form, tags=tags, call_opening=opening, call_schema=untagged)
+        structured = bool(params.structured_outputs)
+        reading = ReplyReading.after(prompt.text, body, tool_format, self._think, structured)
+        form = reading.form(template.tokenizer, starts_text=not body.continue_final_message)
         checked = self.checker.check_params(params, form, context.abandoned)
         given = {"prompt_token_ids": prompt.token_ids, "cache_salt": body.cache_salt}
 
         def new_choice(prompt: int, sample: int) -> Choice:
-            parser, prefix = ReplyParser(tool_format, reasoning), f"call_{context.unique[:20]}"
+            parser, prefix = reading.new_parser(), f"call_{context.unique[:20]}"
             return ChatChoice(parser, context.speller, body, f"{prefix}_{sample}")
 
         requests = [self.checker.check_prompt(given, checked)]
         name, warnings = f"chatcmpl-{context.unique}", prompt.warnings + checked.warnings
         return Call(self._engine, self.model_name, name, body, requests, new_choice, warnings)
-
-    def _reasoning_after(self, prompt: str, body: ChatBody) -> Reasoning:
-        if not self._reasons:
-            return "never"
-        if prompt.rstrip().endswith(THINK):
-            return "open"
-        if not body.continue_final_message:
-            return "possible"
-        begun = str(body.messages[-1].get("content"))
-        return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else "never"
 
 
 def _sampling_params(**values: Any) -> SamplingParams:
