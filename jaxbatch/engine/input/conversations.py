@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ def render_chat(
         raise InputError(f"a conversation must be a list of messages, not {reprlib.repr(messages)}")
     source = options.get("chat_template") or tokenizer.template_source()
     if not isinstance(source, str) or not source:
-        raise InputError(_no_template(tokenizer))
+        raise InputError("the model has no chat template: give chat_template, or a plain prompt")
     reader = _Reader(source, strict)
     read = [reader.message(message, f"messages.{i}") for i, message in enumerate(messages)]
     read, tools = adapted(source, read, options.get("tools"))
@@ -59,16 +59,6 @@ def render_chat(
     if not (forces_call or _described_by_hand(read, options["tools"])):
         raise InputError(f"{_UNSEEN}: give a chat_template that has them, or leave tools out")
     return ChatPrompt(text, ids, (_UNSEEN,))
-
-
-def _no_template(tokenizer: Tokenizer) -> str:
-    problem = "the model has no chat template: give chat_template, or a plain prompt"
-    if "｜DSML｜" not in tokenizer.added_texts.values():
-        return problem
-    return (
-        f"{problem}. DeepSeek-V3.2 comes with Python code in its place, which is not run. "
-        "V3.2-Exp's template serves for chats without tools, and llama.cpp has one for V3.2"
-    )
 
 
 class _Reader:
@@ -134,21 +124,24 @@ def _plain(value: Any) -> Any:
 
 
 def _refuse_media(message: Message, where: str) -> None:
-    """A multimodal checkpoint loads as its text model, though its template would take them."""
-    found = {name: name for name in ("images", "audio", "videos") if message.get(name)}
+    """A multimodal checkpoint's template would take them, and write tokens that mean nothing."""
+    for place, kind in _kinds_of_parts(message):
+        if _MEDIA.search(kind):
+            raise InputError(
+                f"{where}.{place}: {kind!r:.80} is not supported: a message holds text alone, and "
+                "a multimodal checkpoint loads as its text model"
+            )
+
+
+def _kinds_of_parts(message: Message) -> Iterator[tuple[str, str]]:
+    """Each with its place in the message."""
+    yield from ((name, name) for name in ("images", "audio", "videos") if message.get(name))
     content = message.get("content")
     for index, part in enumerate(content if isinstance(content, list | tuple) else ()):
-        if not isinstance(part, Mapping):
-            continue
-        # A part may lack its type, but a tool's own result may have any keys.
-        keys = [key for key in part if part[key] is not None and message["role"] != "tool"]
-        for kind in filter(_MEDIA.search, map(str, [part["type"]] if part.get("type") else keys)):
-            found[f"content.{index}"] = kind
-    for place, kind in found.items():
-        raise InputError(
-            f"{where}.{place}: {kind!r:.80} is not supported: a message holds text alone, and a "
-            "multimodal checkpoint loads as its text model"
-        )
+        if isinstance(part, Mapping) and part.get("type"):
+            yield f"content.{index}", str(part["type"])
+        elif isinstance(part, Mapping) and message["role"] != "tool":  # a result has any keys
+            yield from ((f"content.{index}", str(key)) for key in part if part[key] is not None)
 
 
 def _text(content: Any, role: str, where: str) -> str:

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from jaxbatch.engine.input import kimi_tokenizer
 from jaxbatch.errors import ContextOverflow, InputError
 
 # DeepSeek's tokenizers do not mark these as special, yet no message may write them.
@@ -42,15 +43,11 @@ class Tokenizer:
 
     def __init__(self, folder: Path, max_tokens: int, chat_template: str | None = None) -> None:
         """`chat_template`: a text or a file, in place of the folder's."""
-        from transformers import AutoTokenizer
-
         remedy = "to work with token ids alone, pass skip_tokenizer_init=True"
         if not any((folder / name).exists() for name in _VOCABULARY_FILES):
             raise InputError(f"{folder} holds no tokenizer; {remedy}")
         try:
-            self.inner: Any = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, mistral_format=False
-            )
+            self.inner: Any = _load(folder)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"cannot load the tokenizer in {folder}: {error}; {remedy}") from error
         if chat_template:
@@ -138,6 +135,10 @@ class Tokenizer:
         """Splits the text at special tokens, which become the parts with odd indices."""
         return self._special.split(text)
 
+    def find_reserved(self, text: str) -> str | None:
+        """The first spelling in the text of a token that only a chat template may write."""
+        return found[0] if (found := self._reserved.search(text)) else None
+
     def template_source(self) -> str:
         """The text of all its chat templates joined, in which to look for what they mention."""
         named = self.inner.chat_template or ""
@@ -183,7 +184,16 @@ def _settle(inner: Any, as_text: bool) -> Any:
     return inner
 
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
+_USUAL_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
+_VOCABULARY_FILES = (*_USUAL_FILES, kimi_tokenizer.FILE)
+
+
+def _load(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    if not any((folder / name).exists() for name in _USUAL_FILES):
+        return kimi_tokenizer.load(folder)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
 
 
 def read_vocabulary(folder: Path) -> dict[str, int] | None:

@@ -228,7 +228,7 @@ class Olmo3(_Section):
     tags = (opening, closing)
     _HEAD = re.compile(r"([\w.-]+)\(")
     _TAIL = re.compile(r"\)")
-    _KEYWORDS = re.compile(r"""(?:[^"')]+|"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+')*+""", re.DOTALL)
+    _KEYWORDS = re.compile(r"""(?:[^"')]+|"(?:[^"\\]+|\\.)*+"|'(?:[^'\\]+|\\.)*+')*+""", re.DOTALL)
 
     def _arguments(self, text: str, start: int) -> tuple[Any, int]:
         end = found.end() if (found := self._KEYWORDS.match(text, start)) else start

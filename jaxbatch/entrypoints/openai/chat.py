@@ -71,9 +71,10 @@ class ChatTemplate:
     def _check(self, variables: dict[str, Any]) -> None:
         if reserved := variables.keys() & self._reserved:
             raise InputError(f"chat_template_kwargs cannot set {min(reserved)!r}: leave it out")
-        parts = self.tokenizer.split_special(json.dumps(variables, ensure_ascii=False))
-        if parts[1:]:
-            raise InputError(f"chat_template_kwargs cannot hold the special token {parts[1]}")
+        # Quotes are looked at as they are, since Gemma 4 has a token that holds one.
+        text = json.dumps(variables, ensure_ascii=False).replace('\\"', '"')
+        if token := self.tokenizer.find_reserved(text):
+            raise InputError(f"chat_template_kwargs cannot hold the special token {token}")
 
 
 def offered_tools(body: ChatBody) -> dict[str, Schema]:
