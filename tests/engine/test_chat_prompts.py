@@ -46,6 +46,7 @@ def rendered(tokenizer, template, messages, **options):
         ("<tool_call>", f"<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>"),
         ("<|tool_call|>", f"<|tool_call|>[{F}, {G}]"),
         ("<|/tool|>", f"<|tool_call|>[{F}, {G}]<|/tool_call|>"),
+        ("<function_calls>", "<function_calls>f(a=1)\ng()</function_calls>"),
         ("", f"[{F}, {G}]"),
         (
             "'assistant' and message['content'] is none, tool_calls <｜tool▁sep｜>",

@@ -73,10 +73,18 @@ def _spelt(calls: list[dict[str, Any]], source: str) -> list[str]:
         texts = [f"{call['name']}\n```json\n{_json(call['arguments'])}\n```" for call in calls]
         parts = [part for text in texts for part in (f"{end}\n{begin}", text)]
         return [f"<｜tool▁calls▁begin｜>{begin}", *parts[1:], f"{end}<｜tool▁calls▁end｜>"]
+    if "<function_calls>" in source:  # OLMo 3 Think
+        return ["<function_calls>", "\n".join(map(_as_python, calls)), "</function_calls>"]
     if "<|/tool|>" in source:  # Phi-4-mini
         return ["<|tool_call|>", _json(calls), "<|/tool_call|>"]
     # Granite 3 has a tag. A model without a format writes this list if a call is forced.
     return ["<|tool_call|>" if "<|tool_call|>" in source else "", _json(calls)]
+
+
+def _as_python(call: dict[str, Any]) -> str:
+    if isinstance(arguments := call["arguments"], Mapping):  # the library lets others through
+        arguments = ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
+    return f"{call['name']}({arguments})"
 
 
 def _results_as_user_messages(messages: list[Message]) -> list[Message]:
