@@ -145,7 +145,7 @@ def test_a_message_cannot_spell_a_special_token(byte_level):
     [
         ("hello", "list of messages"),
         ([{"content": "x"}], "role"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "must be text"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "holds text alone"),
         ([{"role": "user", "content": "\ud800"}], "not valid Unicode"),
         ([{"role": "user", "content": "x" * 10**7}], "characters cannot fit"),
     ],
