@@ -24,6 +24,7 @@ TOKENIZER_FILES = [
     "merges.txt",
     "special_tokens_map.json",
     "tekken.json",
+    "tiktoken.model",
     "tokenizer*",
     "vocab.json",
 ]

@@ -147,7 +147,8 @@ def test_fp8_with_spread_experts_equals_the_widened_checkpoint(tmp_path, make_gl
         expected = logprobs_of(model, jnp.array(prompt))
         np.testing.assert_allclose(prompt_logprobs(result), expected, rtol=0, atol=1e-4)
     attention = llm._engine.loop.core.executor.setup.model.layers[1].self_attn
-    assert attention.kv_b_proj.weight_scale_inv is not None
+    assert attention.q_b_proj.weight_scale_inv is not None
+    assert attention.kv_b_proj.weight_scale_inv is None  # each step reads it as a matrix
 
 
 def test_decays_without_a_lower_bound(tmp_path, record):
