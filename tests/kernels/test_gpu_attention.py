@@ -25,6 +25,10 @@ CASES = {
     "draft trees": Case([(len(TREE), 70), (3, 9)], 16, 64, kv_heads=1, heads=8, trees=(0,)),
     "a tree in a window": Case([(len(TREE), 70)], 16, 64, 1, 1, window=4, trees=(0,)),
     "heads of 256": Case([(1, 300), (20, 40)], 24, 64, kv_heads=1, heads=2, dim=256),
+    "heads of 512": Case([(1, 170), (5, 40)], 8, 16, kv_heads=2, heads=8, dim=512),
+    "heads of 512 in FP8": Case([(1, 40), (5, 70)], 6, 64, 4, 1, 512, fp8_kv=True),
+    "latents": Case([(1, 170), (3, 40)], 5, 16, 8, 1, 576, latent_values=512),
+    "groups larger than a tile": Case([(1, 170), (2, 9)], 3, 64, 80, 2, 256, sinks=True),
     "FP8": Case([(1, 300), (20, 40)], 24, 32, kv_heads=1, heads=4, dim=128, fp8_kv=True),
     "a split chunk, with a scale, a soft cap and sinks": Case(
         [(7, 700), (1, 3)], 40, 64, kv_heads=1, heads=4, scale=0.2, soft_cap=2.0, sinks=True
@@ -32,7 +36,7 @@ CASES = {
 }
 # Every case meets the portable form. The others differ in their copies, or in wide tiles.
 OTHER_FORMS = {
-    "ampere": ["decodes", "chunks beside a decode", "heads of 256", "FP8"],
+    "ampere": ["decodes", "chunks beside a decode", "heads of 256", "heads of 512", "FP8"],
     "hopper": ["chunks beside a decode", "draft trees", "FP8", list(CASES)[-1]],
 }
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 import jax
@@ -9,14 +10,20 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxbatch.kernels.attention import AttentionSpec, LayerCache, PagedAttention, RaggedBatch
-from jaxbatch.kernels.gpu.attention_kernels import AttentionKernel, Operands, merge_kernel
+from jaxbatch.kernels.gpu.attention_kernels import (
+    NARROW_ROWS,
+    WIDE_HEAD,
+    AttentionKernel,
+    Operands,
+    merge_kernel,
+)
 from jaxbatch.kernels.gpu.instructions import compiler_params
 from jaxbatch.kernels.gpu.work_list import Geometry, WorkList, make_work_list
 
 ATTENTION_KERNEL, MERGE_KERNEL = "paged_attention", "merge_splits"  # their names in profiles
 # The rows of a tile and the keys of a block, by the size of a head. Larger ones would spill
-# registers, or not fit an L40S's shared memory.
-_TILES = {64: (64, 64), 128: (64, 64), 256: (32, 32)}
+# registers, or take too much shared memory.
+_TILES = {64: (64, 64), 128: (64, 64), 256: (32, 32), 512: (32, 32), 576: (32, 32)}
 
 
 def unsupported(dtype: jnp.dtype, spec: AttentionSpec, page_size: int) -> str | None:
@@ -24,11 +31,13 @@ def unsupported(dtype: jnp.dtype, spec: AttentionSpec, page_size: int) -> str | 
     if dtype != jnp.bfloat16:
         return f"it computes in bfloat16, not {dtype}"
     if spec.latent_values:
-        return "it needs values that are kept apart from the keys"
-    if spec.dim not in _TILES:
-        return f"it needs heads of 64, 128 or 256, not {spec.dim}"
-    if spec.group > (rows := _TILES[spec.dim][0]):
-        return f"it takes at most {rows} query heads for a KV head, not {spec.group}"
+        if spec.dim not in (512, 576) or spec.value_dim != 512 or spec.fp8_kv:
+            return (
+                "it needs latents of 512 or 576 with values of 512, in bfloat16, "
+                f"not {spec.dim} with {spec.value_dim}{' in FP8' * spec.fp8_kv}"
+            )
+    elif spec.dim not in (64, 128, 256, 512):
+        return f"it needs heads of 64, 128, 256 or 512, not {spec.dim}"
     if page_size not in (16, 32) and page_size % 64:
         return f"it needs a page_size of 16, 32 or a multiple of 64, not {page_size}"
     return None
@@ -41,14 +50,19 @@ class MosaicAttention(PagedAttention):
     target_blocks: int  # split contexts until there are about this many thread blocks
     min_split_blocks: int = 4  # key blocks; a shorter context would not repay its merge
     interpret: Any = None  # Pallas' InterpretGPUParams, to run without a GPU
+    small_smem: bool = False  # a thread block gets 99 KB of shared memory, as on an L40S
 
     @property
     def name(self) -> str:
         return "hopper" if self.wgmma else "portable"
 
     def geometry(self, spec: AttentionSpec) -> Geometry:
-        target_items = -(-self.target_blocks // spec.kv_heads)
-        return Geometry(*_TILES[spec.dim], target_items, self.min_split_blocks)
+        rows, block_keys = _TILES[spec.dim]
+        if self.small_smem and spec.dim >= WIDE_HEAD:
+            rows = NARROW_ROWS
+        parts = next(n for n in count(-(-spec.group // rows)) if spec.group % n == 0)
+        target_items = -(-self.target_blocks // (spec.kv_heads * parts))
+        return Geometry(rows, block_keys, target_items, self.min_split_blocks, parts)
 
     def plan(
         self, batch: RaggedBatch, num_tokens: int, page_size: int, spec: AttentionSpec
@@ -63,7 +77,21 @@ class MosaicAttention(PagedAttention):
         spec: AttentionSpec,
         sinks: jax.Array | None = None,
     ) -> jax.Array:
-        num_tokens, geometry = len(queries), self.geometry(spec)
+        geometry, page_size = self.geometry(spec), cache.keys.shape[2]
+        kernel = AttentionKernel(geometry.virtual(spec), geometry, page_size, self.tma, self.wgmma)
+        return self.launch(kernel, ATTENTION_KERNEL, queries, cache, work, sinks)
+
+    def launch(
+        self,
+        kernel: AttentionKernel,
+        name: str,
+        queries: jax.Array,
+        cache: LayerCache,
+        work: WorkList,
+        sinks: jax.Array | None = None,
+    ) -> jax.Array:
+        """Runs the kernel on the work list, and then the merges."""
+        num_tokens, spec, geometry = len(queries), kernel.spec, kernel.geometry
         by_head = queries.reshape(num_tokens, spec.kv_heads, -1).swapaxes(0, 1)
         rows = by_head.reshape(spec.kv_heads, -1, spec.dim)
         if sinks is not None:
@@ -75,23 +103,22 @@ class MosaicAttention(PagedAttention):
             work.limits,
             jnp.pad(rows, ((0, 0), (0, geometry.tile_rows), (0, 0))),  # a tile reads all its rows
             cache.keys.reshape(-1, cache.keys.shape[-1]),
-            cache.values.reshape(-1, cache.values.shape[-1]),
+            None if spec.latent_values else cache.values.reshape(-1, cache.values.shape[-1]),
             sinks,
         )
         launch = partial(plgpu.kernel, compiler_params=compiler_params(), interpret=self.interpret)
-        kernel = AttentionKernel(spec, geometry, cache.keys.shape[2], self.tma, self.wgmma)
-        grid = len(work.items), spec.kv_heads
+        grid, heads = (len(work.items), spec.kv_heads), (spec.heads, spec.value_dim)
         out, partials, log_totals = launch(
             kernel,
             out_type=(
-                jax.ShapeDtypeStruct(queries.shape, queries.dtype),
-                jax.ShapeDtypeStruct((work.num_slots, *queries.shape[1:]), jnp.float32),
+                jax.ShapeDtypeStruct((num_tokens, *heads), queries.dtype),
+                jax.ShapeDtypeStruct((work.num_slots, *heads), jnp.float32),
                 jax.ShapeDtypeStruct((*grid, geometry.tile_rows), jnp.float32),
             ),
             scratch_types=kernel.scratch(),
             grid=grid,
             grid_names=("item", "kv_head"),
-            kernel_name=ATTENTION_KERNEL,
+            kernel_name=name,
         )(operands)
         if work.merges is not None:
             in_place = jax.new_ref(out)

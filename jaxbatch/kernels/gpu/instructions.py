@@ -3,6 +3,7 @@ multiplied. Each kernel is written once, over these."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -136,10 +137,11 @@ class MmaProducts:
         self._right = plgpu.Layout.MMA_RHS(dtype, m_warps=rows // 16)
         self._weights = weights_smem
         self._chunks = [pl.ds(start, _CHUNK) for start in range(0, dim, _CHUNK)]
-        self._queries = [
-            plgpu.load(queries.at[:, chunk], layout=self._left, optimized=False)
-            for chunk in self._chunks
-        ]
+        self._queries = self._keep(queries)
+
+    def _keep(self, queries: Ref) -> Any:
+        load = partial(plgpu.load, layout=self._left, optimized=False)
+        return [load(queries.at[:, chunk]) for chunk in self._chunks]
 
     def scores(self, keys: Ref) -> jax.Array:
         """From [keys, dim] to [rows, keys]."""
@@ -157,6 +159,27 @@ class MmaProducts:
             right = plgpu.load(values.at[pl.ds(start, _MMA_DEPTH)], layout=self._right)
             weighted = plgpu.mma(weighted, left[:, start : start + _MMA_DEPTH], right)
         return weighted
+
+
+class WideMmaProducts(MmaProducts):
+    """For heads so wide that the results fill the registers. The queries wait in shared memory."""
+
+    def __init__(self, queries: Ref, weights_smem: Ref, queries_smem: Ref) -> None:
+        self._queries_smem = queries_smem
+        super().__init__(queries, weights_smem)
+
+    def _keep(self, queries: Ref) -> Ref:
+        self._queries_smem[...] = plgpu.load(queries, layout=self.layout, optimized=False)
+        return self._queries_smem
+
+    def scores(self, keys: Ref) -> jax.Array:
+        # Two sums, so that each product need not wait for the one before.
+        sums = [plgpu.layout_cast(jnp.zeros(self._weights.shape, jnp.float32), self.layout)] * 2
+        for number, chunk in enumerate(self._chunks):
+            left = plgpu.load(self._queries.at[:, chunk], layout=self._left)
+            right = plgpu.load(keys.at[:, chunk].transpose((1, 0)), layout=self._right)
+            sums[number % 2] = plgpu.mma(sums[number % 2], left, right)
+        return sums[0] + sums[1]
 
 
 class WgmmaProducts:
@@ -183,4 +206,4 @@ class WgmmaProducts:
 
 
 Copies = TmaCopies | AmpereCopies  # asynchronous, into the stages of a ring buffer
-Products = MmaProducts | WgmmaProducts  # attention's two, for queries that stay in registers
+Products = MmaProducts | WgmmaProducts  # attention's two

@@ -5,6 +5,9 @@ heads of a group. An *item* is a tile against a run of its key blocks, and takes
 for each KV head. Most tiles are one item, which writes the output itself. If so few items would
 leave the card idle, a long context is *split* into several. These write partial results to *slots*,
 one for each token, and a *merge* joins a token's slots.
+
+A group with more query heads than a tile has rows is cut into *parts*. Each counts as a *virtual*
+KV head, and they all read the same keys.
 """
 
 from typing import Any, NamedTuple
@@ -56,6 +59,10 @@ class Geometry(NamedTuple):
     block_keys: int
     target_items: int  # contexts are split until there are about this many
     min_split_blocks: int
+    parts: int = 1  # virtual KV heads for each real one
+
+    def virtual(self, spec: AttentionSpec) -> AttentionSpec:
+        return spec._replace(kv_heads=spec.kv_heads * self.parts)
 
 
 class WorkList(NamedTuple):
@@ -75,6 +82,7 @@ class WorkList(NamedTuple):
 def make_work_list(
     batch: RaggedBatch, num_tokens: int, page_size: int, spec: AttentionSpec, geometry: Geometry
 ) -> WorkList:
+    spec = geometry.virtual(spec)
     tile_tokens = geometry.tile_rows // spec.group
     seen = visibility(batch, num_tokens, spec.window)
     # The padding is tiled as one more sequence, which has no keys.

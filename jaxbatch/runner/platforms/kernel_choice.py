@@ -61,6 +61,7 @@ def kernel_for(device: Any, backend: str) -> PagedAttention:
         tma=capability >= (9, 0),
         wgmma=capability == (9, 0) and backend != "portable",
         target_blocks=BLOCKS_PER_SM * device.core_count,
+        small_smem=capability not in ((8, 0), (8, 7)) and capability[0] not in (9, 10),
     )
 
 
@@ -82,6 +83,8 @@ def kernel_error(kernel: PagedAttention, device: Any, spec: AttentionSpec, page_
         rng.standard_normal(size, np.float32).astype(jnp.bfloat16)
         for size in ((num_tokens, spec.heads, spec.dim), pool, pool)
     ]
+    if spec.latent_values:
+        arrays[2] = arrays[1]
     if spec.fp8_kv:
         arrays[1:] = map(jax.jit(to_fp8_pairs), jax.device_put(arrays[1:], device))
     batch = RaggedBatch._make([query_lens, context_lens, table, None, np.arange(len(table))])
