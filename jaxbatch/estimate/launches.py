@@ -71,12 +71,13 @@ class Launch(NamedTuple):
     name: str  # of a collective, its operation; of one of our kernels, its own name
     scope: str
     read: int = 0  # bytes
-    written: int = 0  # bytes, but for the KV cache's; of a collective, those of its result
-    kv_written: int = 0
+    written: int = 0  # bytes, but for `kv_written`; of a collective, those of its result
+    kv_written: int = 0  # to the KV cache and to recurrent state
     flops: int = 0  # of matrix products
     is_float32: bool = False  # those products
     repeats: int | None = 1  # in loops; None if the data decides how often
     rows_read: int = 0  # by our matmul kernel: the part of `read` that is not weights
+    operands: tuple[Array, ...] = ()  # of one of our kernels
 
 
 def launches_of(module: Module, pools: set[tuple[int, ...]]) -> list[Launch]:
@@ -131,9 +132,10 @@ def _single(op: Instruction) -> Launch:
     read = sum(operand.nbytes for operand in op.operands)
     if op.target == MOSAIC:  # its scope ends in .../name/mpmd_map
         launch = Launch("kernel", op.scope.split("/")[-2], op.scope, read, op.nbytes)
+        launch = launch._replace(operands=tuple(operand.arrays[0] for operand in op.operands))
         if launch.name not in (LINEAR_KERNEL, GROUPED_KERNEL):
             return launch
-        rows, *others = (operand.arrays[0] for operand in op.operands)
+        rows, *others = launch.operands
         matrices = sum(len(array.shape) == 2 and array.bits == 16 for array in others)
         flops = 2 * rows.size * op.arrays[0].shape[-1] * matrices
         return launch._replace(flops=flops, rows_read=rows.nbytes)

@@ -14,6 +14,7 @@ from jaxbatch.estimate.attention_cost import with_attention_costs
 from jaxbatch.estimate.cards import CARDS, Card, absent_devices, free_when_idle
 from jaxbatch.estimate.expert_cost import with_expert_costs
 from jaxbatch.estimate.hlo import Module
+from jaxbatch.estimate.hybrid_cost import with_hybrid_costs
 from jaxbatch.estimate.launches import (
     CompiledProgram,
     Launch,
@@ -56,14 +57,17 @@ def estimate(
     if dump:
         for program in programs:
             (dump / f"{program.name}.hlo").write_text(program.hlo)
+    stages, capacity, layout = setup.described[1], setup.capacity, (setup.dtype, setup.mesh.sizes)
     pools = [
-        setup.described[1].pool_shapes(count, config.page_size, setup.dtype, setup.mesh.sizes, own)
-        for count, own in zip(setup.capacity.pool_sizes, (False, True))
+        stages.pool_shapes(count, config.page_size, *layout, own)
+        for count, own in zip(capacity.pool_sizes, (False, True))
     ]
+    pools.append(stages.state_shapes(capacity.num_states, capacity.max_speculative, *layout))
     modules = [Module(program.hlo) for program in programs]
     launches = [launches_of(m, {pool.shape for pool in jax.tree.leaves(pools)}) for m in modules]
     launches[0] = with_attention_costs(launches[0], output, setup)  # the forward pass
     launches[0] = with_expert_costs(launches[0], output, setup)
+    launches[0] = with_hybrid_costs(launches[0], output, setup)
     rows = {p.name: _program(p, own, card, setup) for p, own in zip(programs, launches)}
 
     total = {key: sum(row[key] for row in rows.values()) for key in rows["forward"]}

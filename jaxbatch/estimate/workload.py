@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 
 from jaxbatch.config import EngineConfig
 from jaxbatch.engine.input.processor import InputProcessor
@@ -12,6 +13,7 @@ from jaxbatch.engine.structured_output.masks import Constraints
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import AttentionSpec
 from jaxbatch.layers.attention import attention_layers
+from jaxbatch.layers.backend import SelfAttention
 from jaxbatch.layers.moe import sparse_mlps
 from jaxbatch.loader.sharding import block_shape
 from jaxbatch.records import Chunk, SamplingFlags, SchedulerOutput
@@ -79,10 +81,14 @@ def attention_specs(setup: Setup) -> list[AttentionSpec]:
     return [m.attention_spec().of_shard(shards) for m in attention_layers(setup.model.layers)]
 
 
+def _self_attentions(layers: Any) -> list[SelfAttention]:
+    return [module for _, module in nnx.iter_modules(layers) if isinstance(module, SelfAttention)]
+
+
 def floors_of(output: SchedulerOutput, setup: Setup) -> Floors:
-    """Each weight and each visible key and value is read once, and only new KV is written. Of
-    other state than KV nothing is counted. Each product with weights takes a kernel, as does
-    attention."""
+    """Each weight and each visible key and value is read once, and only new KV is written.
+    Recurrent state is read and written once, and its rings are not counted. Each product with
+    weights takes a kernel, as does attention."""
     sizes, itemsize = setup.mesh.sizes, setup.dtype.itemsize
     tokens, layers = output.num_tokens, setup.model.layers
 
@@ -109,6 +115,14 @@ def floors_of(output: SchedulerOutput, setup: Setup) -> Floors:
             seen = np.minimum(ends, spec.window or ends)
             read += int(seen[0] + len(ends) - 1) * token_bytes
             flops += 4 * spec.heads * spec.dim * int(seen.sum())
+
+    kept = (s for m in _self_attentions(layers) for s in m.slot_state().values())
+    state_bytes = len(output.chunks) * sum(
+        math.prod(block_shape(s.dimensions, sizes)) * np.dtype(s.dtype or setup.dtype).itemsize
+        for s in kept
+        if s.history is None
+    )
+    read, written = read + state_bytes, written + state_bytes
 
     head = count(setup.model.ends.embed_tokens)
     return Floors(

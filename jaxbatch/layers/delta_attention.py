@@ -17,10 +17,11 @@ from jaxbatch.layers.norm import RMSNorm
 
 @dataclass(frozen=True)
 class DeltaRule(Backend):
-    """Takes queries [..., tokens, heads, dim] and each token's update, and gives the same shape."""
+    """Takes queries [..., tokens, heads, dim] and each token's update. Gives the values' shape."""
 
     heads: Axis
     dim: int
+    compact: bool = False  # a head has one decay, and each unit of `heads` one query and key
 
     def state(self) -> dict[str, Any]:
         return {
@@ -31,7 +32,7 @@ class DeltaRule(Backend):
 
     def plain(self, queries: jax.Array, update: kda.Update) -> jax.Array:
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[-3:]), (queries, update))
-        return jax.vmap(kda.whole_sequence)(*flat).reshape(queries.shape)
+        return jax.vmap(kda.whole_sequence)(*flat).reshape(update.values.shape)
 
     def paged(self, layer: LayerState, queries: jax.Array, update: kda.Update) -> Any:
         state = kda.DeltaState(**{name: layer.arrays[name] for name in self.state()})

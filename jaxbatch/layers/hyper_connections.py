@@ -1,19 +1,38 @@
 """Models whose residual is several streams: what passes between layers is [streams, width]."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxbatch.kernels.reference.hyper_connections import Mixing, connect
+from jaxbatch.kernels.reference.hyper_connections import Mixing, connect, doubly_stochastic
 from jaxbatch.layers.axes import weight
-from jaxbatch.layers.backend import SelfAttention
+from jaxbatch.layers.backend import Backend, LayerState, SelfAttention
 from jaxbatch.layers.context import Context
 from jaxbatch.layers.decoder import DecoderLayer
 from jaxbatch.layers.embedding import EmbeddingAndHead
 from jaxbatch.layers.rope import Rope
+
+
+@dataclass(frozen=True)
+class Sinkhorn(Backend):
+    """Keeps nothing. It is a back end so that the platform can choose its kernel."""
+
+    streams: int
+    mixing: Mixing
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def plain(self, logits: jax.Array) -> jax.Array:
+        return doubly_stochastic(logits, self.mixing)
+
+    def paged(self, layer: LayerState, logits: jax.Array) -> Any:
+        return layer.step.hybrid.doubly_stochastic(logits, self.mixing), {}
 
 
 class HyperConnection(nnx.Module):
@@ -23,9 +42,16 @@ class HyperConnection(nnx.Module):
         self.base = weight(outputs, fixed_type="float32")
         self.scale = weight(3, fixed_type="float32")
         self.mixing = Mixing(config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters)
+        self.sinkhorn = Sinkhorn(streams, self.mixing)
 
-    def __call__(self, block: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-        return connect(block, x, self.fn[...], self.base[...], self.scale[...], self.mixing)
+    def backends(self) -> tuple[Backend, ...]:
+        return (self.sinkhorn,)
+
+    def __call__(
+        self, block: Callable[[jax.Array], jax.Array], x: jax.Array, context: Context
+    ) -> jax.Array:
+        weights = self.fn[...], self.base[...], self.scale[...]
+        return connect(block, x, *weights, self.mixing, partial(context.attend, self.sinkhorn))
 
 
 class StreamLayer(DecoderLayer):
@@ -37,9 +63,9 @@ class StreamLayer(DecoderLayer):
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         with jax.named_scope("self_attn"):
-            x = self.hc_attn(lambda y: self.self_attn(self.input_layernorm(y), context), x)
+            x = self.hc_attn(lambda y: self.self_attn(self.input_layernorm(y), context), x, context)
         with jax.named_scope("mlp"):
-            return self.hc_ffn(lambda y: self.mlp(self.post_attention_layernorm(y), context), x)
+            return self.hc_ffn(lambda y: self.mlp(self.post_attention_layernorm(y), context), x, context)
 
 
 class StreamEmbeddingAndHead(EmbeddingAndHead):

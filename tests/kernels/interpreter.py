@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxbatch.kernels.gpu import instructions, matmul_kernel, widening
+from jaxbatch.kernels.gpu import instructions, matmul_kernel, registers, widening
 from jaxbatch.kernels.gpu.attention import MosaicAttention
 from jaxbatch.kernels.gpu.cut_search import MosaicCutSearch
 from jaxbatch.kernels.gpu.matmul import MosaicMatmul
+from jaxbatch.kernels.reference.hybrid import HybridKernels
 from jaxbatch.runner import setup
 from jaxbatch.runner.platforms import CPU, GpuPlatform
 
@@ -56,6 +57,7 @@ def stand_ins(ordered=True):
     with (
         patch.multiple(plgpu, **replaced),
         patch.object(instructions, "move_bits", move_bits),
+        patch.multiple(registers, **REGISTER_STAND_INS),
         patch.object(widening, "rebias", rebias),
         patch.object(
             matmul_kernel, "store_transposed", lambda ref, x: instructions.store(ref, x.T)
@@ -69,6 +71,19 @@ def move_bits(words, left, mask, fill, layout):
     """As a card does it: bits cross between the two words of a register."""
     pairs = words.view(jnp.uint32)
     return (pairs << left if left > 0 else pairs >> -left).view(jnp.uint16) & mask | fill
+
+
+def append(ref, firsts, values, kept):
+    places = jnp.where(kept, firsts[:, None] + kept.cumsum(1) - 1, ref.shape[0])
+    ref[...] = ref[...].at[places].set(values, mode="drop")
+
+
+REGISTER_STAND_INS = {
+    "append": append,
+    "as_left_operand": lambda totals: totals.astype(jnp.bfloat16),
+    "load_transposed": lambda ref: ref[...].T,
+    "store_transposed": lambda ref, x: instructions.store(ref, x.T),
+}
 
 
 def rebias(bits, exponent):
@@ -86,6 +101,7 @@ def gpu_on_cpus(kernel=None, matmul=None):
     platform.free_memory, platform.default_pages = CPU.free_memory, CPU.default_pages
     platform.attention = (lambda *needs: kernel) if kernel else CPU.attention
     platform.matmul = lambda *needs: matmul
+    platform.hybrid = lambda *needs, checked: HybridKernels(platform.loop_sizes)
     return platform
 
 

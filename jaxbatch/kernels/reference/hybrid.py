@@ -6,12 +6,12 @@ from typing import Any
 import jax
 
 from jaxbatch.kernels.recurrent_state import LoopSizes
-from jaxbatch.kernels.reference import kda, sparse_attention
+from jaxbatch.kernels.reference import hyper_connections, kda, sparse_attention
 
 
 @dataclass(frozen=True)
 class HybridKernels:
-    """In plain XLA. Each takes the arguments of its function, but for the last."""
+    """In plain XLA. Each takes the arguments of its function, but for `loop_sizes`."""
 
     loop_sizes: LoopSizes
 
@@ -23,6 +23,9 @@ class HybridKernels:
 
     def attend_to_pools(self, *arguments: Any) -> jax.Array:
         return sparse_attention.attend_to_pools(*self._with_sizes(arguments))
+
+    def doubly_stochastic(self, *arguments: Any) -> jax.Array:
+        return hyper_connections.doubly_stochastic(*arguments)
 
     def _with_sizes(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return *arguments, self.loop_sizes

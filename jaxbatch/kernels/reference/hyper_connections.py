@@ -16,6 +16,18 @@ class Mixing(NamedTuple):
     iterations: int  # of Sinkhorn's normalisation
 
 
+def doubly_stochastic(logits: jax.Array, mixing: Mixing) -> jax.Array:  # [..., from, to]
+    """Sinkhorn's normalisation: the rows and the columns take turns to sum to 1."""
+
+    def normalised(matrix: jax.Array, axis: int) -> jax.Array:
+        return matrix / (matrix.sum(axis, keepdims=True) + mixing.epsilon)
+
+    first = normalised(jax.nn.softmax(logits) + mixing.epsilon, -2)
+    return lax.fori_loop(
+        1, mixing.iterations, lambda _, m: normalised(normalised(m, -1), -2), first
+    )
+
+
 def connect(
     block: Callable[[jax.Array], jax.Array],  # from [..., width] to the same
     x: jax.Array,  # [..., streams, width]
@@ -23,6 +35,7 @@ def connect(
     bias: jax.Array,  # [(2 + streams) * streams]
     scales: jax.Array,  # [3]
     mixing: Mixing,
+    normalise: Callable[[jax.Array], jax.Array] | None = None,  # in place of `doubly_stochastic`
 ) -> jax.Array:  # [..., streams, width]
     """The streams decide how much of each the block reads, how much of its output each takes, and
     how they mix among themselves."""
@@ -36,18 +49,9 @@ def connect(
 
     read = ((jax.nn.sigmoid(reads) + mixing.epsilon) * wide).sum(-2)
     out = 2 * jax.nn.sigmoid(writes) * block(read.astype(x.dtype))[..., None, :]
-    mixes = _doubly_stochastic(mixes.reshape(*leading, streams, streams), mixing)
+    mixes = mixes.reshape(*leading, streams, streams)
+    mixes = normalise(mixes) if normalise else doubly_stochastic(mixes, mixing)
     # A sum over so few streams fuses with the rest, and a matrix product would not.
     for source in range(streams):
         out += mixes[..., source, :, None] * wide[..., source, None, :]
     return out.astype(x.dtype)
-
-
-def _doubly_stochastic(logits: jax.Array, mixing: Mixing) -> jax.Array:  # [..., from, to]
-    def normalised(matrix: jax.Array, axis: int) -> jax.Array:
-        return matrix / (matrix.sum(axis, keepdims=True) + mixing.epsilon)
-
-    first = normalised(jax.nn.softmax(logits) + mixing.epsilon, -2)
-    return lax.fori_loop(
-        1, mixing.iterations, lambda _, m: normalised(normalised(m, -1), -2), first
-    )

@@ -2,6 +2,9 @@
 
 A head keeps a matrix from keys to values. Each token lets its rows decay, moves its answer for the
 token's key towards the token's value, and then reads it with the token's query.
+
+`delta_rule` and `whole_sequence` also take Gated DeltaNet's compact inputs: one decay for a whole
+head, and queries and keys that each serve several neighbouring heads.
 """
 
 from typing import NamedTuple
@@ -25,8 +28,13 @@ class Update(NamedTuple):
     log_decays: jax.Array  # [..., heads, dim] not positive
     rates: jax.Array  # [..., heads, 1] how far the answer moves
 
+    def for_each_head(self, x: jax.Array) -> jax.Array:
+        """Compact queries, keys or decays, in the shape of the values."""
+        repeated = x.repeat(self.values.shape[-2] // x.shape[-2], -2)
+        return jnp.broadcast_to(repeated, self.values.shape)
+
     def joined(self) -> jax.Array:  # [..., heads, 3 * dim + 1]
-        return jnp.concatenate(self, axis=-1)
+        return jnp.concatenate([*map(self.for_each_head, self[:3]), self.rates], axis=-1)
 
     @classmethod
     def split(cls, joined: jax.Array) -> "Update":
@@ -85,6 +93,7 @@ def whole_sequence(
     tile_tokens: int = 16,
 ) -> jax.Array:  # [tokens, heads, dim]
     """Runs a whole sequence from an empty matrix. It is differentiable."""
+    queries, update = update.for_each_head(queries), Update.split(update.joined())
     length, heads, dim = queries.shape
 
     def tiles(x: jax.Array) -> jax.Array:
@@ -107,11 +116,9 @@ def delta_rule(
 ) -> tuple[jax.Array, DeltaState]:  # [tokens, heads, dim], zero in padding rows
     """Each sequence goes on from its state: through the pending tokens before its start, and then
     through the new ones. The stored matrix takes in only the committed ones."""
-    most_pending, active = state.pending.shape[1], batch.ends > batch.starts
-    states = first_state + batch.rows
-    done = jnp.clip(state.num_committed[states, 0], batch.starts - most_pending, batch.starts)
-    committed = jnp.maximum(batch.committed, done)
-    run = _Run(queries, update.joined(), state.pending, batch, states)
+    queries, active = update.for_each_head(queries), batch.ends > batch.starts
+    done, committed = progress(state, batch, first_state)
+    run = _Run(queries, update.joined(), state.pending, batch, first_state + batch.rows)
     carry = state.matrices, jnp.zeros_like(queries)
 
     if len(queries) > _MOST_RECURRENT:
@@ -120,14 +127,36 @@ def delta_rule(
         done = jnp.where(long, committed, done)
     left = active & (done < batch.ends)
     matrices, out = run.token_by_token(carry, left, done, committed, loop_sizes.sequences)
+    return recorded(state._replace(matrices=matrices), update, out, committed, batch, first_state)
 
+
+def progress(
+    state: DeltaState, batch: RecurrentMetadata, first_state: jax.Array | int
+) -> tuple[jax.Array, jax.Array]:  # [sequences] each
+    """How many tokens each stored matrix has taken in: before the step, and after it."""
+    done = batch.starts
+    if most_pending := state.pending.shape[1]:
+        stored = state.num_committed[first_state + batch.rows, 0]
+        done = jnp.clip(stored, batch.starts - most_pending, batch.starts)
+    return done, jnp.maximum(batch.committed, done)
+
+
+def recorded(
+    state: DeltaState,  # with the new matrices
+    update: Update,
+    out: jax.Array,
+    committed: jax.Array,  # [sequences]
+    batch: RecurrentMetadata,
+    first_state: jax.Array | int,
+) -> tuple[jax.Array, DeltaState]:
+    """Notes how far the matrices have come, and keeps the updates that they have not taken in."""
     num_committed, out = lax.optimization_barrier((state.num_committed, out))  # as for the rings
-    targets = jnp.where(active, states, len(num_committed))
+    targets = jnp.where(batch.ends > batch.starts, first_state + batch.rows, len(num_committed))
     num_committed = num_committed.at[targets, 0].set(committed, mode="drop")
     uncommitted = batch.positions >= committed[batch.sequence]
     speculative = batch._replace(real=batch.real & uncommitted)
-    pending = write_rings(state.pending, run.updates, speculative, first_state, after=out)
-    return out, DeltaState(matrices, num_committed, pending)
+    pending = write_rings(state.pending, update.joined(), speculative, first_state, after=out)
+    return out, DeltaState(state.matrices, num_committed, pending)
 
 
 _Carry = tuple[jax.Array, jax.Array]  # matrices, and the output [tokens, heads, dim]

@@ -142,7 +142,8 @@ class Stages:
             if isinstance(module, SelfAttention)
         ]
         plans = tuple(dict.fromkeys((b, own) for each, own in attentions for b in each.backends()))
-        backends = tuple(dict.fromkeys(backend for backend, _ in plans))
+        modules = [m for layer in (*layers, extra) if layer for _, m in nnx.iter_modules(layer)]
+        backends = tuple(dict.fromkeys(b for m in modules for b in getattr(m, "backends", tuple)()))
         ropes = tuple(dict.fromkeys(each.own_rope for each, _ in attentions))
         dealt = tuple(stores), tuple(kinds), tuple(map(tuple, orders))
         return cls(weights, *dealt, unrolled, backends, ropes, window, plans, last)

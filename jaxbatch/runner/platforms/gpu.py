@@ -70,7 +70,10 @@ class GpuPlatform:
         return "float32"
 
     def hybrid(self, *needs: Any, checked: bool) -> HybridKernels:
-        return HybridKernels(self.loop_sizes)
+        """See `choose_hybrid`."""
+        from jaxbatch.runner.platforms.hybrid_choice import choose_hybrid
+
+        return choose_hybrid(self.loop_sizes, checked, *needs)
 
     def matmul(self, *needs: Any) -> Any:
         """See `choose_matmul`. Pallas is slow to import, and a CPU does without it."""
