@@ -45,6 +45,11 @@ class AttentionSpec(NamedTuple):
         """The query heads that share a KV head."""
         return self.heads // self.kv_heads
 
+    def token_bytes(self, itemsize: int) -> int:
+        """Of the KV cache, beside activations of that size."""
+        arrays = 1 if self.latent_values else 2
+        return arrays * self.kv_heads * self.dim * (1 if self.fp8_kv else itemsize)
+
     def of_shard(self, num_shards: int) -> "AttentionSpec":
         kv_heads = max(self.kv_heads // num_shards, 1)
         return self._replace(heads=self.heads // num_shards, kv_heads=kv_heads)

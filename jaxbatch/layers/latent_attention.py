@@ -10,7 +10,7 @@ from jaxbatch.layers.axes import Axis
 from jaxbatch.layers.backend import Backend, SelfAttention
 from jaxbatch.layers.context import Context
 from jaxbatch.layers.indexer import Indexer
-from jaxbatch.layers.latent_backends import DenseMLA, SparseMLA
+from jaxbatch.layers.latent_backends import DenseMLA, SparseMLA, latent_spec
 from jaxbatch.layers.linear import Linear, SharedInput
 from jaxbatch.layers.norm import RMSNorm
 
@@ -50,12 +50,11 @@ class LatentAttention(SelfAttention, SharedInput):
         self.kv_b_proj.stays_wide = True
         self.o_proj = Linear(Axis("heads", heads, values), width, bias)
         self.indexer, scale = indexer, sharpness * queries.unit**-0.5
-        self.mla: Backend = DenseMLA(heads, self.width + rope_dim, self.width, scale)
-        if hasattr(
-            config, "index_topk"
-        ):  # a layer without an indexer takes an earlier one's choice
+        spec = latent_spec(heads, self.width + rope_dim, self.width, scale)
+        self.mla: Backend = DenseMLA(spec)
+        if hasattr(config, "index_topk"):  # without an indexer, it takes an earlier layer's choice
             pool_size = indexer.pool_size if indexer else 1
-            self.mla = SparseMLA(self.width + rope_dim, pool_size, scale, self.width)
+            self.mla = SparseMLA(spec, pool_size, config.index_topk // pool_size)
 
     def backends(self) -> tuple[Backend, ...]:
         return self.mla, *(self.indexer.backends() if self.indexer else ())

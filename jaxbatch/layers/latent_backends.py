@@ -4,7 +4,7 @@ A token keeps one *latent* for all heads. The whole latent is its key, and the l
 entries are its value. The rest, if there is any, is the part that RoPE has rotated.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -18,12 +18,14 @@ from jaxbatch.layers.attention import FullAttention
 from jaxbatch.layers.backend import Backend, LayerState, Paged, StepMetadata
 
 
+def latent_spec(heads: int, width: int, value_width: int, scale: float) -> AttentionSpec:
+    """`heads` is the number before sharding."""
+    return AttentionSpec(heads, 1, width, scale=scale, latent_values=value_width)
+
+
 class DenseMLA(FullAttention):
     """Queries [..., tokens, heads, width] attend to all latents [..., tokens, width] up to their
-    own, and give [..., tokens, heads, value_width]. `heads` is the number before sharding."""
-
-    def __init__(self, heads: int, width: int, value_width: int, scale: float) -> None:
-        super().__init__(AttentionSpec(heads, 1, width, scale=scale, latent_values=value_width))
+    own, and give [..., tokens, heads, value_width]. Its spec is a `latent_spec`."""
 
     def state(self) -> dict[str, Any]:
         return {"keys": Paged(1, self.spec.dim)}
@@ -83,24 +85,26 @@ class SparseMLA(_Sparse):
     chosen pools [..., tokens, count], and of the incomplete pool that ends in their token. They
     give [..., tokens, heads, value_width]."""
 
-    width: int
+    spec: AttentionSpec  # from `latent_spec`
     pool_size: int
-    scale: float
-    value_width: int
+    count: int
+
+    def of_shard(self, num_shards: int) -> "SparseMLA":
+        return replace(self, spec=self.spec.of_shard(num_shards))
 
     def state(self) -> dict[str, Any]:
-        return {"latents": Paged(1, self.width)}
+        return {"latents": Paged(1, self.spec.dim)}
 
     def plain(self, queries: jax.Array, latents: jax.Array, chosen: jax.Array) -> jax.Array:
         positions = jnp.arange(latents.shape[-2])
         pools, tail = positions // self.pool_size, (positions[:, None] + 1) // self.pool_size
         visible = (chosen[..., None] == pools).any(-2) | (pools == tail)
         visible &= positions <= positions[:, None]
-        return _attend(queries, latents, visible, self.scale, self.value_width)
+        return _attend(queries, latents, visible, self.spec.scale, self.spec.value_dim)
 
     def paged(self, layer: LayerState, queries: Any, latents: jax.Array, chosen: jax.Array) -> Any:
         step, latents = layer.step, layer.write("latents", latents[:, None])
-        sizes = self.pool_size, self.scale, self.value_width
+        sizes = self.pool_size, self.spec.scale, self.spec.value_dim
         out = step.hybrid.attend_to_pools(
             queries, latents, chosen, layer.plan, layer.first_page, *sizes
         )

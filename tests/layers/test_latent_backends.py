@@ -11,7 +11,7 @@ from jaxbatch.errors import InputError
 from jaxbatch.kernels.reference.sparse_attention import Probe
 from jaxbatch.layers.axes import Axis
 from jaxbatch.layers.backend import SelfAttention
-from jaxbatch.layers.latent_backends import DenseMLA, PoolSelection, SparseMLA
+from jaxbatch.layers.latent_backends import DenseMLA, PoolSelection, SparseMLA, latent_spec
 from jaxbatch.layers.linear import Linear
 from jaxbatch.models.families import FAMILIES
 from jaxbatch.models.llama import Llama
@@ -20,7 +20,8 @@ from tests.support.helpers import greedy, mesh, prompt_logprobs, run
 from tests.support.tiny_models import random_prompt
 
 HEADS, WIDTH, VALUES, SCALE, CHOSEN = 4, 16, 12, 0.4, 6
-DENSE, SPARSE = DenseMLA(HEADS, WIDTH, VALUES, SCALE), SparseMLA(WIDTH, 1, SCALE, VALUES)
+SPEC = latent_spec(HEADS, WIDTH, VALUES, SCALE)
+DENSE, SPARSE = DenseMLA(SPEC), SparseMLA(SPEC, 1, CHOSEN)
 SELECTION = PoolSelection(WIDTH, 1, CHOSEN)
 
 

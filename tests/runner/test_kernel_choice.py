@@ -82,7 +82,7 @@ def test_auto_warns_and_falls_back_from_a_broken_kernel(use_kernel, alter, reaso
         ((gpu("7.5"), BF16, SPECS, 64), "capability 8.0 or later"),
         ((gpu("9.0"), jnp.dtype("float32"), SPECS, 64), "not float32"),
         ((gpu("9.0"), BF16, [AttentionSpec(2, 1, 96)], 64), "not 96"),
-        ((gpu("9.0"), BF16, [AttentionSpec(64, 1, 256)], 64), "at most 32 query heads"),
+        ((gpu("9.0"), BF16, [AttentionSpec(8, 1, 320, latent_values=256)], 64), "latents of 512"),
         ((gpu("9.0"), BF16, SPECS, 24), "not 24"),
     ],
 )

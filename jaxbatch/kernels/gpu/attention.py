@@ -26,8 +26,8 @@ ATTENTION_KERNEL, MERGE_KERNEL = "paged_attention", "merge_splits"  # their name
 _TILES = {64: (64, 64), 128: (64, 64), 256: (32, 32), 512: (32, 32), 576: (32, 32)}
 
 
-def unsupported(dtype: jnp.dtype, spec: AttentionSpec, page_size: int) -> str | None:
-    """Why the kernel cannot serve these shapes, if it cannot."""
+def unsupported(dtype: jnp.dtype, spec: AttentionSpec, page_size: int | None) -> str | None:
+    """Why the kernel cannot serve these shapes, if it cannot. A gather has no `page_size`."""
     if dtype != jnp.bfloat16:
         return f"it computes in bfloat16, not {dtype}"
     if spec.latent_values:
@@ -38,7 +38,7 @@ def unsupported(dtype: jnp.dtype, spec: AttentionSpec, page_size: int) -> str | 
             )
     elif spec.dim not in (64, 128, 256, 512):
         return f"it needs heads of 64, 128, 256 or 512, not {spec.dim}"
-    if page_size not in (16, 32) and page_size % 64:
+    if page_size and page_size not in (16, 32) and page_size % 64:
         return f"it needs a page_size of 16, 32 or a multiple of 64, not {page_size}"
     return None
 
@@ -50,7 +50,7 @@ class MosaicAttention(PagedAttention):
     target_blocks: int  # split contexts until there are about this many thread blocks
     min_split_blocks: int = 4  # key blocks; a shorter context would not repay its merge
     interpret: Any = None  # Pallas' InterpretGPUParams, to run without a GPU
-    small_smem: bool = False  # a thread block gets 99 KB of shared memory, as on an L40S
+    narrow_tiles: bool = False  # of wide heads, so that they fit an L40S's shared memory
 
     @property
     def name(self) -> str:
@@ -58,7 +58,7 @@ class MosaicAttention(PagedAttention):
 
     def geometry(self, spec: AttentionSpec) -> Geometry:
         rows, block_keys = _TILES[spec.dim]
-        if self.small_smem and spec.dim >= WIDE_HEAD:
+        if self.narrow_tiles and spec.dim >= WIDE_HEAD:
             rows = NARROW_ROWS
         parts = next(n for n in count(-(-spec.group // rows)) if spec.group % n == 0)
         target_items = -(-self.target_blocks // (spec.kv_heads * parts))

@@ -266,11 +266,8 @@ class AttentionKernel:
 
     def _locate(self, block_table: Ref, item: Item, head: Any, step: Any) -> Any:
         """The pool's rows for each copy of a block. They are in bounds even past the context."""
-        page_size, sources = jnp.int32(self.page_size), []
-        kv_heads, head = (
-            self.spec.kv_heads // self.geometry.parts,
-            lax.div(head, jnp.int32(self.geometry.parts)),
-        )
+        page_size, parts, sources = jnp.int32(self.page_size), self.geometry.parts, []
+        kv_heads, head = self.spec.kv_heads // parts, lax.div(head, jnp.int32(parts))
         for start in range(0, self.geometry.block_keys, self._copy_keys):
             offset = (item.first_block + step) * self.geometry.block_keys + start
             column = jnp.minimum(lax.div(offset, page_size), block_table.shape[1] - 1)

@@ -60,13 +60,10 @@ def gather_rows(
             return mgpu.utils.getelementptr(pointer, [count], ir.IntegerType.get_signless(8))
 
         thread = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=False) % 128
-        row, piece = thread // 8, thread % 8
-        in_tile = row % _TILE_ROWS
-        # Tiles follow each other along the rows. The swizzle permutes the pieces of a tile's row.
-        place = (row - in_tile) * row_bytes + in_tile * _LINE + (piece ^ in_tile) * _PIECE
-        targets = advanced(mgpu.utils.memref_ptr(target), place.registers.item())
-        sources = llvm.addrspacecast(llvm.PointerType.get(address_space=1), mgpu.utils.memref_ptr(pool))
-        sources = advanced(sources, (piece * _PIECE).registers.item())
+        in_row, in_target = (each.registers.item() for each in offsets_of(thread, row_bytes))
+        targets = advanced(mgpu.utils.memref_ptr(target), in_target)
+        to_global = llvm.PointerType.get(address_space=1)
+        sources = advanced(llvm.addrspacecast(to_global, mgpu.utils.memref_ptr(pool)), in_row)
         mgpu.warpgroup_barrier()  # all reads of the target have ended
         for index, register in enumerate(rows.registers.flat):
             number = arith.extui(int64, vector.extract(register, [], [0]))
@@ -78,6 +75,15 @@ def gather_rows(
         nvvm.cp_async_commit_group()
 
     start(pool, rows, target)
+
+
+def offsets_of(thread: Any, row_bytes: int) -> tuple[Any, Any]:
+    """In bytes, of a thread's first piece: within its row of the pool, and within the target."""
+    row, piece = thread // 8, thread % 8
+    in_tile = row % _TILE_ROWS
+    # Tiles follow each other along the rows. The swizzle permutes the pieces of a tile's row.
+    line = (row - in_tile) * row_bytes + in_tile * _LINE
+    return piece * _PIECE, line + (piece ^ in_tile) * _PIECE
 
 
 def wait_for_rows(in_flight: int) -> None:

@@ -4,7 +4,7 @@ It is paged attention in which each token is a sequence of its own, with pages o
 block table lists the latents that it has chosen. The kernel gathers those into shared memory.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,11 +14,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxbatch.kernels.attention import AttentionSpec, LayerCache, RaggedBatch
 from jaxbatch.kernels.gpu.attention import MosaicAttention
-from jaxbatch.kernels.gpu.attention_kernels import AttentionKernel
+from jaxbatch.kernels.gpu.attention_kernels import NARROW_ROWS, AttentionKernel
 from jaxbatch.kernels.gpu.instructions import Copy, Ref
 from jaxbatch.kernels.gpu.row_gather import ROW_LAYOUT, GatheredCopies
-from jaxbatch.kernels.gpu.work_list import Item, WorkList
+from jaxbatch.kernels.gpu.work_list import Item
 from jaxbatch.kernels.recurrent_state import RecurrentMetadata
+from jaxbatch.kernels.reference.sparse_attention import num_attended
 
 SPARSE_KERNEL = "sparse_attention"  # its name in profiles
 
@@ -40,7 +41,8 @@ class MosaicSparseMLA:
     ) -> jax.Array:  # [tokens, heads, value_width], zero in padding rows
         (_, heads, width), page_size = queries.shape, latents.shape[2]
         spec = AttentionSpec(heads, 1, width, scale=scale, latent_values=value_width)
-        geometry = self.attention.geometry(spec)
+        attention = self.attention_for(spec)
+        geometry = attention.geometry(spec)
         # The counts follow from the positions alone, so XLA makes one work list for all layers.
         ends = jnp.where(batch.real, batch.positions + 1, 0)
         counts = num_attended(ends, chosen.shape[1], pool_size)
@@ -48,19 +50,21 @@ class MosaicSparseMLA:
         positions = _listed(chosen, ends, counts, pool_size, most + -most % geometry.block_keys)
         rows = (first_page + batch.pages(positions, page_size)) * page_size + positions % page_size
         kernel = _GatheringKernel(geometry.virtual(spec), geometry, 1, tma=False, wgmma=False)
-        cache, work = LayerCache(latents, latents, 0), self.plan(counts, rows, spec)
-        return self.attention.launch(kernel, SPARSE_KERNEL, queries, cache, work)
+        work = attention.plan(as_sequences(counts, rows), len(queries), 1, spec)
+        return attention.launch(
+            kernel, SPARSE_KERNEL, queries, LayerCache(latents, latents, 0), work
+        )
 
-    def plan(self, counts: jax.Array, rows: jax.Array, spec: AttentionSpec) -> WorkList:
-        """Each token attends to the first `counts` [tokens] of its `rows` [tokens, n]."""
-        tokens = jnp.arange(len(counts), dtype=jnp.int32)
-        batch = RaggedBatch(jnp.ones_like(tokens), counts, rows, None, tokens)
-        return self.attention.plan(batch, len(tokens), 1, spec)
+    def attention_for(self, spec: AttentionSpec) -> MosaicAttention:
+        """A tile holds one token, so rows beyond its heads would only take shared memory."""
+        narrow = self.attention.narrow_tiles or spec.heads <= NARROW_ROWS
+        return replace(self.attention, narrow_tiles=narrow)
 
 
-def num_attended(ends: Any, count: int, pool_size: int) -> Any:
-    """The latents of `count` pools and the tail, for tokens whose positions are `ends - 1`."""
-    return (ends // pool_size).clip(max=count) * pool_size + ends % pool_size
+def as_sequences(counts: Any, rows: Any) -> RaggedBatch:
+    """Each token attends to the first `counts` [tokens] of its `rows` [tokens, n] of the pool."""
+    tokens = jnp.arange(len(counts), dtype=jnp.int32)
+    return RaggedBatch(jnp.ones_like(tokens), counts, rows, None, tokens)
 
 
 def _listed(

@@ -5,7 +5,7 @@ Here a *pool* is a run of `pool_size` tokens with one key. A token chooses among
 complete, which can include its own. A choice lists pools by their index in the sequence, then -1.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -107,6 +107,11 @@ def select_pools(
     if num_tokens <= _MOST_UNTILED:
         return chosen
     return in_tiles(chosen, jnp.where(lens > _MOST_UNTILED, lens, 0), loop_sizes.tile_tokens)
+
+
+def num_attended(ends: Any, count: int, pool_size: int) -> Any:
+    """The latents of `count` pools and the tail, for tokens whose positions are `ends - 1`."""
+    return (ends // pool_size).clip(max=count) * pool_size + ends % pool_size
 
 
 def read_rows(rows: jax.Array, indices: jax.Array) -> jax.Array:

@@ -10,10 +10,10 @@ import numpy as np
 from jaxbatch.kernels.attention import RaggedBatch
 from jaxbatch.kernels.recurrent_state import LoopSizes, RecurrentMetadata
 from jaxbatch.kernels.reference import kda
-from jaxbatch.kernels.reference.sparse_attention import Probe
+from jaxbatch.kernels.reference.sparse_attention import Probe, attend_to_pools
 from jaxbatch.layers.delta_attention import DeltaRule
 from jaxbatch.layers.hyper_connections import Sinkhorn
-from jaxbatch.layers.latent_backends import PoolSelection
+from jaxbatch.layers.latent_backends import PoolSelection, SparseMLA
 
 DELTA_TOLERANCE = 0.02  # of the largest result. In tiles, operands are rounded to bfloat16.
 SINKHORN_TOLERANCE = 1e-4
@@ -87,6 +87,36 @@ def indexer_errors(kernel: Any, device: Any, selection: PoolSelection, page_size
         best = np.sort(np.argsort(-scores, kind="stable")[:count])
         expected[token, : len(best)] = best
     return int((found != expected).any(1).sum())
+
+
+def sparse_error(kernel: Any, device: Any, sparse: SparseMLA, page_size: int) -> float:
+    """The largest difference from XLA: a first token, a short context, a chunk that has more pools
+    than it can choose, and padding. `sparse` is a tensor shard's."""
+    rng, spec, num_tokens = np.random.default_rng(0), sparse.spec, 8
+    size, count = sparse.pool_size, sparse.count
+    scale = spec.dim**-0.5  # as in `kernel_error`, the logits have a variance of 1
+    starts, lens = np.array([[0, 37, 2 * count * size + 1], [1, 1, 4]], np.int32)
+    num_pages = int((starts + lens).max()) // page_size + 1
+    table = np.stack([rng.permutation(num_pages) for _ in lens]).astype(np.int32)
+    queries, latents = (
+        rng.standard_normal(shape, np.float32).astype(jnp.bfloat16)
+        for shape in ((num_tokens, spec.heads, spec.dim), (1 + num_pages, 1, page_size, spec.dim))
+    )
+    chosen = np.full((num_tokens, count), -1, np.int32)
+    ends = [start + n + 1 for start, length in zip(starts, lens) for n in range(length)]
+    for token, end in enumerate(ends):
+        pools = rng.permutation(end // size)[:count]
+        chosen[token, : len(pools)] = pools
+
+    def run(attend: Any, queries: Any, latents: Any, chosen: Any, ragged: RaggedBatch) -> Any:
+        batch = RecurrentMetadata.of(ragged, ragged.context_lens, num_tokens)
+        out = attend(queries, latents, chosen, batch, 1, size, scale, spec.value_dim)
+        return out.astype(jnp.float32)
+
+    in_xla = partial(attend_to_pools, loop_sizes=LoopSizes(1, 1, 1, 1, 1 << 24))
+    inputs = jax.device_put((queries, latents, chosen, _ragged(starts, lens, table)), device)
+    found, expected = (np.asarray(jax.jit(partial(run, f))(*inputs)) for f in (kernel, in_xla))
+    return float(np.abs(found - expected).max())
 
 
 def sinkhorn_error(kernel: Any, device: Any, sinkhorn: Sinkhorn) -> float:

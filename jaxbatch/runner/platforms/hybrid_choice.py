@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxbatch.config import EngineConfig
-from jaxbatch.kernels.gpu import indexer
+from jaxbatch.kernels.gpu import attention, indexer
 from jaxbatch.kernels.gpu.delta_rule import HEAD_SIZES, MosaicDeltaRule
 from jaxbatch.kernels.gpu.hybrid import GpuHybridKernels
 from jaxbatch.kernels.gpu.sinkhorn import MosaicSinkhorn
+from jaxbatch.kernels.gpu.sparse_mla import MosaicSparseMLA
 from jaxbatch.kernels.recurrent_state import LoopSizes
 from jaxbatch.layers.backend import Backend
 from jaxbatch.layers.delta_attention import DeltaRule
 from jaxbatch.layers.hyper_connections import Sinkhorn
-from jaxbatch.layers.latent_backends import PoolSelection
+from jaxbatch.layers.latent_backends import PoolSelection, SparseMLA
 from jaxbatch.runner.mesh import Mesh
 from jaxbatch.runner.platforms import hybrid_checks
-from jaxbatch.runner.platforms.kernel_choice import capability_of
+from jaxbatch.runner.platforms.kernel_choice import KERNEL_TOLERANCE, capability_of, kernel_for
 
 
 class Needs(NamedTuple):
@@ -59,6 +60,7 @@ def choose_hybrid(
         delta_kernel=choose("the delta rule", DeltaRule, _delta_rule),
         indexer_kernel=choose("the indexer", PoolSelection, partial(_indexer, loop_sizes.gathered)),
         sinkhorn_kernel=choose("hyper-connections", Sinkhorn, _sinkhorn),
+        sparse_kernel=choose("sparse attention", SparseMLA, _sparse_mla),
     )
 
 
@@ -95,4 +97,16 @@ def _sinkhorn(backends: list[Sinkhorn], needs: Needs) -> MosaicSinkhorn:
         error = hybrid_checks.sinkhorn_error(kernel, needs.device, each)
         if not error <= hybrid_checks.SINKHORN_TOLERANCE:
             raise ValueError(f"its output differs from XLA's by {error:.3g}")
+    return kernel
+
+
+def _sparse_mla(backends: list[SparseMLA], needs: Needs) -> MosaicSparseMLA:
+    kernel = MosaicSparseMLA(kernel_for(needs.device, "portable"))
+    for each in (whole.of_shard(needs.num_shards) for whole in backends):
+        if problem := attention.unsupported(needs.dtype, each.spec, None):
+            raise ValueError(problem)
+        if needs.checked:
+            error = hybrid_checks.sparse_error(kernel, needs.device, each, needs.page_size)
+            if not error <= KERNEL_TOLERANCE:
+                raise ValueError(f"its output differs from XLA's by {error:.3g}")
     return kernel

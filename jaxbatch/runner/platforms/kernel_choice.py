@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from jaxbatch.kernels.attention import AttentionSpec, LayerCache, PagedAttention
 from jaxbatch.kernels.quantized import to_fp8_pairs
 from jaxbatch.kernels.reference.attention import GpuXlaAttention
 from jaxbatch.kernels.sampling import CutSearch, keep_top_k, keep_top_p
+
+if TYPE_CHECKING:  # Pallas is slow to import
+    from jaxbatch.kernels.gpu.attention import MosaicAttention
 
 # Both paths round weights and results to bfloat16, which alone moves outputs near 1 by 0.008.
 KERNEL_TOLERANCE = 0.03
@@ -48,7 +51,7 @@ def choose_attention(
         return GpuXlaAttention()
 
 
-def kernel_for(device: Any, backend: str) -> PagedAttention:
+def kernel_for(device: Any, backend: str) -> "MosaicAttention":
     capability = capability_of(device)
     if capability < (8, 0) or (backend == "hopper" and capability != (9, 0)):
         needed = "9.0" if backend == "hopper" else "8.0 or later"
@@ -61,7 +64,7 @@ def kernel_for(device: Any, backend: str) -> PagedAttention:
         tma=capability >= (9, 0),
         wgmma=capability == (9, 0) and backend != "portable",
         target_blocks=BLOCKS_PER_SM * device.core_count,
-        small_smem=capability not in ((8, 0), (8, 7)) and capability[0] not in (9, 10),
+        narrow_tiles=capability != (8, 0) and capability[0] not in (9, 10),
     )
 
 
@@ -83,6 +86,8 @@ def kernel_error(kernel: PagedAttention, device: Any, spec: AttentionSpec, page_
         rng.standard_normal(size, np.float32).astype(jnp.bfloat16)
         for size in ((num_tokens, spec.heads, spec.dim), pool, pool)
     ]
+    if spec.scale:  # sharper logits would give results past 4, where one rounding is 0.03
+        arrays[0] = (arrays[0] / (spec.scale * spec.dim**0.5)).astype(jnp.bfloat16)
     if spec.latent_values:
         arrays[2] = arrays[1]
     if spec.fp8_kv:
