@@ -12,8 +12,10 @@ from jaxbatch.engine.input.processor import InputProcessor
 from jaxbatch.engine.structured_output.masks import Constraints
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.attention import AttentionSpec
+from jaxbatch.kernels.reference.sparse_attention import num_attended
 from jaxbatch.layers.attention import attention_layers
 from jaxbatch.layers.backend import SelfAttention
+from jaxbatch.layers.latent_backends import DenseMLA, SparseMLA
 from jaxbatch.layers.moe import sparse_mlps
 from jaxbatch.loader.sharding import block_shape
 from jaxbatch.records import Chunk, SamplingFlags, SchedulerOutput
@@ -77,8 +79,25 @@ def output_of(
 
 def attention_specs(setup: Setup) -> list[AttentionSpec]:
     """One tensor shard's attention spec for each layer that keeps keys and values."""
-    shards = setup.mesh.sizes.shard
-    return [m.attention_spec().of_shard(shards) for m in attention_layers(setup.model.layers)]
+    specs = [m.attention_spec() for m in attention_layers(setup.model.layers)]
+    specs += [backend.spec for backend in _backends(setup, DenseMLA)]
+    return [spec.of_shard(setup.mesh.sizes.shard) for spec in specs]
+
+
+def sparse_backends(setup: Setup) -> list[SparseMLA]:
+    """One tensor shard's, for each sparse layer."""
+    return [each.of_shard(setup.mesh.sizes.shard) for each in _backends(setup, SparseMLA)]
+
+
+def latents_attended(sparse: SparseMLA, chunk: Chunk) -> np.ndarray:
+    """By each token of the chunk."""
+    ends = chunk.start + 1 + np.arange(len(chunk.tokens))
+    return num_attended(ends, sparse.count, sparse.pool_size)
+
+
+def _backends(setup: Setup, kind: type) -> list[Any]:
+    attentions = _self_attentions(setup.model.layers)
+    return [each for m in attentions for each in m.backends() if isinstance(each, kind)]
 
 
 def _self_attentions(layers: Any) -> list[SelfAttention]:
@@ -108,13 +127,19 @@ def floors_of(output: SchedulerOutput, setup: Setup) -> Floors:
 
     written = 0
     for spec in attention_specs(setup):
-        token_bytes = 2 * spec.kv_heads * spec.dim * (1 if spec.fp8_kv else itemsize)
+        token_bytes = spec.token_bytes(itemsize)
         written += tokens * token_bytes
         for chunk in output.chunks:
             ends = np.arange(chunk.start, chunk.start + len(chunk.tokens)) + 1
             seen = np.minimum(ends, spec.window or ends)
             read += int(seen[0] + len(ends) - 1) * token_bytes
-            flops += 4 * spec.heads * spec.dim * int(seen.sum())
+            flops += 2 * spec.heads * (spec.dim + spec.value_dim) * int(seen.sum())
+    for sparse in sparse_backends(setup):
+        spec = sparse.spec
+        written += tokens * spec.token_bytes(itemsize)
+        for seen in (latents_attended(sparse, chunk) for chunk in output.chunks):
+            read += int(seen.max()) * spec.token_bytes(itemsize)
+            flops += 2 * spec.heads * (spec.dim + spec.value_dim) * int(seen.sum())
 
     kept = (s for m in _self_attentions(layers) for s in m.slot_state().values())
     state_bytes = len(output.chunks) * sum(
