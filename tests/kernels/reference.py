@@ -26,6 +26,19 @@ class Case(NamedTuple):
     sinks: bool = False
     fp8_kv: bool = False
     latent_values: int | None = None
+    poisoned: bool = False  # see `poison`
+
+
+def poison(case, queries, keys, values, pages):
+    """Puts NaN in the padding's queries, in keys past a context, and in values past its last
+    block of 64. Stale values within that block are finite, since the cache takes no others."""
+    queries[sum(new for new, _ in case.lengths) :] = np.nan
+    offsets = np.arange(pages.shape[1] * case.page_size).reshape(-1, case.page_size)
+    stale, unread = np.ones((2, len(keys), case.page_size), bool)
+    for own, (_, context) in zip(pages, case.lengths):
+        stale[own], unread[own] = offsets >= context, offsets >= context + -context % 64
+    keys.swapaxes(1, 2)[stale, :, case.latent_values :] = np.nan
+    keys.swapaxes(1, 2)[unread] = values.swapaxes(1, 2)[unread] = np.nan
 
 
 def error_against_reference(attention, case, dtype):
@@ -39,6 +52,8 @@ def error_against_reference(attention, case, dtype):
         np.asarray(rng.standard_normal(shape), dtype)
         for shape in ((case.tokens, case.heads, case.dim), pool, pool)
     )
+    if case.poisoned:
+        poison(case, queries, keys, values, first_page + table)
     stored = keys, values
     if case.latent_values:
         stored, values = (keys, keys), keys[..., : case.latent_values]

@@ -1,5 +1,7 @@
 """The GPU kernels' bodies, in the interpreter, or on the card if there is one."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,9 +27,9 @@ CASES = {
     "draft trees": Case([(len(TREE), 70), (3, 9)], 16, 64, kv_heads=1, heads=8, trees=(0,)),
     "a tree in a window": Case([(len(TREE), 70)], 16, 64, 1, 1, window=4, trees=(0,)),
     "heads of 256": Case([(1, 300), (20, 40)], 24, 64, kv_heads=1, heads=2, dim=256),
-    "heads of 512": Case([(1, 170), (5, 40)], 8, 16, kv_heads=2, heads=8, dim=512),
+    "heads of 512": Case([(1, 170), (5, 40)], 8, 16, 8, 2, 512, poisoned=True),
     "heads of 512 in FP8": Case([(1, 40), (5, 70)], 6, 64, 4, 1, 512, fp8_kv=True),
-    "latents": Case([(1, 170), (3, 40)], 5, 16, 8, 1, 576, latent_values=512),
+    "latents": Case([(1, 170), (3, 40)], 5, 16, 8, 1, 576, latent_values=512, poisoned=True),
     "groups larger than a tile": Case([(1, 170), (2, 9)], 3, 64, 80, 2, 256, sinks=True),
     "FP8": Case([(1, 300), (20, 40)], 24, 32, kv_heads=1, heads=4, dim=128, fp8_kv=True),
     "a split chunk, with a scale, a soft cap and sinks": Case(
@@ -73,6 +75,18 @@ def test_kernel_matches_float64_without_races(copies, form, name):
 def test_kernel_matches_float64_on_the_card(backend, name):
     kernel = kernel_for(jax.devices()[0], backend)
     assert error_against_reference(kernel, CASES[name], jnp.bfloat16) < TOLERANCE
+
+
+def test_latents_in_the_narrow_tiles_of_an_l40s(copies):
+    kernel = replace(attention("ampere"), narrow_tiles=True)
+    case = Case([(2, 40)], 3, 32, 32, 1, 576, latent_values=512, poisoned=True)
+    assert error_against_reference(kernel, case, jnp.bfloat16) < TOLERANCE
+
+
+def test_on_ampere_wide_keys_and_values_each_arrive_while_the_other_is_used(copies):
+    error_against_reference(attention("ampere"), Case([(1, 40)], 1, 32, 1, 1, 512), jnp.bfloat16)
+    jax.effects_barrier()
+    assert copies == ["copy", "copy", 1, "copy", 1, "copy", 1, 0]
 
 
 def test_a_context_split_into_more_runs_than_are_merged_at_once(copies):

@@ -50,7 +50,7 @@ def gathers(monkeypatch):
 
 
 def error_against_reference(kernel, heads, width, pool_size, count, chunks):
-    """Every latent that no token has chosen is NaN, as are the padding's queries."""
+    """The latents that are neither new nor chosen are NaN, as are the padding's queries."""
     rng, (starts, lens) = np.random.default_rng(0), np.int32(chunks).T
     num_tokens, columns = lens.sum() + 1, (starts + lens).max() // PAGE + 1
     table = rng.permutation(len(chunks) * columns).reshape(-1, columns).astype(np.int32)
@@ -64,8 +64,8 @@ def error_against_reference(kernel, heads, width, pool_size, count, chunks):
         pools = rng.permutation((position + 1) // pool_size)[:count]
         chosen[token, : len(pools)] = pools
         seen = np.array(reference.visible_positions(pools, position, pool_size))
-        places = FIRST_PAGE + table[row, seen // PAGE], seen % PAGE
-        pool[places] = latents[places]
+        own, places = ((FIRST_PAGE + table[row, at // PAGE], at % PAGE) for at in (position, seen))
+        pool[own], pool[places] = latents[own], latents[places]
         weights = reference.softmax(SCALE * queries[token].astype(np.float64) @ pool[places].T)
         expected[token] = weights @ pool[places][:, :VALUES]
 
@@ -96,7 +96,7 @@ def test_a_short_context_gathers_only_its_own_blocks_and_waits_for_each(gathers)
     error_against_reference(MosaicSparseMLA(attention("ampere")), 4, 512, 1, 2048, [(69, 1)])
     jax.effects_barrier()
     events = [len(set(event)) if isinstance(event, list) else f"wait {event}" for event in gathers]
-    assert events == [32, 32, "wait 1", 6, "wait 1", "wait 0"]
+    assert events == [32, 32, "wait 1", 7, "wait 1", "wait 0"]  # six, and its own as filling
 
 
 def test_the_threads_of_a_gather_fill_sixteen_swizzled_rows():

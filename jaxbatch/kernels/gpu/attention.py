@@ -94,6 +94,8 @@ class MosaicAttention(PagedAttention):
         num_tokens, spec, geometry = len(queries), kernel.spec, kernel.geometry
         by_head = queries.reshape(num_tokens, spec.kv_heads, -1).swapaxes(0, 1)
         rows = by_head.reshape(spec.kv_heads, -1, spec.dim)
+        if spec.group < geometry.tile_rows:  # a tile reads all its rows
+            rows = jnp.pad(rows, ((0, 0), (0, geometry.tile_rows), (0, 0)))
         if sinks is not None:
             in_group = jnp.arange(geometry.tile_rows) % spec.group
             sinks = sinks.astype(jnp.float32).reshape(spec.kv_heads, -1)[:, in_group]
@@ -101,7 +103,7 @@ class MosaicAttention(PagedAttention):
             work.items_for(cache.first_page),
             work.block_table,
             work.limits,
-            jnp.pad(rows, ((0, 0), (0, geometry.tile_rows), (0, 0))),  # a tile reads all its rows
+            rows,
             cache.keys.reshape(-1, cache.keys.shape[-1]),
             None if spec.latent_values else cache.values.reshape(-1, cache.values.shape[-1]),
             sinks,

@@ -46,7 +46,7 @@ class Operands(NamedTuple):
     items: Any  # these three as in `WorkList`
     block_table: Any
     limits: Any
-    queries: Any  # [kv_heads, tokens * group + tile_rows, dim]
+    queries: Any  # [kv_heads, tokens * group, dim], and then padding if a tile could pass the end
     keys: Any  # [pages * kv_heads * page_size, dim], or half as wide in FP8
     values: Any  # the same; None if they are a part of the keys
     sinks: Any  # [kv_heads, tile_rows] or None

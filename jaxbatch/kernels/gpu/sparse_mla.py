@@ -70,13 +70,13 @@ def as_sequences(counts: Any, rows: Any) -> RaggedBatch:
 def _listed(
     chosen: jax.Array, ends: jax.Array, counts: jax.Array, pool_size: int, size: int
 ) -> jax.Array:  # [tokens, size]
-    """The positions in each token's pools, and then in its tail. The last of them fills the list:
-    any other latent could be a stale one that is not finite, which a weight of zero cannot hide."""
-    entries = jnp.minimum(jnp.arange(size, dtype=jnp.int32), counts[:, None] - 1)
-    pools = jnp.take_along_axis(chosen, entries // pool_size, 1, mode="clip")
-    is_tail = entries // pool_size == counts[:, None] // pool_size
-    pools = jnp.where(is_tail, ends[:, None] // pool_size, pools)
-    return jnp.maximum(pools * pool_size + entries % pool_size, 0)
+    """The positions in each token's pools, and then in its tail. Its own fills the list: another
+    latent could be a stale one that is not finite, which a weight of zero cannot hide."""
+    entries, counts, last = jnp.arange(size, dtype=jnp.int32), counts[:, None], ends[:, None] - 1
+    pools = jnp.repeat(chosen, pool_size, 1)
+    pooled = jnp.pad(pools, ((0, 0), (0, size - pools.shape[1]))) * pool_size + entries % pool_size
+    tail = jnp.minimum(last + entries + 1 - counts, last)
+    return jnp.maximum(jnp.where(entries < counts - counts % pool_size, pooled, tail), 0)
 
 
 class _GatheringKernel(AttentionKernel):
