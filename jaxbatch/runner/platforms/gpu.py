@@ -15,6 +15,7 @@ from jaxbatch.kernels.recurrent_state import LoopSizes
 from jaxbatch.kernels.reference import experts
 from jaxbatch.kernels.reference.hybrid import HybridKernels
 from jaxbatch.layers.context import Context
+from jaxbatch.layers.latent_attention import Expansion
 from jaxbatch.layers.linear import Linear
 from jaxbatch.layers.moe import RoutedExperts
 from jaxbatch.layers.quantization import QuantMethod
@@ -23,6 +24,7 @@ from jaxbatch.loader.weights import Merged
 from jaxbatch.runner.mesh import Mesh
 from jaxbatch.runner.platforms.free_memory import FreeMemory, free_on_card, steady
 from jaxbatch.runner.platforms.kernel_choice import choose_attention, choose_cut_search
+from jaxbatch.runner.platforms.split_expansion import SplitExpansion
 
 _PASSES_OFF = (
     # It counts the pool twice, and then saves memory by redoing attention's plan in each layer.
@@ -115,7 +117,9 @@ class GpuPlatform:
                     del children[name]
                     delattr(block, name)
             for name, child in children.items():
-                if own := held([child]):
+                if is_ours and isinstance(child, Expansion):
+                    setattr(block, name, SplitExpansion(child))
+                elif own := held([child]):
                     setattr(block, name, own)
         return layer
 
