@@ -15,7 +15,7 @@ from jaxbatch.kernels.attention import AttentionSpec
 from jaxbatch.kernels.reference.sparse_attention import num_attended
 from jaxbatch.layers.attention import attention_layers
 from jaxbatch.layers.backend import SelfAttention
-from jaxbatch.layers.latent_backends import DenseMLA, SparseMLA
+from jaxbatch.layers.latent_backends import DenseMLA, PoolSelection, SparseMLA
 from jaxbatch.layers.moe import sparse_mlps
 from jaxbatch.loader.sharding import block_shape
 from jaxbatch.records import Chunk, SamplingFlags, SchedulerOutput
@@ -140,6 +140,9 @@ def floors_of(output: SchedulerOutput, setup: Setup) -> Floors:
         for seen in (latents_attended(sparse, chunk) for chunk in output.chunks):
             read += int(seen.max()) * spec.token_bytes(itemsize)
             flops += 2 * spec.heads * (spec.dim + spec.value_dim) * int(seen.sum())
+    for selection in _backends(setup, PoolSelection):
+        pools = np.array([c.start + len(c.tokens) for c in output.chunks]) // selection.pool_size
+        read += int(pools[pools > selection.count].sum()) * selection.dim * itemsize
 
     kept = (s for m in _self_attentions(layers) for s in m.slot_state().values())
     state_bytes = len(output.chunks) * sum(
