@@ -12,6 +12,9 @@ from gpu_checks.common import NO_GPU, Run
 from jaxbatch.estimate.cards import lower_kernels_for
 from jaxbatch.kernels.attention import AttentionSpec
 from jaxbatch.kernels.gpu.cut_search import MosaicCutSearch
+from jaxbatch.kernels.gpu.sparse_mla import MosaicSparseMLA
+from jaxbatch.layers.latent_backends import SparseMLA, latent_spec
+from jaxbatch.runner.platforms.hybrid_checks import sparse_error
 from jaxbatch.runner.platforms.kernel_choice import (
     KERNEL_TOLERANCE,
     cut_errors,
@@ -20,8 +23,10 @@ from jaxbatch.runner.platforms.kernel_choice import (
 )
 
 LLAMA_HEADS = AttentionSpec(32, 8, 128)
+LATENTS = SparseMLA(latent_spec(16, 576, 512, 0.135), 1, 2048)  # DeepSeek-V3.2's, on eight cards
 OTHER_HEADS = [(AttentionSpec(9, 3, 64, window=300), 16), (AttentionSpec(16, 8, 256), 128)]
 OTHER_HEADS += [(LLAMA_HEADS._replace(fp8_kv=True), 64)]
+OTHER_HEADS += [(AttentionSpec(16, 2, 512, scale=1.0), 64), (LATENTS.spec, 64)]
 
 
 @contextmanager
@@ -60,6 +65,10 @@ def kernels(run: Run) -> None:
         run.record(f"top-k and top-p: {wrong[-1]} tokens differ from a sort's", errors=wrong[-1])
         for spec, page_size in [] if run.tiny else OTHER_HEADS:
             check(*next(iter(forms.items())), spec, page_size)
+        if not run.tiny:
+            error = sparse_error(MosaicSparseMLA(forms["portable"]), device, LATENTS, 64)
+            run.record(f"sparse attention: error {error:.4f}", error=error)
+            wrong.append(not error <= KERNEL_TOLERANCE)
         if forms["portable"].tma and not run.tiny:  # later cards still have Ampere's copies
             lower_kernels_for((8, 0))
             check("as on Ampere", replace(forms["portable"], tma=False), LLAMA_HEADS, 64)
