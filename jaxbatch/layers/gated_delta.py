@@ -45,7 +45,8 @@ class GatedDeltaNet(SelfAttention, SharedInput):
     def backends(self) -> tuple[RecentTokens, DeltaRule]:
         width = sum(axis.unit for axis in self.channels.parts)
         recent = RecentTokens("convolved", (self._axis(1), width), self.taps)
-        return recent, DeltaRule(self._axis(self.group), max(self.key_dim, self.value_dim))
+        dim = max(self.key_dim, self.value_dim)
+        return recent, DeltaRule(self._axis(self.group), dim, compact=True)
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         recent_tokens, delta_rule = self.backends()
@@ -60,12 +61,12 @@ class GatedDeltaNet(SelfAttention, SharedInput):
         def square(own: jax.Array) -> jax.Array:  # the rule's matrices are
             return jnp.pad(own, [(0, 0)] * x.ndim + [(0, delta_rule.dim - own.shape[-1])])
 
-        queries, keys = (square(unit_length(own)).repeat(self.group, -2) for own in (queries, keys))
+        queries, keys = (square(unit_length(own)) for own in (queries, keys))
         steps = jax.nn.softplus(by_value_head(steps, 1) + self.dt_bias[...][:, None])
         update = kda.Update(
             keys,
             square(by_value_head(values, self.value_dim)),
-            jnp.broadcast_to(-jnp.exp(self.A_log[...])[:, None] * steps, keys.shape),
+            -jnp.exp(self.A_log[...])[:, None] * steps,
             jax.nn.sigmoid(by_value_head(rates, 1)),
         )
         out = context.attend(delta_rule, queries * self.key_dim**-0.5, update)

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxbatch.kernels.gpu import instructions, matmul_kernel, registers, widening
@@ -15,6 +16,7 @@ from jaxbatch.kernels.gpu.matmul import MosaicMatmul
 from jaxbatch.kernels.reference.hybrid import HybridKernels
 from jaxbatch.runner import setup
 from jaxbatch.runner.platforms import CPU, GpuPlatform
+from jaxbatch.runner.platforms.kernel_choice import capability_of
 
 FORMS = {"ampere": (False, False), "portable": (True, False), "hopper": (True, True)}
 
@@ -65,6 +67,21 @@ def stand_ins(ordered=True):
         jax.default_device(jax.devices("cpu")[0]),
     ):
         yield log
+
+
+@contextmanager
+def interpreted(kernel, form, **options):
+    """Makes a kernel of the delta rule or the indexer, and fails if its threads race. If there is a
+    card, the kernel runs on that instead."""
+    if jax.default_backend() == "gpu":
+        has_tma = capability_of(jax.devices()[0]) >= (9, 0)
+        yield kernel(FORMS[form][0] and has_tma, **options)
+        return
+    with stand_ins():
+        yield kernel(FORMS[form][0], interpret=parameters(detect_races=True), **options)
+    races = interpret_pallas_call.get_races()
+    interpret_pallas_call.reset_gpu_interpret_mode_state()
+    assert not races.races_found
 
 
 def move_bits(words, left, mask, fill, layout):
