@@ -65,7 +65,9 @@ class StreamLayer(DecoderLayer):
         with jax.named_scope("self_attn"):
             x = self.hc_attn(lambda y: self.self_attn(self.input_layernorm(y), context), x, context)
         with jax.named_scope("mlp"):
-            return self.hc_ffn(lambda y: self.mlp(self.post_attention_layernorm(y), context), x, context)
+            return self.hc_ffn(
+                lambda y: self.mlp(self.post_attention_layernorm(y), context), x, context
+            )
 
 
 class StreamEmbeddingAndHead(EmbeddingAndHead):

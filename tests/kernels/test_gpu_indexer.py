@@ -23,7 +23,10 @@ def assert_chooses_as_a_sort(kernel, chunks, pool_size, page_pools, heads, weigh
     table = rng.permutation(len(lens) * most).reshape(len(lens), most).astype(np.int32)
     rows, first_page = np.roll(np.arange(len(lens), dtype=np.int32), 1), 3
     keys = np.full((first_page + table.size, 1, page_pools, DIM), np.nan)
-    queries, factors = np.full((num_tokens, heads, DIM), np.nan), np.full((num_tokens, heads), np.nan)
+    queries, factors = (
+        np.full((num_tokens, heads, DIM), np.nan),
+        np.full((num_tokens, heads), np.nan),
+    )
     queries[:-1] = rng.integers(-1, 2, queries[:-1].shape)
     factors[:-1] = rng.choice(weights, factors[:-1].shape)
     expected = []

@@ -42,16 +42,17 @@ def load_transposed(ref: Ref) -> jax.Array:
 def as_left_operand(totals: jax.Array) -> jax.Array:
     """Rounded to bfloat16. Two neighbouring tiles of totals are one tile of a left operand, with
     each number in the same thread, so nothing moves."""
+    narrow = totals.astype(jnp.bfloat16)
 
     @plgpu.inline_mgpu(
-        arg_types=(TOTALS,), return_type=plgpu.ShapeDtypeStruct(totals.shape, jnp.bfloat16, LEFT)
+        arg_types=(TOTALS,), return_type=plgpu.ShapeDtypeStruct(totals.shape, narrow.dtype, LEFT)
     )
     def rename(_: Any, array: Any) -> Any:
         layout = LEFT.to_mgpu()
         registers = array.registers.reshape(layout.registers_shape(totals.shape))
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
-    return rename(totals.astype(jnp.bfloat16))
+    return rename(narrow)
 
 
 def append(
