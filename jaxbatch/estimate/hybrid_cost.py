@@ -46,7 +46,9 @@ def _of_delta_rule(launch: Launch, lengths: np.ndarray, tiled: np.ndarray, bucke
         return launch._replace(read=read, written=written)
     *_, heads, dim = next(a.shape for a in reversed(launch.operands) if len(a.shape) == 3)
     states = np.count_nonzero(own) * heads * dim * dim * 4
-    inputs = launch.read - launch.written  # the matrices and the output are operands too
+    # What it changes in place is an operand too, as are all the pending updates.
+    pending = sum(array.nbytes for array in launch.operands if array.shape[-1] == 3 * dim + 1)
+    inputs = launch.read - launch.written - pending
     products = 3 * dim + 2 * TILE_TOKENS if launch.name == TILES_KERNEL else 0
     return launch._replace(
         read=inputs * tokens // bucket + int(states),

@@ -5,7 +5,8 @@ tokens before those are *committed*. A ring keeps position `p` at index `p % len
 spare entry for each speculative token, so going back needs no work.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,14 +60,15 @@ def recent(
     batch: RecurrentMetadata,
     first_state: jax.Array | int,  # added to the rows: where this layer's states begin
     count: int,
-) -> tuple[jax.Array, jax.Array]:  # [tokens, count, ...], and the new rings
+    combine: Callable[[jax.Array], Any] = lambda inputs: inputs,  # so they need not be written out
+) -> tuple[Any, jax.Array]:  # `combine` of [tokens, count, ...], and the new rings
     """The `count` inputs that end in each token's own, oldest first. Zeros precede a sequence."""
     back = jnp.arange(count - 1, -1, -1, dtype=jnp.int32)
     wanted = batch.positions[:, None] - back
     states = first_state + batch.rows[batch.sequence][:, None]
     kept = where_rows(wanted >= 0, rings[states, wanted % rings.shape[1]], 0)
     fresh = new[jnp.maximum(jnp.arange(len(new), dtype=jnp.int32)[:, None] - back, 0)]
-    out = where_rows(wanted >= batch.starts[batch.sequence][:, None], fresh, kept)
+    out = combine(where_rows(wanted >= batch.starts[batch.sequence][:, None], fresh, kept))
     return out, write_rings(rings, new, batch, first_state, after=out)
 
 
@@ -75,7 +77,7 @@ def write_rings(
     new: jax.Array,  # [tokens, ...]
     batch: RecurrentMetadata,
     first_state: jax.Array | int,
-    after: jax.Array,  # made from all that is read of the rings
+    after: Any,  # made from all that is read of the rings
 ) -> jax.Array:
     length = rings.shape[1]
     kept = batch.real & (batch.positions >= batch.ends[batch.sequence] - length)

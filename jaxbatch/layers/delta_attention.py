@@ -1,17 +1,19 @@
 """Kimi delta attention (KDA): linear attention, whose memory does not grow with the sequence."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxbatch.kernels.recurrent_state import recent
 from jaxbatch.kernels.reference import kda
 from jaxbatch.layers.axes import Axis, Dimension, weight
 from jaxbatch.layers.backend import Backend, LayerState, RecentTokens, Recurrent, SelfAttention
 from jaxbatch.layers.context import Context
-from jaxbatch.layers.linear import Linear
+from jaxbatch.layers.linear import Linear, SharedInput
 from jaxbatch.layers.norm import RMSNorm
 
 
@@ -41,14 +43,34 @@ class DeltaRule(Backend):
         return out, state._asdict()
 
 
+@dataclass(frozen=True)
+class ShortConvolution(RecentTokens):
+    """Takes x [..., tokens, heads, dim] and taps [count, heads, dim]. Convolves each channel with
+    its own last few values, and gives the SiLU of that in float32."""
+
+    def plain(self, x: jax.Array, taps: jax.Array) -> jax.Array:  # type: ignore[override]
+        return _convolve(taps, super().plain(x))
+
+    def paged(self, layer: LayerState, x: jax.Array, taps: jax.Array) -> Any:  # type: ignore[override]
+        places = layer.arrays[self.name], layer.step.recurrent, layer.first_state
+        out, rings = recent(x, *places, self.count, partial(_convolve, taps))
+        return out, {self.name: rings}
+
+
+def _convolve(taps: jax.Array, inputs: jax.Array) -> jax.Array:
+    return jax.nn.silu((inputs * taps).sum(-3))
+
+
 class Convolution(nnx.Module):
-    """The weights that convolve each channel with its own last few values."""
+    """The taps of a `ShortConvolution`."""
 
     def __init__(self, channels: Dimension, taps: int) -> None:
         self.weight = weight(taps, 1, channels, transposed=True, fixed_type="float32")
 
 
-class DeltaAttention(SelfAttention):
+class DeltaAttention(SelfAttention, SharedInput):
+    sharing_input = "q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"
+
     def __init__(self, config: Any) -> None:
         width, dim, taps = config.hidden_size, config.linear_head_dim, config.linear_conv_kernel_dim
         heads, channels = (Axis("heads", config.linear_num_heads, unit) for unit in (1, dim))
@@ -66,26 +88,26 @@ class DeltaAttention(SelfAttention):
         self.o_norm = RMSNorm(dim, config.rms_norm_eps)
         self.o_proj = Linear(channels, width, False)
 
-    def backends(self) -> tuple[RecentTokens, DeltaRule]:
+    def backends(self) -> tuple[ShortConvolution, DeltaRule]:
         heads, dim = Axis("heads", self.heads), self.dim
-        return RecentTokens("convolved", (heads, 3 * dim), self.taps), DeltaRule(heads, dim)
+        return ShortConvolution("convolved", (heads, 3 * dim), self.taps), DeltaRule(heads, dim)
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        recent_tokens, delta_rule = self.backends()
-        projected = [self._by_head(linear(x)) for linear in (self.q_proj, self.k_proj, self.v_proj)]
+        convolution, delta_rule = self.backends()
+        *projected, rates, steps, gates = self._project_input(x)
         convolutions = self.q_conv1d, self.k_conv1d, self.v_conv1d
         taps = jnp.concatenate([self._by_head(c.weight[...][:, 0]) for c in convolutions], -1)
-        recent = context.attend(recent_tokens, jnp.concatenate(projected, -1))
-        queries, keys, values = jnp.split(jax.nn.silu((recent * taps).sum(-3)), 3, -1)
+        channels = jnp.concatenate([self._by_head(own) for own in projected], -1)
+        queries, keys, values = jnp.split(context.attend(convolution, channels, taps), 3, -1)
 
-        rates = jax.nn.sigmoid(self.b_proj.product(x))[..., None]
-        update = kda.Update(unit_length(keys), values, self._log_decays(x), rates)
+        rates = jax.nn.sigmoid(rates.astype(jnp.float32))[..., None]
+        update = kda.Update(unit_length(keys), values, self._log_decays(steps), rates)
         out = context.attend(delta_rule, unit_length(queries) * self.dim**-0.5, update)
-        gates = jax.nn.sigmoid(self.g_b_proj.product(self.g_a_proj(x)))
+        gates = jax.nn.sigmoid(self.g_b_proj.product(gates))
         return self.o_proj((self.o_norm(out).reshape(gates.shape) * gates).astype(x.dtype), context)
 
-    def _log_decays(self, x: jax.Array) -> jax.Array:  # [..., tokens, heads, dim]
-        steps = self._by_head(self.f_b_proj.product(self.f_a_proj(x)) + self.dt_bias[...])
+    def _log_decays(self, low_rank: jax.Array) -> jax.Array:  # [..., tokens, heads, dim]
+        steps = self._by_head(self.f_b_proj.product(low_rank) + self.dt_bias[...])
         speeds = jnp.exp(self.A_log[...])[:, None]
         if self.least_log_decay is None:
             return -speeds * jax.nn.softplus(steps)

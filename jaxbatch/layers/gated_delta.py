@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxbatch.errors import InputError
 from jaxbatch.kernels.reference import kda
 from jaxbatch.layers.axes import Axis, Sections, weight
-from jaxbatch.layers.backend import RecentTokens, SelfAttention
+from jaxbatch.layers.backend import SelfAttention
 from jaxbatch.layers.context import Context
-from jaxbatch.layers.delta_attention import Convolution, DeltaRule, unit_length
+from jaxbatch.layers.delta_attention import Convolution, DeltaRule, ShortConvolution, unit_length
 from jaxbatch.layers.linear import Linear, SharedInput
 from jaxbatch.layers.norm import RMSNorm
 
@@ -42,17 +42,17 @@ class GatedDeltaNet(SelfAttention, SharedInput):
         self.norm = RMSNorm(self.value_dim, config.rms_norm_eps)
         self.out_proj = Linear(values, config.hidden_size, False)
 
-    def backends(self) -> tuple[RecentTokens, DeltaRule]:
+    def backends(self) -> tuple[ShortConvolution, DeltaRule]:
         width = sum(axis.unit for axis in self.channels.parts)
-        recent = RecentTokens("convolved", (self._axis(1), width), self.taps)
+        convolution = ShortConvolution("convolved", (self._axis(1), width), self.taps)
         dim = max(self.key_dim, self.value_dim)
-        return recent, DeltaRule(self._axis(self.group), dim, compact=True)
+        return convolution, DeltaRule(self._axis(self.group), dim, compact=True)
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        recent_tokens, delta_rule = self.backends()
+        convolution, delta_rule = self.backends()
         projected, gates, rates, steps = self._inputs(x)
         taps = self._by_key_head(self.conv1d.weight[...][:, 0])
-        mixed = jax.nn.silu((context.attend(recent_tokens, projected) * taps).sum(-3))
+        mixed = context.attend(convolution, projected, taps)
         queries, keys, values = jnp.split(mixed, [self.key_dim, 2 * self.key_dim], -1)
 
         def by_value_head(own: jax.Array, dim: int) -> jax.Array:

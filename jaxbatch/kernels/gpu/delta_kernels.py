@@ -28,9 +28,11 @@ from jaxbatch.kernels.reference.kda import Update
 
 COLUMNS, TILE_TOKENS = 64, 16
 STAGES = 3  # tiles on their way to shared memory
-# In both, eight lanes share what is summed, so those sums never leave a warp.
+# In both, eight lanes share a key's channels, so sums over those never leave a warp.
 _MATRIX = plgpu.Layout.TILED(plgpu.Tiling(((8, 64), (8, 16), (4,))), (-4,), (-3, -2), -1)
 _TILE = plgpu.Layout.TILED(plgpu.Tiling(((16, 16), (4, 16), (2,))), (-5,), (-3, -2), -1)
+# For `COLUMNS` numbers at any address: it loads them one at a time.
+_UNALIGNED = plgpu.Layout.TILED(plgpu.Tiling(((32,), (1,))), (plgpu.Replicated(4),), (-2,), -1)
 
 
 class Walk(NamedTuple):
@@ -64,36 +66,43 @@ def delta_tokens(
     walks: Ref,  # [sequences, fields of `Walk`]
     queries: Ref,  # [tokens, key heads, dim]
     update: Update,
-    pending: Update | None,  # [sequences, n, heads, ...] the n tokens before each one's start
-    matrices: Ref,  # [states, heads, dim, dim]
+    pending: Ref | None,  # this and the next two: see `DeltaState`
+    num_committed: Ref,
+    matrices: Ref,
     out: Ref,  # [tokens, heads, dim]
+    aligned: Ref,  # [COLUMNS] in shared memory
 ) -> None:
     """A token at a time and in float32: whatever `delta_tiles` has left of a sequence."""
     sequence, head, columns = lax.axis_index("sequence"), lax.axis_index("head"), _own_columns()
     walk, (num_tokens, heads, dim) = Walk.read(walks, sequence), out.shape
     stored, shape = matrices.at[walk.state, head, :, columns], (dim, COLUMNS)
 
-    def of_rows(ref: Ref) -> jax.Array:  # from [heads or fewer, dim or 1]
-        return _load(ref.at[_shared_by(head, heads, ref.shape[0])], _MATRIX.reduce(1))
+    def of_rows(ref: Ref) -> jax.Array:  # from [dim or 1]
+        return _load(ref, _MATRIX.reduce(1))
 
-    def advance(matrix: jax.Array, token: Update, position: Any) -> jax.Array:
+    def advance(matrix: jax.Array, token: Update, values: Ref, position: Any) -> jax.Array:
+        """`token` holds this head's refs, and `values` this block's columns of its values."""
         key = spread(of_rows(token.keys), shape, 0, _MATRIX)
         matrix *= spread(jnp.exp(of_rows(token.log_decays)), shape, 0, _MATRIX)
-        value = _load(token.values.at[head, columns], _MATRIX.reduce(0))
-        correction = (value - (matrix * key).sum(0)) * token.rates[head, 0]
+        value = _load(values, _MATRIX.reduce(0))
+        correction = (value - (matrix * key).sum(0)) * token.rates[0]
         matrix += key * spread(correction, shape, 1, _MATRIX)
         pl.when(position + 1 == walk.committed)(partial(store, stored, matrix))
         return matrix
 
     def replay(position: Any, matrix: jax.Array) -> jax.Array:
         assert pending is not None
-        rank = position - walk.start + pending.keys.shape[1]
-        return advance(matrix, Update._make(x.at[sequence, rank] for x in pending), position)
+        joined = pending.at[walk.state, lax.rem(position, jnp.int32(pending.shape[1])), head]
+        parts = (joined.at[pl.ds(part * dim, dim)] for part in range(3))
+        token = Update._make([*parts, joined.at[pl.ds(3 * dim, 1)]])
+        store(aligned, _load(token.values.at[columns], _UNALIGNED))
+        return advance(matrix, token, aligned, position)
 
     def answer(position: Any, matrix: jax.Array) -> jax.Array:
         row = walk.first_token + position - walk.start
-        query = spread(of_rows(queries.at[row]), shape, 0, _MATRIX)
-        matrix = advance(matrix, Update._make(x.at[row] for x in update), position)
+        own = [x.at[row, _shared_by(head, heads, x.shape[1])] for x in (queries, *update)]
+        query, token = spread(of_rows(own[0]), shape, 0, _MATRIX), Update._make(own[1:])
+        matrix = advance(matrix, token, token.values.at[columns], position)
         store(out.at[row, head, columns], (matrix * query).sum(0))
         return matrix
 
@@ -105,6 +114,10 @@ def delta_tokens(
         if pending is not None:
             matrix = lax.fori_loop(walk.done, walk.start, replay, matrix)
         lax.fori_loop(walk.start + tiled, walk.end, answer, matrix)
+
+    @pl.when((walk.done < walk.end) & (head == 0) & (lax.axis_index("columns") == 0))
+    def record() -> None:
+        num_committed[walk.state, 0] = walk.committed
 
     def clear(row: Any) -> Any:  # the sequences take turns at the padding
         store(out.at[row, head, columns], _filled(0, (COLUMNS,), _MATRIX.reduce(0)))

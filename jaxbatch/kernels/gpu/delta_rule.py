@@ -58,17 +58,25 @@ class MosaicDeltaRule:
             jnp.cumsum(num_tiles) - num_tiles,
             jnp.full_like(done, batch.real.sum()),
         )
-        walks = jnp.stack(walk, axis=1)
+        # Or XLA would read `num_committed` again after the kernel has changed it, from a copy.
+        walks = lax.optimization_barrier(jnp.stack(walk, axis=1))
         in_place = jax.new_ref(state.matrices), jax.new_ref(lax.empty(update.values.shape, "f4"))
         if self._has_tiles(num_tokens):
             prepared = self._prepare(queries, update, num_tiles, batch.first_tokens)
             self._walk_tiles(num_tiles > 0, walks, prepared, update.values, *in_place)
         grid = {"sequence": len(walks), "head": heads, "columns": dim // COLUMNS}
-        launch = self._launch(delta_kernels.delta_tokens, TOKENS_KERNEL, grid)
-        launch(walks, queries, update, _before(batch.starts, walk.state, state.pending), *in_place)
-        matrices, out = map(jax.freeze, in_place)
-        state = state._replace(matrices=matrices)
-        return kda.recorded(state, update, out, committed, batch, first_state)
+        scratch = [plgpu.SMEM((COLUMNS,), jnp.float32)]
+        launch = self._launch(
+            delta_kernels.delta_tokens, TOKENS_KERNEL, grid, scratch_types=scratch
+        )
+        counts = jax.new_ref(state.num_committed)
+        launch(
+            walks, queries, update, state.pending if state.pending.size else None, counts, *in_place
+        )
+        num_committed, matrices, out = map(jax.freeze, (counts, *in_place))
+        committed = Walk._make(walks.T).committed
+        pending = kda.keep_pending(state.pending, update, committed, batch, first_state, after=out)
+        return out, kda.DeltaState(matrices, num_committed, pending)
 
     def num_tiles(self, lengths: Any, num_tokens: int) -> Any:
         """For chunks with so many committed tokens, in a step of `num_tokens`."""
@@ -118,11 +126,3 @@ class MosaicDeltaRule:
         kernel = partial(plgpu.kernel, compiler_params=compiler_params(), interpret=self.interpret)
         sizes, names = tuple(grid.values()), tuple(grid)
         return kernel(body, grid=sizes, grid_names=names, kernel_name=name, **options)
-
-
-def _before(starts: jax.Array, states: jax.Array, rings: jax.Array) -> kda.Update | None:
-    """The pending updates in order. Within the rings they are not aligned for a kernel's loads."""
-    if not (length := rings.shape[1]):
-        return None
-    positions = starts[:, None] + jnp.arange(-length, 0, dtype=jnp.int32)
-    return kda.Update.split(rings[states[:, None], positions % length])

@@ -102,7 +102,7 @@ def score_pools(
         lax.fori_loop(jnp.int32(0), tile.num_tokens, one_token, None)
 
     @pl.when(num_blocks > 0)
-    def _() -> None:
+    def stream() -> None:
         for step, sources in enumerate([locate(step) for step in range(STAGES)]):
             fetch(jnp.int32(step), sources)
         lax.fori_loop(jnp.int32(0), tile.num_tokens, stage_queries, None)

@@ -44,7 +44,7 @@ def connect(
     flat = wide.reshape(*leading, -1)
     norm = lax.rsqrt(jnp.mean(flat * flat, -1, keepdims=True) + mixing.norm_epsilon)
     scales = scales[jnp.minimum(jnp.arange(len(bias)) // streams, 2)]
-    logits = project(flat, projection) * norm * scales + bias
+    logits = project(x.reshape(flat.shape), projection) * norm * scales + bias
     reads, writes, mixes = jnp.split(logits[..., None], [streams, 2 * streams], axis=-2)
 
     read = ((jax.nn.sigmoid(reads) + mixing.epsilon) * wide).sum(-2)

@@ -127,7 +127,12 @@ def delta_rule(
         done = jnp.where(long, committed, done)
     left = active & (done < batch.ends)
     matrices, out = run.token_by_token(carry, left, done, committed, loop_sizes.sequences)
-    return recorded(state._replace(matrices=matrices), update, out, committed, batch, first_state)
+
+    num_committed, out = lax.optimization_barrier((state.num_committed, out))  # as for the rings
+    targets = jnp.where(active, run.states, len(num_committed))
+    num_committed = num_committed.at[targets, 0].set(committed, mode="drop")
+    pending = keep_pending(state.pending, update, committed, batch, first_state, after=out)
+    return out, DeltaState(matrices, num_committed, pending)
 
 
 def progress(
@@ -141,22 +146,17 @@ def progress(
     return done, jnp.maximum(batch.committed, done)
 
 
-def recorded(
-    state: DeltaState,  # with the new matrices
+def keep_pending(
+    rings: jax.Array,  # `DeltaState.pending`
     update: Update,
-    out: jax.Array,
     committed: jax.Array,  # [sequences]
     batch: RecurrentMetadata,
     first_state: jax.Array | int,
-) -> tuple[jax.Array, DeltaState]:
-    """Notes how far the matrices have come, and keeps the updates that they have not taken in."""
-    num_committed, out = lax.optimization_barrier((state.num_committed, out))  # as for the rings
-    targets = jnp.where(batch.ends > batch.starts, first_state + batch.rows, len(num_committed))
-    num_committed = num_committed.at[targets, 0].set(committed, mode="drop")
-    uncommitted = batch.positions >= committed[batch.sequence]
-    speculative = batch._replace(real=batch.real & uncommitted)
-    pending = write_rings(state.pending, update.joined(), speculative, first_state, after=out)
-    return out, DeltaState(state.matrices, num_committed, pending)
+    after: jax.Array,
+) -> jax.Array:
+    """Writes the updates that the matrices have not taken in."""
+    speculative = batch._replace(real=batch.real & (batch.positions >= committed[batch.sequence]))
+    return write_rings(rings, update.joined(), speculative, first_state, after)
 
 
 _Carry = tuple[jax.Array, jax.Array]  # matrices, and the output [tokens, heads, dim]
