@@ -111,7 +111,10 @@ class GpuPlatform:
                 tile_experts(block, sizes, matmul)
             children = dict(vars(block))
             names = getattr(block, "sharing_input", ()) if is_ours else ()
-            if names and (merged := held([children.get(name) for name in names])):
+            # Checkpoints may quantise all but the last few, which are small.
+            while len(names) > 1 and not (merged := held([children.get(name) for name in names])):
+                names = names[:-1]
+            if len(names) > 1:
                 block.merged, block.fused = merged, _project_merged
                 for name in names:
                     del children[name]
@@ -171,4 +174,6 @@ class GpuLinear(Linear):
 
 
 def _project_merged(block: Any, x: jax.Array) -> list[jax.Array]:
-    return jnp.split(block.merged(x), list(accumulate(block.merged.widths[:-1])), axis=-1)
+    widths = block.merged.widths
+    rest = [getattr(block, name)(x) for name in block.sharing_input[len(widths) :]]
+    return jnp.split(block.merged(x), list(accumulate(widths[:-1])), axis=-1) + rest
