@@ -27,7 +27,7 @@ class Indexer(nnx.Module):
         self.wq_b = Linear(config.q_lora_rank, heads * dim, False)
         self.weights_proj = Linear(width, heads, False)
         self.wk, self.k_norm = Linear(width, dim, False), LayerNorm(dim)
-        self.selection = PoolSelection(dim, pool_size, self.count)
+        self.selection = PoolSelection(dim, pool_size, self.count, heads)
 
     def backends(self) -> tuple[Backend, ...]:
         return (self.selection,)

@@ -62,6 +62,7 @@ class PoolSelection(_Sparse):
     dim: int
     pool_size: int
     count: int
+    heads: int = 32  # of a probe, for the check of a kernel
 
     def state(self) -> dict[str, Any]:
         return {"pool_keys": Paged(1, self.dim, self.pool_size)}

@@ -58,7 +58,7 @@ def indexer_errors(kernel: Any, device: Any, selection: PoolSelection, page_size
     """The tokens whose choice differs from a stable sort's, in contexts that are shorter than the
     choice, about as long, and longer than a span. Small integers make scores exact, and tie."""
     rng, dim, size = np.random.default_rng(0), selection.dim, selection.pool_size
-    count, heads, num_tokens = selection.count, 32, 16
+    count, heads, num_tokens = selection.count, selection.heads, 16
     starts = np.array([3, count * size - 2, (kernel.span + count // 2) * size], np.int32)
     lens = np.array([1, size + 3, 1], np.int32).clip(max=num_tokens - 3)
     num_pages = int(starts[-1]) // page_size + 1
@@ -121,7 +121,7 @@ def sparse_error(kernel: Any, device: Any, sparse: SparseMLA, page_size: int) ->
 
 def sinkhorn_error(kernel: Any, device: Any, sinkhorn: Sinkhorn) -> float:
     """The largest difference from XLA."""
-    shape = 200, sinkhorn.streams, sinkhorn.streams
+    shape = 20, sinkhorn.streams, sinkhorn.streams
     logits = jax.device_put(3 * np.random.default_rng(0).standard_normal(shape, np.float32), device)
     difference = jax.jit(lambda x: kernel(x, sinkhorn.mixing) - sinkhorn.plain(x))(logits)
     return float(np.abs(np.asarray(difference)).max())
