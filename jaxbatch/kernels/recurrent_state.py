@@ -82,9 +82,18 @@ def write_rings(
     length = rings.shape[1]
     kept = batch.real & (batch.positions >= batch.ends[batch.sequence] - length)
     states = jnp.where(kept, first_state + batch.rows[batch.sequence], len(rings))
+    places = batch.positions % length
+    if len(batch.rows) * length < len(new):  # a prefill, in which few tokens are a sequence's last
+        ranks = (batch.ends - batch.starts)[:, None] - 1 - jnp.arange(length, dtype=jnp.int32)
+        last = jnp.maximum(batch.first_tokens[:, None] + ranks, 0)
+        states, places, new = (
+            jnp.where(ranks >= 0, states[last], len(rings)),
+            places[last],
+            new[last],
+        )
     # Unless the write waits for the reads, XLA copies the rings.
     rings, _ = lax.optimization_barrier((rings, after))
-    return rings.at[states, batch.positions % length].set(new, mode="drop")
+    return rings.at[states, places].set(new, mode="drop")
 
 
 def where_rows(condition: jax.Array, x: jax.Array, other: jax.Array | int) -> jax.Array:

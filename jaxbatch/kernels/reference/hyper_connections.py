@@ -45,12 +45,15 @@ def connect(
     norm = lax.rsqrt(jnp.mean(flat * flat, -1, keepdims=True) + mixing.norm_epsilon)
     scales = scales[jnp.minimum(jnp.arange(len(bias)) // streams, 2)]
     logits = project(x.reshape(flat.shape), projection) * norm * scales + bias
-    reads, writes, mixes = jnp.split(logits[..., None], [streams, 2 * streams], axis=-2)
-
-    read = ((jax.nn.sigmoid(reads) + mixing.epsilon) * wide).sum(-2)
-    out = 2 * jax.nn.sigmoid(writes) * block(read.astype(x.dtype))[..., None, :]
+    gates, mixes = jnp.split(logits, [2 * streams], axis=-1)
     mixes = mixes.reshape(*leading, streams, streams)
     mixes = normalise(mixes) if normalise else doubly_stochastic(mixes, mixing)
+    # Or a GPU would launch these small kernels one by one, during the block's all-reduce.
+    gates, mixes = lax.optimization_barrier((jax.nn.sigmoid(gates), mixes))
+    reads, writes = jnp.split(gates[..., None], 2, axis=-2)
+
+    read = ((reads + mixing.epsilon) * wide).sum(-2)
+    out = 2 * writes * block(read.astype(x.dtype))[..., None, :]
     # A sum over so few streams fuses with the rest, and a matrix product would not.
     for source in range(streams):
         out += mixes[..., source, :, None] * wide[..., source, None, :]
