@@ -24,6 +24,7 @@ class Footprint(NamedTuple):
     working_bytes: int  # the sampler's tables and the temporaries of the largest step
     page_bytes: int  # one page, in all layers
     window_bytes: int = 0  # the part of that in layers that keep only their window
+    state_bytes: int = 0  # the part of `working_bytes` that is recurrent state
 
 
 NOTHING = Footprint(0, 0, 0)
@@ -82,10 +83,12 @@ def choose_num_pages(
         any_fit = room >= footprint.page_bytes
         remedy = "lower num_pages" if any_fit else "use a smaller model or more devices"
         pieces = f" ({_size(free.in_one_piece)} in one piece)" * (free.in_one_piece < free.total)
+        states = f" ({_size(footprint.state_bytes)} of it the recurrent state of max_num_seqs="
+        states = f"{states}{capacity.max_num_seqs})" * bool(footprint.state_bytes)
         raise InputError(
             f"the model does not fit in the memory of {free.where}: it needs "
             f"{_size(footprint.weight_bytes)} for weights, {_size(footprint.working_bytes)} to "
-            f"work in and {_size(needed)} for num_pages={wanted}, but may "
+            f"work in{states} and {_size(needed)} for num_pages={wanted}, but may "
             f"use gpu_memory_utilization={utilization} of the {_size(free.total)} that are "
             f"free{pieces}; {remedy}, lower max_num_seqs or max_num_batched_tokens, or use "
             "dtype='bfloat16'"

@@ -103,12 +103,14 @@ class Setup:
         working = _working_bytes(shape, mesh.sizes, capacity)
         working += memory.expert_bytes(held, platform, mesh.sizes, capacity.buckets[-1], dtype)
         working += memory.recurrent_bytes(stages, capacity, platform.loop_sizes, dtype, mesh.sizes)
+        states = capacity.num_states, capacity.max_speculative, dtype, mesh.sizes
+        besides_weights = working, page_bytes, window_bytes, size_of(stages.state_shapes(*states))
         copies = -(-mesh.sizes.replica // len(mesh.local))
 
         def choose_num_pages(weight_bytes: int) -> PoolSizes:
             if absent:
                 return PoolSizes(0)
-            own = weight_bytes, working, page_bytes, window_bytes
+            own = weight_bytes, *besides_weights
             footprint = memory.Footprint(*(a + copies * b for a, b in zip(own, drafter)))
             free = platform.free_memory(list(mesh.local.values()))
             return memory.choose_num_pages(config, capacity, footprint, free, platform)
@@ -121,7 +123,7 @@ class Setup:
         _predictor(config, model)  # again, since the checkpoint may lack what the config names
         loader = Loader(weights, mesh, dtype)
         weight_bytes = size_of(loader.blocks(described))
-        footprint = memory.Footprint(weight_bytes, working, page_bytes, window_bytes)
+        footprint = memory.Footprint(weight_bytes, *besides_weights)
         capacity = replace(capacity, **choose_num_pages(weight_bytes)._asdict())
         moves = bool(config.num_host_pages or config.prefill_workers)
         return cls(

@@ -106,11 +106,11 @@ def test_a_failure_of_the_driver_is_an_error(free_on):
         free_on(None, 70, num_cards=2)
 
 
-def pool_gib(total, in_one_piece, weights=16, **options):
+def pool_gib(total, in_one_piece, weights=16, states=0, **options):
     free = FreeMemory("a card", int(total * GIB), int(in_one_piece * GIB), 80 * GIB)
     capacity, footprint = (
         Capacity(256, 0, 64, 8192, (8,)),
-        memory.Footprint(weights * GIB, GIB, PAGE),
+        memory.Footprint(weights * GIB, (1 + states) * GIB, PAGE, 0, states * GIB),
     )
     config = EngineConfig(model="any", **options)
     return memory.choose_num_pages(config, capacity, footprint, free, GPU).num_pages * PAGE / GIB
@@ -131,3 +131,9 @@ def test_the_default_stays_within_xlas_share_of_the_card_unless_that_costs_half_
     assert 0.75 * 80 < 16 + pool_gib(79, 60) < 0.8 * 80
     assert pool_gib(79, 60, num_pages=54 * GIB // PAGE) == 54
     assert pool_gib(79, 60, weights=62) == 8  # of 0.9 * 79 - 63
+
+
+def test_recurrent_state_counts_towards_xlas_share_and_a_refusal_names_it():
+    assert 0.75 * 80 < 16 + 20 + pool_gib(79, 60, states=20) < 0.8 * 80
+    with pytest.raises(InputError, match=r"60.0 GiB of it the recurrent state of max_num_seqs=256"):
+        pool_gib(79, 60, states=60)

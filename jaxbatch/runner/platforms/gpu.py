@@ -135,7 +135,8 @@ class GpuPlatform:
     def default_pages(self, fitting: int, wanted: int, footprint: Any, free: FreeMemory) -> int:
         """If a program's arrays pass 80% of the card, XLA logs an error, and has no memory left
         to overlap work in. The pool stays below that, unless it would lose half its pages."""
-        within = (int(free.card * 0.79) - footprint.weight_bytes) // footprint.page_bytes
+        held = footprint.weight_bytes + footprint.state_bytes
+        within = (int(free.card * 0.79) - held) // footprint.page_bytes
         return steady(min(fitting, within) if 2 * within > fitting else fitting)
 
     def expert_bytes(self, shape: tuple[int, ...], pairs: int, dtype: Any, matmul: Any) -> int:
