@@ -44,6 +44,8 @@ class Rope:
     long: "Rope | None" = None  # LongRoPE's other frequencies, for lengths past `max_positions`
 
     def __call__(self, positions: jax.Array) -> Rotation:  # [..., tokens]
+        if not self.frequencies:  # on a mesh, an empty constant crashes JAX 0.11.2's compiler
+            return Rotation(*jnp.zeros((2, *positions.shape, 1, 0), jnp.float32))
         frequencies = np.array(self.frequencies, np.float32)
         angles = positions[..., None, None].astype(jnp.float32) * frequencies
         return Rotation(jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude)
