@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from flax import nnx
@@ -12,6 +13,8 @@ from jaxbatch.layers.quantization import Projection
 from jaxbatch.loader.quantization.formats import Format, QuantizedMatrix
 from jaxbatch.loader.spellings import plain_name
 from jaxbatch.models.causal_lm import CausalLM
+
+_compiled = cache(re.compile)  # a config can have more patterns than the 512 that `re` keeps
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Quantization:
         for end in range(len(words), 0, -1) if self.by_module else ():
             if found := self.by_module.get(".".join(words[:end])):
                 return found
-        matching = (own for pattern, own in self.by_pattern if _matches(pattern, module))
+        matching = (own for pattern, own in self.by_pattern if _matches([pattern], module))
         return next(matching, self.default)
 
     def apply(self, model: CausalLM, names: Iterable[str] | None, on_load: bool = False) -> None:
@@ -54,7 +57,7 @@ class Quantization:
             if not (own := self.format_of(name)):
                 continue
             if stored is None:
-                wanted = not any(_matches(p, name.removesuffix(".weight")) for p in self.skipped)
+                wanted = not _matches(self.skipped, name.removesuffix(".weight"))
             else:
                 wanted = _any_expert(own.spellings.scales.beside(name)) in stored
             if wanted:
@@ -68,11 +71,12 @@ def whole_words(name: str) -> str:
     return rf"(.*\.)?{'.*'.join(map(re.escape, parts))}(\.|$)"
 
 
-def _matches(pattern: str, module: str) -> bool:
+def _matches(patterns: Iterable[str], module: str) -> bool:
     """Configs of multimodal models name the text's modules in any of these ways."""
     plain = plain_name(module)
     nested = f"language_model.{plain}", plain.replace("model.", "model.language_model.", 1)
-    return any(re.match(pattern, name) for name in {module, plain, *nested})
+    names = {module, plain, *nested}
+    return any(regex.match(name) for regex in map(_compiled, patterns) for name in names)
 
 
 def _any_expert(name: str) -> str:
