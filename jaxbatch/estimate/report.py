@@ -76,13 +76,14 @@ def estimate(
     least = max((floors.bytes_read + floors.bytes_written) / card.bandwidth, floors.flops / peak)
     all_tokens = output.num_tokens * config.data_parallel_size
     total["seconds"] = max(total["seconds"], least)
+    sparse = getattr(setup.hybrid, "sparse_kernel", None)
     return {
         "model": config.model,
         "card": card_name,
         "num_cards": config.num_devices,
         "jax": jax.__version__,
         "dtype": setup.dtype.name,
-        "attention": setup.attention.name,
+        "attention": (sparse.attention if sparse else setup.attention).name,
         **workload._asdict(),
         "step_sequences": len(output.chunks),
         "step_tokens": output.num_tokens,

@@ -90,7 +90,7 @@ def test_a_step_is_one_graph_whose_layers_copy_no_weights(compiled, card, model,
     print(layer["kernels"], beside_kv := layer["bytes_written"] - layer["kv_bytes_written"])
     assert (forward["cuda_graphs"], forward["outside_graphs"]) == (1, 0)
     assert forward["loops"] == forward["branches"] == 0
-    assert report["unaligned_operands"] == []
+    assert report["attention"] != "xla" and report["unaligned_operands"] == []
     assert 5 <= layer["kernels"] <= kernels
     assert 1e5 < beside_kv <= written
 
