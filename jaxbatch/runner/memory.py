@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from jaxbatch.config import EngineConfig
@@ -31,6 +32,7 @@ NOTHING = Footprint(0, 0, 0)
 # By default, short sequences have at least this share of the pages that one pool would give them.
 # The memory of the rest goes to layers without a window, for long sequences.
 _SHORT_SHARE = 0.75
+_MOST_STATE_BYTES = 10 * 2**30  # of recurrent state on a device, unless max_num_seqs is given
 _CACHED_SHARE = 8  # of so many pages, one at least has a window page, for the prefix cache
 
 
@@ -65,6 +67,16 @@ def recurrent_bytes(
         for store in stages.stores
     )
     return kept + tables + 4 * (in_use + 2 * loops.gathered)
+
+
+def default_num_rows(most: int, layers: Iterable[Any], sizes: Place) -> int:
+    """Each row has recurrent state, used or not, so a model with a large one gets fewer rows.
+    Hosts that work together must agree on this, so it does not depend on their memory."""
+    matrices = [s for layer in layers for s in layer.slot_state().values() if s.history is None]
+    row_bytes = sum(4 * math.prod(block_shape(s.dimensions, sizes)) for s in matrices)
+    while most > 1 and most * row_bytes > _MOST_STATE_BYTES * sizes.stage:
+        most //= 2
+    return most
 
 
 def choose_num_pages(

@@ -243,7 +243,8 @@ def _capacity(config: EngineConfig, model: CausalLM, mesh: Mesh, platform: Platf
             f"speculative_config's tree branches, but this model's {kind} layers can follow "
             "only a chain: give num_speculative_tokens instead"
         )
-    max_num_seqs = config.max_num_seqs or platform.max_num_seqs
+    default_rows = memory.default_num_rows(platform.max_num_seqs, model.layers, mesh.sizes)
+    max_num_seqs = config.max_num_seqs or default_rows
     largest = config.max_num_batched_tokens or platform.max_num_batched_tokens
     buckets = bucket_sizes(largest, platform.smallest_bucket)
     if platform.most_step_programs:

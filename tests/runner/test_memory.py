@@ -10,6 +10,9 @@ import pytest
 
 from jaxbatch import EngineError, InputError
 from jaxbatch.config import EngineConfig
+from jaxbatch.layers.axes import Axis
+from jaxbatch.layers.backend import Recurrent
+from jaxbatch.loader.sharding import Place
 from jaxbatch.records import Capacity
 from jaxbatch.runner import memory
 from jaxbatch.runner.platforms import GPU
@@ -137,3 +140,11 @@ def test_recurrent_state_counts_towards_xlas_share_and_a_refusal_names_it():
     assert 0.75 * 80 < 16 + 20 + pool_gib(79, 60, states=20) < 0.8 * 80
     with pytest.raises(InputError, match=r"60.0 GiB of it the recurrent state of max_num_seqs=256"):
         pool_gib(79, 60, states=60)
+
+
+@pytest.mark.parametrize(("shards", "rows"), [(1, 64), (2, 128), (8, 256)])
+def test_a_large_recurrent_state_lowers_the_default_number_of_rows(shards, rows):
+    """Qwen3.5-27B's 144 MiB would take 36 GiB in 256 rows."""
+    state = {"matrix": Recurrent((Axis("heads", 48), 128, 128))}
+    layers = [SimpleNamespace(slot_state=lambda: state)] * 48
+    assert memory.default_num_rows(256, layers, Place(stage=1, shard=shards, replica=1)) == rows
