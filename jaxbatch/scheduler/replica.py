@@ -83,7 +83,9 @@ class Replica:
             prefills = [(g, s) for g, s in prefills if g in self.running and g not in blocked]
             ready[[s.row for group in blocked for s in group.sequences if s.table]] = False
             rows = (ready & (table.decode_limit > 0)).nonzero()[0]
-        return Ready(rows, prefills, num_decoding, bool(blocked), num_late)
+        # A group whose drafts have filled the window pool may preempt itself. It starts anew.
+        short_of_pages = bool(blocked) and bool(self.running.groups or self.swapper)
+        return Ready(rows, prefills, num_decoding, short_of_pages, num_late)
 
     def branch(self, group: SequenceGroup, forks: list[Fork]) -> None:
         """Each beam takes over its parent's tokens and pages. A parent must be its own child."""
@@ -130,6 +132,8 @@ class Replica:
         while group in self.running:
             if self.kv_cache.extend(group, sequence):
                 return True
+            if self.kv_cache.slide_windows(group):
+                continue
             if self.leaving:  # pages are on their way back
                 break
             if self.swapper is None:

@@ -43,7 +43,7 @@ CASES = {
     "h200": {
         "qwen": (QWEN, Workload(32, 1024, False), {}),
         "qwen fp8": (TWO_LINEAR | {"quantization_config": FP8}, Workload(32, 1024, False), {}),
-        "qwen prefill": (TWO_LINEAR, Workload(1, 4096, True), {}),
+        "qwen prefill": (TWO_LINEAR, Workload(1, 4096, True), {"max_num_seqs": 256}),
         "glm": (GLM, Workload(8, MILLION, False), EIGHT_CARDS),
     },
     "a100": {"glm prefill": (GLM, Workload(1, MILLION, True), {"max_num_batched_tokens": 1024})},

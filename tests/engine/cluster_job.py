@@ -141,22 +141,23 @@ def hanging(options):
     """Process 1 never comes back from a step. With RAISER, that script raises meanwhile."""
     begun, launch = threading.Event(), ModelRunner.execute
 
-    def hanging_launch(*args):
-        begun.set()
-        time.sleep(1000 * jax.process_index())
-        return launch(*args)
+    def hanging_launch(runner, step, *args, **kwargs):
+        if any(chunk.tokens == [4] for chunk in step[0].chunks):
+            begun.set()
+            time.sleep(1000 * jax.process_index())
+        return launch(runner, step, *args, **kwargs)
 
     def script():
         with LLM(**options) as llm:
             run(llm, [[3]], greedy(2))  # so that no compilation is timed
-            ModelRunner.execute = hanging_launch
             if "RAISER" not in os.environ:
                 llm._engine.loop._step_timeout = 1
-                run(llm, [[3]], greedy(2))
-            llm.submit(ids([3]), greedy(2))
+                run(llm, [[4]], greedy(2))
+            llm.submit(ids([4]), greedy(2))
             begun.wait()
             raise ZeroDivisionError
 
+    ModelRunner.execute = hanging_launch  # early, since process 1's script may lag behind its steps
     leader.WIND_DOWN_SECONDS = follower.WIND_DOWN_SECONDS = 1
     with suppress(ZeroDivisionError):
         print("REPORT", json.dumps(error_of(script)), flush=True)

@@ -137,6 +137,15 @@ class KVCacheManager:
         if self.windows:
             self.windows.trim(group, sequence, count, keep=in_slice)
 
+    def slide_windows(self, group: SequenceGroup) -> bool:
+        """Accepted drafts leave pages behind a window until the next `extend`. True if any went."""
+        if not self.windows:
+            return False
+        num_free = self.windows.pool.num_free
+        for sequence in group.unfinished:
+            self.windows.slide(sequence, sequence.num_computed)
+        return self.windows.pool.num_free > num_free
+
     def narrow_window(self, group: SequenceGroup, sequence: Sequence) -> None:
         """Between steps: give up every window page that the sequence can do without."""
         if self.windows:
