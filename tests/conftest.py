@@ -15,7 +15,13 @@ from tests.support import tiny_glm, tiny_models
 from tests.support.fake_runner import fake_runners
 from tests.support.helpers import configured, mesh, run
 from tests.support.processes import Process, Workers
-from tests.support.quick import quick_programs, shared_programs, tune_process, usual_programs
+from tests.support.quick import (
+    forget_programs_if_many,
+    quick_programs,
+    shared_programs,
+    tune_process,
+    usual_programs,
+)
 from tests.support.traffic import PARAMS, PROMPTS
 
 # An engine in one test must not take the whole card from the next.
@@ -86,6 +92,7 @@ def quick_compilation(tmp_path_factory, worker_id):
 def short_collections():
     """What outlives a file's tests, mostly JAX's caches, is never scanned for cycles again."""
     yield
+    forget_programs_if_many()
     gc.collect()
     gc.freeze()
 

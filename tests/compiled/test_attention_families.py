@@ -80,7 +80,7 @@ def compiled(tmp_path_factory):
     [
         ("dense MLA", 18, 13e6),
         ("sparse MLA", 32, 15e6),
-        ("Gemma 4", 18, 6e6),
+        ("Gemma 4", 18 + 5, 6e6),  # five make its KV cache group's work list, once for all layers
         ("gpt-oss", 26, 4e6),
     ],
 )

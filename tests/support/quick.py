@@ -7,6 +7,7 @@ import gc
 import os
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -22,6 +23,7 @@ from jaxbatch.runner.sample.sampler import Sampler
 
 _SAMPLER_INIT, _RUNNER_INIT, _RUN = Sampler.__init__, ModelRunner.__init__, Programs.run
 _SHARED, _MOST_SHARED = {}, 300  # the least recently used first
+_MOST_MAPPINGS = 30_000
 _sharing = []  # not empty while programs are shared
 
 
@@ -100,6 +102,15 @@ def shared_programs():
         yield
     finally:
         _sharing.pop()
+
+
+def forget_programs_if_many():
+    """Each compiled kernel takes memory mappings, and XLA aborts at Linux's limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > _MOST_MAPPINGS:
+        _SHARED.clear()
+        jax.clear_caches()
+        gc.unfreeze()
 
 
 def usual_programs(two_samplers=False):
