@@ -54,8 +54,9 @@ def test_only_the_real_tokens_that_the_decoder_lacks_cross_the_link(make_deep, p
 
     alone, prompt = make_deep(), random_prompt(41)
     with make_deep(prefill_workers=[plain], page_size=16) as llm:
-        assert 41 < sent(prompt) < 44
-        assert 25 < sent(prompt[:16] + random_prompt(25)) < 28
+        # Three of the five layers have a window, and send only the last two pages.
+        assert 0 < sent(prompt) - (2 * 41 + 3 * 25) / 5 < 3
+        assert 25 < sent(prompt[:32] + random_prompt(25)) < 28
 
 
 def test_pages_stream_while_later_chunks_compute(make_deep, monkeypatch, deep_folder):
@@ -67,7 +68,8 @@ def test_pages_stream_while_later_chunks_compute(make_deep, monkeypatch, deep_fo
     with make_deep(prefill_workers=[f"127.0.0.1:{worker.port}"]) as llm:
         run(llm, [random_prompt(24)], greedy(1))
     worker.close()
-    assert "".join(events) == "Css" * 3 + "s"  # two pages for each chunk, and the first token
+    # Two pages for each chunk, a window page with each of the last three, and the first token.
+    assert "".join(events) == "Css" + "Csss" + "Cssss" + "s"
 
 
 def test_room_is_reserved_first_and_an_abort_in_transit_returns_it(make_deep, plain, monkeypatch):
