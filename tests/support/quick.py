@@ -23,7 +23,7 @@ from jaxbatch.runner.sample.sampler import Sampler
 
 _SAMPLER_INIT, _RUNNER_INIT, _RUN = Sampler.__init__, ModelRunner.__init__, Programs.run
 _SHARED, _MOST_SHARED = {}, 300  # the least recently used first
-_MOST_MAPPINGS = 30_000
+_MOST_MAPPINGS = 25_000  # one file of tests can add as many again
 _sharing = []  # not empty while programs are shared
 
 
