@@ -47,7 +47,7 @@ TINY_OPTIONS = {
     "page_size": 4,
     "num_pages": 256,
 }
-COMPILATIONS = {"forward": 420, "sample": 380}  # the most for one run; they are most of its time
+COMPILATIONS = {"forward": 375, "sample": 365}  # the most for one run; they are most of its time
 
 
 def pytest_addoption(parser):
