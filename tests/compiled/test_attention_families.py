@@ -4,11 +4,8 @@ A process can compile for only one kind of card, so this file is also the progra
 """
 
 import json
-import os
 import re
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -18,7 +15,7 @@ from jaxbatch.config import EngineConfig
 from jaxbatch.estimate.report import estimate
 from jaxbatch.estimate.workload import Workload
 from scripts.benchmarks.gpu_checks.common import model_folder
-from tests.support.processes import ROOT
+from tests.compiled.per_card import compile_for_each, without_fallbacks
 
 CARDS, BATCH, CONTEXT, CHOSEN, WINDOW = ("h100", "a100"), 32, 4096, 2048, 128
 # Real attention, beside small MLPs. Two layers give the second one's figures.
@@ -54,24 +51,8 @@ def reports(card):
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    """By card: the reports, and all that ptxas has said."""
-
-    def compile_for(card, folder):
-        dumps = {"MOSAIC_GPU_DUMP_TO": str(folder), "MOSAIC_GPU_DUMP_PTXAS": "1"}
-        done = subprocess.run(
-            [sys.executable, "-m", "tests.compiled.test_attention_families", card, folder / "out"],
-            cwd=ROOT,
-            env=os.environ | dumps | {"JAX_PLATFORMS": "cpu"},
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0 and "falling back" not in done.stderr, done.stderr[-4000:]
-        logs = {path.name: path.read_text() for path in folder.glob("*.ptxas")}
-        return json.loads((folder / "out").read_text()), logs | {"XLA": done.stderr}
-
-    with ThreadPoolExecutor(len(CARDS)) as threads:
-        folders = [tmp_path_factory.mktemp(card) for card in CARDS]
-        return dict(zip(CARDS, threads.map(compile_for, CARDS, folders)))
+    module = "tests.compiled.test_attention_families"
+    return without_fallbacks(compile_for_each(CARDS, module, tmp_path_factory))
 
 
 @each_card

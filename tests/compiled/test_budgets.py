@@ -1,15 +1,14 @@
 """What a model's layers may compile to for each card. It needs a CUDA extra, and no card."""
 
 import json
-import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from scripts.benchmarks.gpu_checks.common import model_folder
+from tests.compiled.per_card import compile_for_each
 from tests.compiled.reports import BATCHES, CONTEXT, LAYERS, LLAMA, OTHER_SHAPES, STEPS
 from tests.support.processes import ROOT
 
@@ -25,24 +24,7 @@ each_batch = pytest.mark.parametrize("batch", BATCHES)
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    """By card: the reports, and all that ptxas has said."""
-
-    def compile_for(card, folder):
-        dumps = {"MOSAIC_GPU_DUMP_TO": str(folder), "MOSAIC_GPU_DUMP_PTXAS": "1"}
-        done = subprocess.run(
-            [sys.executable, "-m", "tests.compiled.reports", card, folder / "reports.json"],
-            cwd=ROOT,
-            env=os.environ | dumps | {"JAX_PLATFORMS": "cpu"},
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stderr[-4000:]
-        logs = {path.name: path.read_text() for path in folder.glob("*.ptxas")}
-        return json.loads((folder / "reports.json").read_text()), logs | {"XLA": done.stderr}
-
-    with ThreadPoolExecutor(len(CARDS)) as threads:
-        folders = [tmp_path_factory.mktemp(card) for card in CARDS]
-        return dict(zip(CARDS, threads.map(compile_for, CARDS, folders)))
+    return compile_for_each(CARDS, "tests.compiled.reports", tmp_path_factory)
 
 
 @pytest.fixture

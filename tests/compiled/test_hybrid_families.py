@@ -4,11 +4,8 @@ A process can compile for only one kind of card, so the tests run this file as a
 """
 
 import json
-import os
 import re
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -18,7 +15,7 @@ from jaxbatch.config import EngineConfig
 from jaxbatch.estimate.report import estimate
 from jaxbatch.estimate.workload import Workload
 from scripts.benchmarks.gpu_checks.common import model_folder
-from tests.support.processes import ROOT
+from tests.compiled.per_card import compile_for_each, without_fallbacks
 
 
 def layers(*kinds):
@@ -53,28 +50,13 @@ KERNELS = "delta_tokens", "prepare_tiles", "delta_tiles", "score_pools", "keep_b
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    """The reports by case, and by card the folder with what ptxas has said."""
-    folders = {card: tmp_path_factory.mktemp(card) for card in CASES}
-
-    def compile_for(card):
-        dumps = {"MOSAIC_GPU_DUMP_TO": str(folders[card]), "MOSAIC_GPU_DUMP_PTXAS": "1"}
-        done = subprocess.run(
-            [sys.executable, "-m", "tests.compiled.test_hybrid_families", card, folders[card]],
-            cwd=ROOT,
-            env=os.environ | dumps | {"JAX_PLATFORMS": "cpu"},
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0 and "falling back" not in done.stderr, done.stderr[-4000:]
-        return json.loads((folders[card] / "reports.json").read_text()).items()
-
-    with ThreadPoolExecutor(len(CASES)) as threads:
-        return dict(item for own in threads.map(compile_for, CASES) for item in own), folders
+    module = "tests.compiled.test_hybrid_families"
+    return without_fallbacks(compile_for_each(CASES, module, tmp_path_factory))
 
 
 @pytest.fixture
 def reports(compiled):
-    return compiled[0]
+    return {case: report for own, _ in compiled.values() for case, report in own.items()}
 
 
 @pytest.mark.parametrize("case", [case for own in CASES.values() for case in own])
@@ -127,7 +109,7 @@ def test_a_prefills_temporaries_are_bounded_and_no_state_is_copied(reports, case
 
 @pytest.mark.parametrize("card", CASES)
 def test_every_kernel_is_used_and_none_spills_registers(compiled, card):
-    logs = {path.name: path.read_text() for path in compiled[1][card].glob("*.ptxas")}
+    logs = compiled[card][1]
     for kernel in KERNELS:
         assert any(name.startswith(kernel) and "spill stores" in log for name, log in logs.items())
     assert [name for name, log in logs.items() if re.search(r"[1-9]\d* bytes spill", log)] == []
@@ -141,4 +123,4 @@ def compile_cases(card):
 
 
 if __name__ == "__main__":
-    (Path(sys.argv[2]) / "reports.json").write_text(json.dumps(dict(compile_cases(sys.argv[1]))))
+    Path(sys.argv[2]).write_text(json.dumps(dict(compile_cases(sys.argv[1]))))
