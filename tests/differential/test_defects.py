@@ -20,7 +20,7 @@ OPTIONS = {
     "max_num_batched_tokens": 24,
     "logprobs_mode": "raw_logprobs",
 }
-COMBINATION = Combination("llama", OPTIONS, all_buckets=False, time_slice=4)
+COMBINATION = Combination("llama", OPTIONS, all_buckets=False, time_slice=4, usual_programs=False)
 
 
 def test_the_loss_of_any_kind_of_page_move_is_noticed(tmp_path):
@@ -34,7 +34,7 @@ def test_the_loss_of_any_kind_of_page_move_is_noticed(tmp_path):
     def without(way):
         return lambda self: tuple(move for move in take_moves(self) if move.kind != way)
 
-    with Rig(tmp_path, quick=True) as rig, rig.engine(COMBINATION) as llm:
+    with Rig(tmp_path) as rig, rig.engine(COMBINATION) as llm:
         for way in ("copy", "copy_token", "swap_in"):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(KVCacheManager, "take_moves", without(way))

@@ -19,6 +19,6 @@ from tests.support.differential.rig import Rig
     ],
 )
 def test_a_combination_gives_the_results_of_the_plain_engine(tmp_path, seed, exercised):
-    with Rig(tmp_path, quick=True) as rig:
+    with Rig(tmp_path) as rig:
         counts = rig.check(seed, draws=2)
     assert {"tokens", "prefix_hit_tokens", "draft_tokens", *exercised} <= set(counts)

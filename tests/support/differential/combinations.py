@@ -28,7 +28,7 @@ class Combination:
     time_slice: int
     plain_xla: bool = False  # it has none of our kernels, and its workers have
     quantized: str | None = None  # "fp8" as it loads, or a checkpoint in "gptq" with desc_act
-    all_samplers: bool = True  # or only two: a greedy one, and one with every op
+    usual_programs: bool = True  # or the suite's quick ones: see `tests/support/quick.py`
 
     def refusals(self):
         """Patterns, one of which the engine's error must match. None if it must start."""
@@ -65,7 +65,7 @@ class Combination:
             "LoRA": own.get("enable_lora"),
             "routed experts": own.get("enable_return_routed_experts"),
             "all buckets": self.all_buckets,
-            "all samplers": self.all_samplers,
+            "usual programs": self.usual_programs,
             "plain XLA": self.plain_xla,
             self.quantized: self.quantized,
         }
@@ -87,7 +87,7 @@ def draw_combination(seed):
         "enable_lora": rng.random() < 0.3,
         "max_loras": rng.choice([1, 2]),
     }
-    drawn = {"plain_xla": plain_xla, "quantized": quantized, "all_samplers": rng.random() < 0.15}
+    drawn = {"plain_xla": plain_xla, "quantized": quantized, "usual_programs": rng.random() < 0.15}
     return replace(combination, options=options, **drawn), refused
 
 

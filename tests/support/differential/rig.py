@@ -37,9 +37,7 @@ ADAPTED = r"(?<!mtp)\.layers\.[0-3]\.(self_attn|mlp)\.([qkvo]|gate|up|down)_proj
 class Rig:
     """It keeps the plain engine and the workers of one model at a time."""
 
-    def __init__(self, folder, quick=False):
-        """`quick`: its engines have one loop of attention and two samplers."""
-        self._quick = quick
+    def __init__(self, folder):
         self._folder, self._current, self._options = folder, None, {}
         self._workers = Workers(folder, None)
         self._addresses, self._plain = {}, {}
@@ -83,9 +81,8 @@ class Rig:
             options["speculative_config"] = drafts | {"model": self.model(drafts["model"])}
         with ExitStack() as stack:
             stack.enter_context(patch.object(swapping, "TIME_SLICE_TOKENS", combination.time_slice))
-            two_samplers = self._quick or not combination.all_samplers
-            one_bucket = not combination.all_buckets
-            stack.enter_context(quick_programs(one_bucket, self._quick, two_samplers))
+            quick = not combination.usual_programs
+            stack.enter_context(quick_programs(not combination.all_buckets, quick, quick))
             options["attention_backend"] = "xla" if combination.plain_xla else "auto"
             llm = LLM(self.model(*self._current), dtype="float32", **options)
             yield stack.enter_context(llm)
@@ -95,7 +92,7 @@ class Rig:
         same = {name: value for name, value in combination.options.items() if name in AS_PLAIN}
         if (mode := tuple(same.items())) not in self._plain:
             options = PLAIN | self._options | same | {"enable_prefix_caching": False}
-            with quick_programs(one_loop=self._quick):
+            with quick_programs():
                 self._plain[mode] = LLM(self.model(*self._current), dtype="float32", **options)
         return self._plain[mode]
 
