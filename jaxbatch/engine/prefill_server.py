@@ -26,6 +26,7 @@ class Reply(OutputCollector):
 
     def __init__(self, request: Request, sender: KVSender, fail: Fail) -> None:
         super().__init__(request)
+        self.samples *= request.first_sample + 1  # in a later wave, its one sample has that index
         self._sender, self._fail = sender, fail
 
     def close(self, failure: BaseException | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from jaxbatch import SamplingParams
 from jaxbatch.distributed.kv_transfer import KVSender, PrefillSession
 from tests.support.helpers import greedy, ids, run, tokens_of
 from tests.support.tiny_models import random_prompt
@@ -25,6 +26,13 @@ def test_the_two_sides_may_have_different_meshes(make_deep, deep_alone, plain, m
         assert_same(run(llm, PROMPTS * 2, PARAMS * 2), deep_alone * 2)
         assert llm.stats()["handed_off_tokens"] > 100
         assert llm.stats()["pages_in_use"] == 0
+
+
+def test_each_wave_of_many_samples_has_its_prompt_computed_there(make_deep, plain):
+    params = SamplingParams(n=11, max_tokens=3, seed=0, logprobs=0)
+    with make_deep(prefill_workers=[plain], enable_prefix_caching=False) as llm:
+        assert_same(run(llm, PROMPTS[1:2], params), run(make_deep(), PROMPTS[1:2], params))
+        assert llm.stats()["handed_off_tokens"] == 2 * len(PROMPTS[1])
 
 
 def test_into_a_pipeline_over_links(make_deep, deep_alone, plain, meshed):
