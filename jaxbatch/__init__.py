@@ -1,5 +1,6 @@
 """An LLM inference engine in JAX."""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,9 @@ from jaxbatch.sampling_params import BeamSearchParams, SamplingParams, Structure
 if TYPE_CHECKING:
     from jaxbatch.layers import Attention, DecoderLayer, GatedMLP, Linear, RMSNorm
     from jaxbatch.models.causal_lm import CausalLM
+
+# jaxbatch needs no PyTorch, but transformers would announce that "models won't be available".
+logging.getLogger("transformers").addFilter(lambda r: "PyTorch was not found" not in str(r.msg))
 
 __version__ = "0.1.0"
 __all__ = [

@@ -168,8 +168,6 @@ def _read_prompts() -> list[str]:
 
 
 def main() -> None:
-    # Or transformers announces that PyTorch is missing, which jaxbatch does not need.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     warnings.formatwarning = lambda message, *where, **more: f"warning: {message}\n"
     try:
         app()

@@ -134,7 +134,7 @@ class Link:
         callbacks: list[Callable[[LinkError], object]] = []
         with self._lock:
             if self._reason is None:
-                self._reason = f"failed: {cause if isinstance(cause, OSError) else repr(cause)}"
+                self._reason = f"has ended: {cause if isinstance(cause, OSError) else repr(cause)}"
                 self._cause, callbacks = cause, self._callbacks
         self._stop()
         for callback in callbacks:  # each in a thread, where it may block or raise

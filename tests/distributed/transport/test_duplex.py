@@ -132,7 +132,7 @@ def test_nothing_is_delivered_from_a_corrupt_frame_on(pair, size):
         far.receive(5)
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("cut", "failed"), ("silence", "silent")])
+@pytest.mark.parametrize(("fault", "reason"), [("cut", "has ended"), ("silence", "silent")])
 def test_both_ends_notice_a_fault_in_mid_frame_while_nobody_receives(pair, fault, reason):
     near, far, relay = pair({"rate": 1e6}, silence=SILENCE)
     found = failures(near), failures(far)
