@@ -11,6 +11,7 @@ import jax
 import pytest
 
 from jaxbatch import LLM
+from jaxbatch.distributed.workers import rejoining
 from jaxbatch.scheduler import swapping
 from tests.support import tiny_glm, tiny_models
 from tests.support.fake_runner import fake_runners
@@ -30,6 +31,7 @@ from tests.support.traffic import PARAMS, PROMPTS
 # An engine in one test must not take the whole card from the next.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # they only slow down compiling
 tune_process()
 
 collect_ignore = ["compiled", "integrations"]  # unless they are named, since they need extras
@@ -194,6 +196,13 @@ def smol():
 def short_time_slices():
     """So that short outputs go to host memory and back."""
     with patch.object(swapping, "TIME_SLICE_TOKENS", 4):
+        yield
+
+
+@pytest.fixture
+def short_dials():
+    """So that an engine calls a missing worker often, and soon gives up each call."""
+    with patch.multiple(rejoining, _DIAL_SECONDS=0.3, _PAUSE_SECONDS=0.05):
         yield
 
 

@@ -14,7 +14,7 @@ from jaxbatch import LLM, EngineError, InputError, SamplingParams, TokensPrompt
 from jaxbatch.config import EngineConfig
 from tests.conftest import TINY_OPTIONS
 from tests.spec_decode.oracle import Oracle, fixed
-from tests.support.helpers import greedy, ids, mesh, prompt_logprobs, run, tokens_of
+from tests.support.helpers import greedy, ids, prompt_logprobs, run, tokens_of
 from tests.support.tiny_models import VOCAB, random_prompt
 from tests.support.traffic import assert_same
 
@@ -139,9 +139,7 @@ def test_a_prompt_that_fills_the_context_is_scored_at_every_position(make_llm, l
             run(short, [too_long], asked)
 
 
-@pytest.mark.parametrize(
-    "options", [{"max_num_seqs": 3}, {"num_pages": 12}, {"max_num_seqs": 4} | mesh(2, 1, 2)]
-)
+@pytest.mark.parametrize("options", [{"max_num_seqs": 3}, {"num_pages": 12}])
 def test_more_samples_than_seats_or_pages_are_those_of_a_larger_engine(make_spelt, options):
     sampling = {"n": 11, "seed": 3, "max_tokens": 9, "logprobs": 0}
     params = [

@@ -15,10 +15,12 @@ from jax._src import compiler
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxbatch import LLM, BeamSearchParams, EngineError, InputError, SamplingParams
+from jaxbatch.distributed import cluster
 from jaxbatch.engine.cluster import follower, leader
 from jaxbatch.loader.safetensors_files import Checkpoint
 from jaxbatch.runner import compilation
 from jaxbatch.runner.model_runner import ModelRunner
+from tests.support.fake_runner import FakeRunner, fake_runners
 from tests.support.helpers import chosen, greedy, ids, run, tokens_of
 from tests.support.quick import quick_programs, tune_process
 from tests.support.tiny_models import random_prompt, read_checkpoint
@@ -33,7 +35,7 @@ def error_of(call):
 
 
 def traffic(options):
-    reads, read = {}, Checkpoint.read
+    reads, read, width, beams = {}, Checkpoint.read, options.pop("beams", 0), []
 
     def counting_read(self, tensor, part):
         array = read(self, tensor, part)
@@ -43,6 +45,9 @@ def traffic(options):
 
     Checkpoint.read = counting_read
     with LLM(**options) as llm:
+        if width:
+            params = BeamSearchParams(beam_width=width, max_tokens=6)
+            beams = llm.beam_search(ids(PROMPTS[1]), params)[0].sequences
         results = run(llm, PROMPTS, PARAMS)
         outputs = [output for result in results for output in result.outputs]
         return {
@@ -50,31 +55,19 @@ def traffic(options):
             "logprobs": [x for o in outputs for x in chosen(o.token_ids, o.logprobs)],
             "unseeded": tokens_of(run(llm, PROMPTS[:1] * 2, SamplingParams(max_tokens=8))),
             "stats": llm.stats(),
+            "beams": [beam.tokens for beam in beams],
             "reads": reads,
         }
 
 
-def drafts_and_beams(options):
-    with LLM(**options) as llm:
-        (search,) = llm.beam_search(ids(PROMPTS[1]), BeamSearchParams(beam_width=3, max_tokens=6))
-        tokens = tokens_of(run(llm, PROMPTS, PARAMS))
-        return {
-            "tokens": tokens,
-            "beams": [s.tokens for s in search.sequences],
-            "stats": llm.stats(),
-        }
-
-
 def manners(options):
-    """Calls that differ between the processes, while process 1 is slow."""
-    llm, me, report = LLM(**options), jax.process_index(), {}
+    """Calls that differ between the processes."""
+    with fake_runners():
+        llm, me, report = LLM(**options), jax.process_index(), {}
     llm.warmup()
-    warm = llm.stats()["compilations"]
     report["different"] = error_of(lambda: run(llm, [[3, 4 + me]], greedy(2)))
     report["one refuses"] = error_of(lambda: run(llm, [[3, 4 + 1000 * me]], greedy(2)))
-    if me:
-        launch = ModelRunner.execute
-        ModelRunner.execute = lambda *args: time.sleep(0.02) or launch(*args)
+    FakeRunner.step_seconds = 0.003
     handles = [llm.submit(ids(random_prompt(3, seed)), greedy(12)) for seed in range(20)]
     next(iter(handles[1]))
     for handle in handles[1 + me :: 2]:
@@ -83,7 +76,7 @@ def manners(options):
     report["own"] = [(output.token_ids, output.finish_reason) for output in outputs]
     report["stream"] = [t for d in llm.stream(ids(PROMPTS[3]), greedy(5)) for t in d.token_ids]
     report["together"] = tokens_of(run(llm, [PROMPTS[3]], greedy(5)))
-    report["stats"] = llm.stats() | {"warm": warm}
+    report["stats"] = llm.stats()
     if me == 0:  # the other has gone on to exit, and still works for this one
         report["alone"] = error_of(lambda: run(llm, [[3]], greedy(2)))
         report["served"] = llm.submit(ids(PROMPTS[3]), greedy(5)).result().outputs[0].token_ids
@@ -91,6 +84,7 @@ def manners(options):
 
 
 def endless(options):
+    cluster.HEARTBEAT_SECONDS = 5
     llm = LLM(**options)
     run(llm, [[3]] * 2, greedy(2))
     for _ in range(1000):

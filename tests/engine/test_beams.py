@@ -27,7 +27,7 @@ def assert_recorded(llm, cases):
 
 
 def test_beams_equal_transformers_on_smollm2(smol, record):
-    assert_recorded(smol, record("beams")["smollm2"])
+    assert_recorded(smol, record("beams")["smollm2"][::4])  # each prompt, and each kind of search
     (output,) = smol.beam_search(
         "The capital of France", BeamSearchParams(beam_width=2, max_tokens=2)
     )

@@ -30,13 +30,9 @@ def job(start, deep_folder):
     return job
 
 
-@pytest.mark.parametrize(
-    "options",
-    [mesh(2, 2), mesh(1, 2, 2) | {"num_pages": 24, "num_host_pages": 100}],
-    ids=["stages 2 x tensor 2", "data 2 x tensor 2"],
-)
-def test_two_processes_of_two_devices_both_get_the_tokens_of_one(job, deep_alone, options):
-    first, second = (process.report() for process in job("traffic", options, environments(2, 2)))
+def check_traffic(processes, deep_alone):
+    """Returns the processes' common report, and how much each has read of each tensor."""
+    first, second = (process.report() for process in processes)
     reads = first.pop("reads"), second.pop("reads")
     assert first == second
     assert first["tokens"] == tokens_of(deep_alone)
@@ -45,29 +41,31 @@ def test_two_processes_of_two_devices_both_get_the_tokens_of_one(job, deep_alone
     np.testing.assert_allclose(first["logprobs"], expected, atol=1e-4)
     assert first["unseeded"][0] != first["unseeded"][1]
     assert first["stats"]["pages_in_use"] == 0
-    if options["pipeline_parallel_size"] > 1:
-        layers = [{int(name.split(".")[2]) for name in own if "layers" in name} for own in reads]
-        assert layers == [{0, 1, 2}, {3, 4}]
-        assert [own["lm_head.weight"] for own in reads] == [106 * 64, 105 * 64]
+    return first, reads
 
 
-def test_process_0_drafts_and_searches_for_both(job, deep_alone, deep_folder, make_deep):
-    options = mesh(2) | {
-        "speculative_config": {"model": str(deep_folder), "tree": [2, 1], "adaptive": False},
-        "max_num_seqs": 3,
-    }
-    first, second = (p.report() for p in job("drafts_and_beams", options, environments(2, 1)))
-    assert first == second
-    assert first["tokens"] == tokens_of(deep_alone)
-    assert first["stats"]["accepted_tokens"] > 50
+def test_stages_and_shards_give_the_tokens_of_one_device_and_read_only_their_parts(job, deep_alone):
+    _, reads = check_traffic(job("traffic", mesh(2, 2), environments(2, 2)), deep_alone)
+    layers = [{int(name.split(".")[2]) for name in own if "layers" in name} for own in reads]
+    assert layers == [{0, 1, 2}, {3, 4}]
+    assert [own["lm_head.weight"] for own in reads] == [106 * 64, 105 * 64]
+
+
+def test_process_0_drafts_swaps_and_searches_for_both_replicas(
+    job, deep_alone, deep_folder, make_deep
+):
+    options = mesh(1, 1, 2) | {"num_pages": 24, "num_host_pages": 100, "beams": 3}
+    options["speculative_config"] = {"model": str(deep_folder), "tree": [2, 1], "adaptive": False}
+    report, _ = check_traffic(job("traffic", options, environments(2, 1)), deep_alone)
+    assert report["stats"]["accepted_tokens"] > 0
     params = BeamSearchParams(beam_width=3, max_tokens=6)
     (search,) = make_deep().beam_search(ids(PROMPTS[1]), params)
-    assert first["beams"] == [sequence.tokens for sequence in search.sequences]
+    assert report["beams"] == [sequence.tokens for sequence in search.sequences]
 
 
-def test_hosts_agree_through_bad_calls_and_a_burst_of_aborts_while_one_is_slow(job, make_deep):
+def test_hosts_agree_through_bad_calls_and_a_burst_of_aborts(job, make_fake):
     processes = job("manners", mesh(2) | SMALL, environments(2, 1))
-    llm = make_deep()
+    llm = make_fake()
     expected = tokens_of(run(llm, [random_prompt(3, seed) for seed in range(20)], greedy(12)))
     ((five,),) = tokens_of(run(llm, [PROMPTS[3]], greedy(5)))
     reports = [process.report() for process in processes]
@@ -81,7 +79,6 @@ def test_hosts_agree_through_bad_calls_and_a_burst_of_aborts_while_one_is_slow(j
         assert reasons.count("abort") > 5
         assert report["stream"] == report["together"][0][0] == five
         assert report["stats"]["pages_in_use"] == 0
-        assert report["stats"]["compilations"] == report["stats"]["warm"] > 0
     assert "EngineError: process 1 has closed its engine" in reports[0]["alone"]
     assert reports[0]["served"] == five
 

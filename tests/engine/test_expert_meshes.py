@@ -51,7 +51,7 @@ def alone(make_llm):
         ("mixtral", (1, 4, 1), SPREAD | HALVES),  # 5 experts: the last device has none
         ("mixtral", (1, 1, 3), SPREAD | {"unroll_layers": True}),
         # Stages with experts and without, and of unequal depth
-        ("qwen3_moe", (4, 2, 1), {"num_pages": 24}),
+        ("qwen3_moe", (4, 1, 1), {"num_pages": 24}),
     ],
     ids=str,
 )

@@ -149,17 +149,14 @@ def test_drafts_leave_no_trace_in_the_model_or_its_predictor(make_glm, glm, mode
     assert llm.stats()["prefix_hit_tokens"] == 16
 
 
-def test_replicas_with_spread_experts_draft_and_compile_nothing_after_warmup(make_glm, glm):
+def test_replicas_with_spread_experts_draft_for_many_requests(make_glm, glm):
     prompts = [random_prompt(3 + seed % 7, seed) for seed in range(12)]
     # Among three tokens, even a random predictor is often right.
     few = {"max_tokens": 16, "logit_bias": dict.fromkeys([5, 6, 7], 9), "logprobs": 0}
     params = [SamplingParams(temperature=s % 2 * 3, seed=s, **few) for s in range(12)]
     llm = make_glm(**fixed(method="mtp", num_speculative_tokens=6), **ON_A_MESH)
-    llm.warmup()
-    warm = llm.stats()["compilations"]
     assert_same(run(llm, prompts, params), run(glm, prompts, params))
     assert 0 < llm.stats()["accepted_tokens"] < llm.stats()["draft_tokens"]
-    assert llm.stats()["compilations"] == warm
 
 
 @pytest.mark.parametrize("role", ["prefill_workers", "workers"])
@@ -167,6 +164,8 @@ def test_all_state_crosses_a_link(make_glm, glm, model, hybrid_folder, workers, 
     """Prompts end at every offset within a pool, and samples fork from what has arrived."""
     options = fixed(method="mtp", num_speculative_tokens=2) | {"max_num_seqs": 2}
     options |= {role: [workers.in_thread(model=hybrid_folder).address]}
+    if role == "workers":  # the first host keeps no pages
+        options |= {"layers_per_host": [2, 3], "num_pages": None}
     prompts, params = [random_prompt(n) for n in range(32, 37)], PARAMS[5]
     with make_glm(**options) as llm:
         assert tokens_of(run(llm, prompts, params)) == tokens_of(run(glm, prompts, params))
@@ -180,14 +179,17 @@ def test_all_state_crosses_a_link(make_glm, glm, model, hybrid_folder, workers, 
     assert_predicted(model, tokens, predicted)
 
 
-def test_adaptive_drafting_with_the_predictor(make_glm, alone):
+def test_adaptive_drafting_compiles_nothing_after_warmup(make_glm, alone):
     """The policy is made to pause and resume, whatever the clock says."""
     llm = make_glm(speculative_config={"method": "mtp", "num_speculative_tokens": 2})
+    llm.warmup()
+    warm = llm.stats()["compilations"]
     speculator, sizes = llm._engine.loop.core.speculator, cycle([0, 0, 1, 1, 2, 2])
     own = speculator.size
     speculator.size = lambda *arguments: max(own(*arguments), next(sizes))
-    assert_same(run(llm, PROMPTS * 2, PARAMS * 2), alone * 2)
+    assert_same(run(llm, PROMPTS, PARAMS), alone)
     assert llm.stats()["draft_tokens"] > 0
+    assert llm.stats()["compilations"] == warm
 
 
 @pytest.fixture(scope="module")
@@ -195,17 +197,17 @@ def trained(hybrid_folder, tmp_path_factory):
     return write_trained(hybrid_folder, tmp_path_factory.mktemp("trained"))
 
 
-def test_an_update_drops_the_snapshots_and_brings_a_new_predictor(make_glm, trained):
+def test_an_update_drops_the_snapshots_and_needs_a_predictor(make_glm, trained):
     llm = make_glm(**fixed(method="mtp", num_speculative_tokens=2))
     for _ in range(3):
         answers(llm)
     assert llm.stats()["prefix_hit_tokens"] > 0
-    llm.update_weights(module := load_model(trained))
+    llm.update_weights(trained)
     assert_same(answers(llm), expected := answers(LLM(trained, **OPTIONS)))
     llm.sleep(level=2)
     llm.wake_up()
     assert_same(answers(llm), expected)
-    module.predictor = None
+    (module := load_model(trained)).predictor = None
     with pytest.raises(InputError, match="prediction layer"):
         llm.update_weights(module)
 

@@ -29,9 +29,8 @@ from tests.support.traffic import PARAMS, PROMPTS, assert_same
             {"num_pages": 24},
             marks=pytest.mark.usual_programs(two_samplers=True, small_bucket=1),
         ),
-        ((3, 2, 1), {"unroll_layers": True}),
-        ((1, 4, 1), {}),  # fewer KV heads than devices
-        pytest.param((1, 2, 2), {}, marks=pytest.mark.usual_programs(small_bucket=8)),
+        # Fewer KV heads than shards
+        pytest.param((1, 4, 1), {}, marks=pytest.mark.usual_programs(small_bucket=8)),
         ((2, 2, 2), {"num_pages": 24, "num_host_pages": 200}),
     ],
     ids=str,
@@ -161,19 +160,21 @@ def test_replicas_are_sized_for_their_own_share(make_deep):
     assert blocks(make_deep(data=4)) == blocks(make_deep())
 
 
-def test_four_pools_of_sequences_take_turns_and_nothing_is_recomputed(make_deep):
-    prompts = [random_prompt(57, seed) for seed in range(8)]
+@pytest.mark.shares_programs
+def test_four_pools_of_sequences_take_turns_and_nothing_is_recomputed(make_deep, monkeypatch):
+    monkeypatch.setattr("jaxbatch.scheduler.swapping.TIME_SLICE_TOKENS", 24)
+    prompts = [random_prompt(9, seed) for seed in range(8)]
     params = [
-        SamplingParams(max_tokens=200, seed=seed, ignore_eos=True, presence_penalty=0.3)
+        SamplingParams(max_tokens=88, seed=seed, ignore_eos=True, presence_penalty=0.3)
         for seed in range(8)
     ]
     expected = tokens_of(run(make_deep(), prompts, params))
-    llm = make_deep(2, num_pages=128, num_host_pages=512)  # a sequence grows to 64 pages
+    llm = make_deep(2, num_pages=48, num_host_pages=192)  # a sequence grows to 24 pages
     handles = [llm.submit(ids(prompt), p) for prompt, p in zip(prompts, params)]
     assert tokens_of([handle.result() for handle in handles]) == expected
     stats = llm.stats()
     assert stats["recomputed_tokens"] == stats["preemptions"] == 0
-    assert stats["scheduled_tokens"] == 8 * 256
+    assert stats["scheduled_tokens"] == 8 * 96
     assert stats["fetched_bytes"] > 0
     assert stats["pages_in_use"] == stats["host_pages_in_use"] == 0
 

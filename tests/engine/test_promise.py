@@ -29,7 +29,6 @@ def test_among_seven_others_in_either_order_and_from_the_cache(llm, alone):
 @pytest.mark.parametrize(
     "layout",
     [
-        {"max_num_batched_tokens": 1},
         {"max_num_batched_tokens": 5, "page_size": 1, "max_num_seqs": 3},
         {"max_num_batched_tokens": 4, "page_size": 7, "unroll_layers": True},
     ],

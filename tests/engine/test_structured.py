@@ -86,7 +86,7 @@ def test_the_allowed_tokens_keep_their_proportions(make_spelt, spelt):
 
 @pytest.mark.parametrize(
     "options",
-    [mesh(2, 2, 2), {"num_pages": 35, "max_num_batched_tokens": 32, "max_num_seqs": 12}],
+    [mesh(1, 2, 2), {"num_pages": 35, "max_num_batched_tokens": 32, "max_num_seqs": 12}],
     ids=["mesh", "preempted"],
 )
 def test_trees_of_drafts_change_nothing(make_spelt, alone, options):

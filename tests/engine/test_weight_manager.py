@@ -3,6 +3,7 @@
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import jax
 import numpy as np
@@ -69,17 +70,17 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("layout", [mesh(), mesh(2, 2, 2)], ids=["one device", "mesh"])
+@pytest.mark.parametrize("layout", [mesh(), mesh(2, 2)], ids=["one device", "mesh"])
 def test_each_form_gives_a_fresh_engines_answers_with_no_stale_prefix(
     make_deep, deep_folder, trained, old, new, layout
 ):
     llm = make_deep(**layout)
     assert_same(answers(llm), old)
-    compilations = llm.stats()["compilations"]
+    compilations, turns = llm.stats()["compilations"], cycle([(trained, new), (deep_folder, old)])
     for form in FORMS.values():
-        for folder, expected in ((trained, new), (deep_folder, old)):
-            llm.update_weights(form(folder))
-            assert_same(answers(llm), expected)
+        folder, expected = next(turns)
+        llm.update_weights(form(folder))
+        assert_same(answers(llm), expected)
     assert llm.stats()["compilations"] == compilations
 
 
@@ -126,7 +127,7 @@ def test_float32_weights_are_not_rounded_to_the_checkpoints_bfloat16(
     assert llm.stats()["compilations"] == compilations
 
 
-def test_experts_in_either_spelling_and_fp8(tiny_folder, tmp_path):
+def test_experts_in_either_spelling(tiny_folder, tmp_path):
     options = mesh(1, 2) | {"enable_expert_parallel": True}
     source = tiny_folder("mixtral")
     changed = write_trained(source, tmp_path / "changed")
@@ -136,15 +137,6 @@ def test_experts_in_either_spelling_and_fp8(tiny_folder, tmp_path):
         llm.update_weights(source)
         llm.update_weights(weights)
         assert_same(answers(llm), expected)
-
-    before, after = (
-        tiny_models.write_fp8(f, tmp_path / f.name, [16, 16]) for f in (source, changed)
-    )
-    llm = LLM(before[0], **TINY_OPTIONS)
-    with pytest.raises(InputError, match="quantised matrices"):
-        llm.update_weights(load_model(after[0]))
-    llm.update_weights(read_checkpoint(after[0])[1])
-    assert_same(answers(llm), fresh(after[1]))
 
 
 def test_refused_weights_change_nothing(make_deep, tiny_folder, trained, old, tmp_path):
@@ -273,7 +265,7 @@ def test_workers_take_an_update_for_their_engine_alone(make_deep, pair, trained,
 @ROLES
 @pytest.mark.shares_programs
 def test_an_update_reaches_every_worker_or_none(
-    make_deep, workers, pair, trained, old, new, monkeypatch, role
+    make_deep, workers, pair, trained, old, new, monkeypatch, short_dials, role
 ):
     victim, send = workers.in_thread(), weight_transfer._send_weights
 
@@ -309,9 +301,11 @@ def test_a_worker_that_misses_the_switch_is_reported(make_deep, pair, trained, n
         assert_same(answers(llm), new)
 
 
-def test_a_worker_that_restarts_without_the_update_is_not_used(make_deep, workers, trained, new):
+def test_a_worker_that_restarts_without_the_update_is_not_used(
+    make_deep, workers, trained, new, short_dials
+):
     victim = workers.in_thread()
-    with make_deep(workers=[victim.address], worker_timeout=4) as llm:
+    with make_deep(workers=[victim.address], worker_timeout=2) as llm:
         llm.update_weights(trained)
         victim.kill()
         workers.in_thread(listen=victim.address, model=trained)  # as if its files were saved over

@@ -7,12 +7,13 @@ import sys
 
 import pytest
 
-from jaxbatch import LLM, InputError
+from jaxbatch import LLM, InputError, SamplingParams
 from jaxbatch.engine.input.tokenizer import Tokenizer
 from jaxbatch.entrypoints.cli import main
+from tests.support.fake_runner import fake_runners
 from tests.support.tiny_models import SMOL
 
-SMALL = ["--model", SMOL, "--max-num-batched-tokens", "1", "--num-pages", "8", "--temperature", "0"]
+SMALL = ["--max-num-batched-tokens", 8, "--max-num-seqs", 8, "--page-size", 4, "--num-pages", 256]
 
 
 @pytest.fixture
@@ -27,17 +28,20 @@ def jaxbatch(monkeypatch, capsys):
     return call
 
 
-@pytest.mark.optimised
-def test_generate_answers_through_the_chat_template(jaxbatch):
-    code, out, _ = jaxbatch("generate", *SMALL, "What is the capital of France?")
-    assert (code, out) == (0, "The capital of France is Paris.\n")
+def test_generate_answers_through_the_chat_template(jaxbatch, spelt_folder, make_fake):
+    (result,) = make_fake(skip_tokenizer_init=False).chat(
+        [{"role": "user", "content": "Hi"}], SamplingParams(temperature=0), use_tqdm=False
+    )
+    with fake_runners():
+        flags = "--model", spelt_folder, "--temperature", 0, "--max-tokens", 16
+        code, out, _ = jaxbatch("generate", *flags, "Hi")
+    assert (code, out) == (0, f"{result.outputs[0].text}\n")
 
 
-@pytest.mark.optimised
-def test_generate_reads_lines_and_prints_json(jaxbatch):
+def test_generate_reads_lines_and_prints_json(jaxbatch, spelt_folder):
     flags = ["--no-chat", "--json", "--max-tokens", 2, "--logit-bias", '{"100": 100}', "--n", 2]
     stdin = "\ufeff[bold]é\r\n\r\na\u2028b".encode()
-    code, out, _ = jaxbatch("generate", *SMALL, *flags, stdin=stdin)
+    code, out, _ = jaxbatch("generate", "--model", spelt_folder, *SMALL, *flags, stdin=stdin)
     rows = [json.loads(line) for line in out.splitlines()]
     assert (code, [row["prompt"] for row in rows]) == (0, ["[bold]é", "a\u2028b"])
     assert [output["token_ids"] for output in rows[0]["outputs"]] == [[100, 100]] * 2

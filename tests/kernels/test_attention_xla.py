@@ -8,10 +8,15 @@ from jaxbatch.kernels.reference.attention import GpuXlaAttention, XlaAttention
 from tests.kernels.reference import CHUNKS, CPU_CASES, Case, error_against_reference
 
 
-@pytest.mark.parametrize("attention", [XlaAttention(), GpuXlaAttention()], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("name", CPU_CASES)
-def test_float32_matches_float64(attention, name):
-    assert error_against_reference(attention, CPU_CASES[name], np.float32) < 1e-5
+def test_float32_matches_float64(name):
+    assert error_against_reference(XlaAttention(), CPU_CASES[name], np.float32) < 1e-5
+
+
+@pytest.mark.parametrize("word", ["long chunks", "several blocks", "large group"])
+def test_a_gpus_loop_differs_only_in_its_tiles(word):
+    (case,) = (case for name, case in CPU_CASES.items() if word in name)
+    assert error_against_reference(GpuXlaAttention(), case, np.float32) < 1e-5
 
 
 def test_bfloat16_is_within_its_rounding():

@@ -41,11 +41,12 @@ TALL_CASES = {
     "tall, in a window": Case([(40, 280), (1, 9)], 48, 64, 4, 1, 64, window=190),
     "tall, heads of 64": Case([(20, 150)], 24, 32, kv_heads=1, heads=4),
 }
-# Every case meets the portable form. The others differ in their copies, or in wide tiles.
+# The portable form takes the other cases. It has Ampere's products, and Hopper's copies.
 OTHER_FORMS = {
     "ampere": ["decodes", "chunks beside a decode", "heads of 256", "heads of 512", "FP8"],
     "hopper": ["chunks beside a decode", "draft trees", "FP8", list(CASES)[-1]],
 }
+PORTABLE = [name for name in CASES if not any(name in own for own in OTHER_FORMS.values())]
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def copies(monkeypatch):
 
 @pytest.mark.parametrize(
     ("form", "name"),
-    [(form, name) for form, names in ({"portable": CASES} | OTHER_FORMS).items() for name in names],
+    [(form, name) for form, own in ({"portable": PORTABLE} | OTHER_FORMS).items() for name in own],
 )
 def test_kernel_matches_float64_without_races(copies, form, name):
     kernel = attention(form, detect_races=True)

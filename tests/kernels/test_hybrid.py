@@ -96,7 +96,7 @@ def test_delta_rule_over_any_chunks_and_rollbacks(loop_sizes):
         out, state = run_delta(inputs, state, seated(chunks), loop_sizes)
         for own, history, start in each_accepted(chunks, histories, out):
             np.testing.assert_allclose(own, delta_expected(history)[start:], rtol=0, atol=1e-4)
-        assert not out[sum(chunk[2] for chunk in chunks) :].any()
+        assert not np.asarray(out)[sum(chunk[2] for chunk in chunks) :].any()
     assert np.isnan(state.matrices[:SEATS]).all()  # the other layer's
 
 

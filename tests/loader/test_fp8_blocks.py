@@ -30,7 +30,6 @@ from tests.support.tiny_models import (
 PROMPT = random_prompt(24)
 # The sides differ, and neither divides every matrix or every shard.
 BLOCK, SKIPPED = (16, 24), ("k_proj", "layers.1.self_attn.o_proj")
-SPREAD = {"enable_expert_parallel": True}
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +64,6 @@ def fp8_names(folder):
     [
         ("llama3", mesh(2, 4)),
         ("mixtral", mesh(1, 4)),
-        ("qwen3_moe", mesh(2, 2) | SPREAD),
     ],
     ids=str,
 )

@@ -40,7 +40,7 @@ def test_it_rounds_each_block_once_and_so_does_every_update(source, tmp_path):
     with LLM(source, **TINY_OPTIONS | FP8 | mesh(1, 2)) as llm:
         np.testing.assert_allclose(logprobs_of(llm), before, atol=1e-4)
         compilations = llm.stats()["compilations"]
-        for weights in (trained, read_checkpoint(trained)[1], load_model(trained)):
+        for weights in (trained, read_checkpoint(trained)[1]):  # a worker's test gives a module
             llm.update_weights(source)
             llm.update_weights(weights)
             np.testing.assert_allclose(logprobs_of(llm), after, atol=1e-4)

@@ -91,10 +91,12 @@ def test_converting_keeps_the_packed_tensors(folder_of, name, tmp_path):
     assert_recorded(logprobs(output, **mesh(1, 2)), name)
 
 
-@pytest.mark.parametrize("name", ["gptq-desc-act", "modelopt-nvfp4"])
-def test_dummy_weights_run_and_are_replaced_by_packed_arrays(folder_of, name):
+def test_dummy_weights_run_and_are_replaced_by_packed_arrays(folder_of):
+    name = "gptq-desc-act"
     with LLM(folder_of(name), load_format="dummy", **TINY_OPTIONS | mesh(1, 2)) as llm:
         assert np.isfinite(logprobs_of(llm)).all()
+        with pytest.raises(InputError, match="quantised matrices"):
+            llm.update_weights(load_model(folder_of(name)))
         llm.update_weights(read_checkpoint(folder_of(name))[1])
         assert_recorded(logprobs_of(llm), name)
 
@@ -137,13 +139,10 @@ def test_a_mixed_checkpoint_of_nvidias_names_each_layers_format(folder_of, tmp_p
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter needs JAX 0.12")
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("gptq-desc-act-experts", mesh(1, 2)), ("ct-fp8-channel-mxfp4", {})],
-    ids=str,
-)
-def test_the_gpus_layout_and_kernels_stray_no_further_than_xla(folder_of, name, options):
-    options = options | {"dtype": "bfloat16", "max_num_batched_tokens": 24}
+def test_the_gpus_layout_and_kernels_stray_no_further_than_xla(folder_of):
+    """test_lora.py does so for FP8."""
+    name, options = "gptq-desc-act-experts", mesh(1, 2)
+    options |= {"dtype": "bfloat16", "max_num_batched_tokens": 24}
     as_gpus = cpus_as_gpus(matmul=matmul("ampere"))  # on a mesh, the interpreter mixes up barriers
     with as_gpus, LLM(folder_of(name), **TINY_OPTIONS | options) as llm:
         leaves = llm._engine.loop.core.executor.forward.stages.leaves
@@ -152,8 +151,9 @@ def test_the_gpus_layout_and_kernels_stray_no_further_than_xla(folder_of, name, 
         entries = run(llm, [PROMPT], greedy(1, prompt_logprobs=20))[0].prompt_logprobs[1:]
     places, tokens = np.array([(at, token) for at, own in enumerate(entries) for token in own]).T
     found = np.array([entries[at][token].logprob for at, token in zip(places, tokens)])
+    score = jax.jit(lambda model: jax.nn.log_softmax(model(jnp.array(PROMPT))))
     exact, plain = (
-        jax.nn.log_softmax(load_model(folder_of(name), dtype=dtype)(jnp.array(PROMPT)))
+        np.asarray(score(load_model(folder_of(name), dtype=dtype)))
         for dtype in ("float32", "bfloat16")
     )
     ours, xla = (np.linalg.norm(x - exact[places, tokens]) for x in (found, plain[places, tokens]))

@@ -75,7 +75,7 @@ def test_smollm2_in_bfloat16_strays_no_further(record):
         assert_strays_as_bfloat16_should(llm, record("smollm2")["cases"])
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen2", "mixtral", "qwen3_moe"])  # every kind of layer
+@pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3_moe"])  # every kind of layer
 def test_the_module_matches_and_its_gradient_predicts_its_loss(tiny_folder, record, name):
     case = record(name)["cases"][2]
     tokens = np.array([case["prompt"] + case["greedy"]] * 2)

@@ -38,6 +38,10 @@ LAYOUTS = {
 }
 # Cutting a module's arrays takes a program for each shape. These have fused matrices and experts.
 FROM_MODULE = {"phi3", "qwen3_5_moe"}
+# The module runs the engine's layers, but their back ends' plain forms. These have every such form
+# and MTP layer. test_training.py has those of gpt-oss and the dense Qwen3.5.
+PLAIN_FORMS = ["qwen3_5_moe", "qwen3_next", "deepseek_v3", "glm_moe_dsa", "glm4_moe"]
+PLAIN_FORMS += ["gemma4_moe", "gemma4_small", "gpt_oss_mxfp4", "mistral3"]
 
 
 @pytest.fixture(scope="module")
@@ -96,10 +100,15 @@ def test_an_update_from_the_module_has_the_checkpoints_tensors(folder_of, name):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_the_module_of_a_converted_checkpoint_and_its_mtp_layer_match(folder_of, name, tmp_path):
+def test_a_converted_checkpoint_gives_the_same_module(folder_of, name, tmp_path):
     model = load_model(convert(folder_of(name), tmp_path / "converted"))
-    record, tokens = record_of(name), longest_tokens(name)
     assert (model.predictor is not None) == (name in WITH_MTP)
+    jax.tree.map(np.testing.assert_array_equal, model, load_model(folder_of(name)))
+
+
+@pytest.mark.parametrize("name", PLAIN_FORMS)
+def test_the_module_and_its_mtp_layer_match(folder_of, name):
+    model, record, tokens = load_model(folder_of(name)), record_of(name), longest_tokens(name)
     if name in WITH_MTP:
         own, predicted = own_and_predicted_logits(model, tokens)
         np.testing.assert_allclose(picked(predicted, tokens[2:]), record["mtp_logprobs"], atol=1e-4)

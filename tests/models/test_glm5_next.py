@@ -59,10 +59,10 @@ def assert_matches(llm, cases):
         np.testing.assert_allclose(logprobs, case["logprobs"], rtol=0, atol=1e-4)
 
 
-def test_the_plain_model_matches_and_its_gradient_predicts_its_loss(glm_folder, cases):
-    tokens = np.array([cases[2]["prompt"] + cases[2]["greedy"]] * 2)
-    picked, found = gradients.logprobs_and_checked_gradients(load_model(glm_folder), tokens)
-    np.testing.assert_allclose(picked[1], cases[2]["logprobs"], rtol=0, atol=1e-4)
+def test_the_modules_gradient_predicts_its_loss(tmp_path):
+    """test_training.py compares the module's logprobs with transformers'."""
+    model = load_model(tiny_glm.write_model(tmp_path, **tiny_glm.TWO_LAYERS))
+    _, found = gradients.logprobs_and_checked_gradients(model, np.array([random_prompt(40)]))
     found.predictor = None  # the logits do not depend on it
     for path, gradient in jax.tree.leaves_with_path(found):
         only_chooses = any(name in str(path) for name in ("indexer", "e_score_correction_bias"))

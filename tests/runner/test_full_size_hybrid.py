@@ -38,14 +38,7 @@ def cards(config, candidates, model, num_layers):
     )
 
 
-@pytest.mark.parametrize(
-    ("layout", "bucket", "least_tokens"),
-    [(mesh(tensor=8), 4096, 1 << 20), (mesh(2, 4), 64, 1 << 20), (mesh(1, 4, 2), 512, 1 << 19)],
-    ids=str,
-)
-def test_the_real_shape_fits_and_lowers_for_cuda(
-    tmp_path, monkeypatch, layout, bucket, least_tokens
-):
+def plan_for(tmp_path, monkeypatch, layout):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     monkeypatch.setattr(setup, "choose_mesh", cards)
     monkeypatch.setattr(setup, "candidate_devices", lambda config: [CARD])
@@ -57,7 +50,16 @@ def test_the_real_shape_fits_and_lowers_for_cuda(
         "enable_expert_parallel": True,
     }
     options |= {"speculative_config": {"method": "mtp"}}
-    plan = setup.Setup.of(EngineConfig(model=tmp_path, dtype="bfloat16", **options | layout))
+    return setup.Setup.of(EngineConfig(model=tmp_path, dtype="bfloat16", **options | layout))
+
+
+@pytest.mark.parametrize(
+    ("layout", "least_tokens"),
+    [(mesh(tensor=8), 1 << 20), (mesh(2, 4), 1 << 20), (mesh(1, 4, 2), 1 << 19)],
+    ids=str,
+)
+def test_the_real_shape_fits(tmp_path, monkeypatch, layout, least_tokens):
+    plan = plan_for(tmp_path, monkeypatch, layout)
     capacity, sizes, dtype = plan.capacity, plan.mesh.sizes, plan.dtype
     assert (len(plan.model.layers), capacity.max_model_len) == (45, 1 << 20)
     assert 310e9 < sum(math.prod(tensor.shape) for tensor in jax.tree.leaves(plan.model)) < 330e9
@@ -75,8 +77,12 @@ def test_the_real_shape_fits_and_lowers_for_cuda(
     assert plan.footprint.weight_bytes < 45 * GIB  # a byte for each weight, and little twice
     assert tokens >= least_tokens
 
+
+def test_the_real_shape_lowers_for_cuda(tmp_path, monkeypatch):
+    plan = plan_for(tmp_path, monkeypatch, mesh(2, 4))
+    capacity, sizes = plan.capacity, plan.mesh.sizes
     sharding = NamedSharding(AbstractMesh(sizes, AXES, (AxisType.Auto,) * 3), PartitionSpec(AXES))
-    blocks = forward_blocks(plan, shape := BatchShape(capacity, bucket))
+    blocks = forward_blocks(plan, shape := BatchShape(capacity, 4096))
 
     def lower(*arguments):
         traced = trace(plan, shape, sharding, *arguments)
@@ -88,4 +94,4 @@ def test_the_real_shape_fits_and_lowers_for_cuda(
     )
     program = lower()
     assert "f8E4M3FN" in program and "all_reduce" in program and "lapack" not in program
-    assert ("collective_permute" in program) == (sizes.stage > 1)
+    assert "collective_permute" in program

@@ -14,7 +14,7 @@ from tests.support.helpers import mesh, run, tokens_of
 from tests.support.tiny_models import VOCAB, random_prompt
 
 ON_A_GPU = {"max_num_seqs": 4, "max_num_batched_tokens": 16} | mesh(2, 2)
-ON_A_GPU |= {"prefill_overlap_tokens": 8, "num_pages": 80, "num_host_pages": 200}
+ON_A_GPU |= {"prefill_overlap_tokens": 16, "num_pages": 80, "num_host_pages": 200}
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ print("REPORT", json.dumps(events))
     ("name", "unroll", "dtype", "layout"),
     [
         ("llama", True, "bfloat16", {}),
-        ("qwen2", False, "float32", mesh(2, 2) | {"prefill_overlap_tokens": 2}),
+        ("qwen2", False, "float32", mesh(2, 2)),
     ],
 )
 def test_temporary_memory_does_not_grow_with_the_pool(make_llm, name, unroll, dtype, layout):

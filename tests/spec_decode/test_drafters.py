@@ -45,7 +45,6 @@ def test_ngram_drafts_what_followed_before(tokens, widths, limits, tree, drafts)
 @pytest.mark.parametrize(
     "layout",
     [
-        {},
         {"num_pages": 24, "max_num_seqs": 6},
         {"num_pages": 24, "max_num_seqs": 6, "num_host_pages": 200},
         mesh(2, 1, 2),

@@ -3,6 +3,7 @@
 from collections import Counter
 from itertools import product
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -144,7 +145,8 @@ def test_sampled_tokens_follow_the_models_own_probabilities(make_llm, tiny_folde
 
     model = ModelSource.open(str(tiny_folder("llama"))).load(jnp.dtype("float32"))
     outcomes = np.array(list(product(bias, repeat=top)))
-    logits = np.float64(model(jnp.array([[*prompt, *outcome] for outcome in outcomes])))
+    rows = np.array([[*prompt, *outcome] for outcome in outcomes])
+    logits = np.float64(jax.jit(lambda model: model(rows))(model))
     logprobs = special.log_softmax(logits[:, len(prompt) - 1 : -1, 7:10], axis=-1)
     expected = size * np.exp(np.take_along_axis(logprobs, outcomes[..., None] - 7, -1).sum((1, 2)))
     observed, common = np.array([drawn[tuple(o)] for o in outcomes]), expected >= 5

@@ -2,12 +2,14 @@
 
 import threading
 import time
+from functools import partial
 from threading import Thread
 
 import pytest
 
 from jaxbatch import EngineError, SamplingParams
 from jaxbatch.distributed.kv_transfer import PrefillSession
+from jaxbatch.distributed.workers import remote
 from jaxbatch.engine.core import EngineCore
 from scripts.tools.relay import Relay
 from tests.support.helpers import greedy, ids, run, tokens_of
@@ -16,7 +18,7 @@ from tests.support.servers import eventually
 from tests.support.tiny_models import random_prompt
 from tests.support.traffic import assert_same
 
-pytestmark = pytest.mark.shares_programs
+pytestmark = [pytest.mark.shares_programs, pytest.mark.usefixtures("short_dials")]
 ROLES = pytest.mark.parametrize("role", ["workers", "prefill_workers"])
 # More than there are seats, so that prompts are still handed off in mid-generation.
 PROMPTS = [random_prompt(30, seed) for seed in range(12)]
@@ -67,7 +69,7 @@ def test_a_worker_is_killed_and_restarted_in_mid_generation(
     make_deep, workers, expected, midway, role
 ):
     victim = workers.start()
-    restart = threading.Timer(1, lambda: workers.start(listen=victim.address))
+    restart = threading.Timer(0.5, lambda: workers.in_thread(listen=victim.address))
     midway(lambda: victim.kill() or restart.start())
     with make_deep(**{role: [victim.address]}) as llm:
         assert_same(run(llm, PROMPTS, PARAMS), expected)
@@ -97,7 +99,7 @@ def test_a_prompt_that_breaks_every_prefill_worker_fails(make_deep, workers, wor
 
 def test_the_middle_of_three_hosts_is_killed(make_deep, workers, worker, expected, midway):
     victim = workers.start()
-    midway(lambda: victim.kill() or workers.start(listen=victim.address))
+    midway(lambda: victim.kill() or workers.in_thread(listen=victim.address))
     with make_deep(workers=[victim.address, worker.address]) as llm:
         assert_same(run(llm, PROMPTS, PARAMS), expected)
         assert llm.stats()["rejoins"] == 1
@@ -116,8 +118,9 @@ def test_a_cut_or_a_damaged_frame_changes_no_token(
 
 @ROLES
 def test_a_silent_link_fails_the_requests_by_name_and_the_engine_recovers(
-    make_deep, worker, midway, role
+    make_deep, worker, midway, monkeypatch, role
 ):
+    monkeypatch.setattr(remote, "connect", partial(remote.connect, silence=3))
     options = {"worker_timeout": 0.5, "enable_prefix_caching": False}
     with Relay(worker.address) as relay, make_deep(**options | {role: [relay.address]}) as llm:
         before = tokens_of(run(llm, PROMPTS[:1], greedy(3)))
