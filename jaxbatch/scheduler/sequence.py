@@ -69,6 +69,8 @@ class Sequence:
     @property
     def num_routed(self) -> int:
         """The leading tokens whose experts are final: those before the last that was sampled."""
+        if self.request.searches_beams:  # a beam reports none, and may yet take another's tokens
+            return 0
         return len(tokens) - 1 if len(tokens := self.tokens) > len(self.request.prompt) else 0
 
     def digest(self, page: int, page_size: int) -> bytes:

@@ -106,6 +106,18 @@ def test_pages_from_beams_and_aborted_requests_serve_later_ones(folder, model):
     assert_plain(model, [*results, aborted.result()])
 
 
+def test_beams_can_be_preempted_just_after_they_have_branched(folder):
+    params = BeamSearchParams(beam_width=3, max_tokens=9, ignore_eos=True)
+    searches = [ids(tiny_models.random_prompt(length)) for length in range(1, 9)]
+    roomy, tight = LLM(folder, **OPTIONS), LLM(folder, **OPTIONS | {"num_pages": 10})
+    found, expected = (
+        [[beam.tokens for beam in own.sequences] for own in llm.beam_search(searches, params)]
+        for llm in (tight, roomy)
+    )
+    assert found == expected
+    assert tight.stats()["preemptions"] > 0
+
+
 def test_a_stream_ends_with_them_and_a_stop_string_cuts_them(folder, model):
     llm = LLM(folder, **OPTIONS | {"skip_tokenizer_init": False})
     stop = run(llm, [PROMPTS[1]], greedy(12))[0].outputs[0].text[5:8]
