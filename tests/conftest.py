@@ -44,7 +44,7 @@ TINY_OPTIONS = {
     "page_size": 4,
     "num_pages": 256,
 }
-COMPILATIONS = {"forward": 295, "sample": 205}  # the most for one run; they are most of its time
+COMPILATIONS = {"forward": 275, "sample": 195}  # the most for one run; they are most of its time
 
 
 def pytest_addoption(parser):
