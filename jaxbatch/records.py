@@ -342,9 +342,8 @@ class EngineOutput:
     """What requests have gained."""
 
     tokens: list[tuple[int, list[int]]] = field(default_factory=list)  # by sequence id
-    logprobs: list[tuple[list[int], LogprobRows]] = field(
-        default_factory=list
-    )  # with whose each is
+    # Each row's sequence id, and the rows.
+    logprobs: list[tuple[list[int], LogprobRows]] = field(default_factory=list)
     prompt_logprobs: list[tuple[int, LogprobRows]] = field(default_factory=list)  # by request id
     finished: list[int] = field(default_factory=list)  # sequence ids
     num_sampled: int = 0  # tokens, some of which will be in a later output's `tokens`

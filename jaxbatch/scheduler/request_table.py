@@ -41,9 +41,8 @@ class RequestTable:
         self._recent = np.zeros((_RECENT, size), np.int32)  # the nth of them is at n % _RECENT
         self._check_from = column()  # from this many tokens on, each needs Python
         self._stop_tokens = np.zeros((_STOP_COLUMNS, size), np.int32)
-        self._updates: dict[
-            tuple[int, int], tuple[int, int, int]
-        ] = {}  # that the device lacks, by row and column
+        # The cells that the device lacks, by row and column.
+        self._updates: dict[tuple[int, int], tuple[int, int, int]] = {}
 
     def add(self, group: "SequenceGroup", sequence: "Sequence") -> None:
         request, row = sequence.request, self.free_rows.pop()

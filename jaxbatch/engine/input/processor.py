@@ -19,6 +19,7 @@ from jaxbatch.scheduler.sequence import pages_needed
 from jaxbatch.vllm_arguments import without_vllm_arguments
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_DEFAULTS = vars(SamplingParams())
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,12 @@ class InputProcessor:
         """A grammar can take seconds to compile. Setting `abandoned` stops that."""
         if not isinstance(params, SamplingParams):
             raise InputError(f"expected SamplingParams, not {params!r:.80}")
-        values: dict[str, Any] = dict(params)
-        values |= {name: self._count(name, params) for name in ("logprobs", "prompt_logprobs")}
-        params = SamplingParams(**values)  # the caller may go on to change theirs
+        # A copy, since the caller may go on to change theirs. Defaults need no second check.
+        values = {k: v for k, v in vars(params).items() if v is not _DEFAULTS.get(k, ...)}
+        for name in ("logprobs", "prompt_logprobs"):
+            if name in values:
+                values[name] = self._count(name, params)
+        params = SamplingParams(**values)
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             self.check_ids(name, getattr(params, name) or ())
         if params.stop or params.bad_words:
