@@ -94,8 +94,9 @@ class RequestTable:
     def collect(self, sequence: "Sequence") -> None:
         """Move a row's recent tokens to its sequence's list."""
         row, known = sequence.row, sequence.collected
-        if len(known) < (end := self._num_known.item(row)):
-            known += self._recent[np.arange(len(known) + 1, end + 1) % _RECENT, row].tolist()
+        while (count := self._num_known.item(row) - len(known)) > 0:  # twice, if the ring wraps
+            first = (len(known) + 1) % _RECENT
+            known += self._recent[first : first + count, row].tolist()
             self._check_from[row] = _next_check(sequence)
 
     def oldest_first(self, rows: np.ndarray) -> np.ndarray:

@@ -35,6 +35,7 @@ class Stops:
             self.in_content |= (forms := {stop: stop, "".join(parts): stop})
             if parts[1:] or any(tag in stop for tag in form.tags):
                 self.in_reasoning |= forms
+        self.first_characters = {form[0] for form in self.in_content}
         self.without_stand_ins = dict.fromkeys(map(ord, self.stand_ins.values()))
 
 
@@ -90,13 +91,16 @@ class StopFinder:
 
     def _search(self, new: str, stops: dict[str, str], may_stop: bool) -> tuple[str, str | None]:
         text, seen, hidden = self._held + new, len(self._held), self._stops.without_stand_ins
+        if (firsts := self._stops.first_characters).isdisjoint(text):  # as for most tokens
+            return text.translate(hidden), None
         if may_stop:
             found = [(text.find(form, max(seen - len(form) + 1, 0)), form) for form in stops]
             if matches := [(at + len(form), at, stops[form]) for at, form in found if at >= 0]:
                 _, at, stop = min(matches)  # the first to be complete, however the text is split
                 self._held = ""
                 return text[:at].translate(hidden) + stop * self._stops.included, stop
-        starts = (at for at in range(len(text)) if any(s.startswith(text[at:]) for s in stops))
+        places = [at for at, character in enumerate(text) if character in firsts]
+        starts = (at for at in places for stop in stops if stop.startswith(text[at:]))
         release = next(starts, len(text))
         self._held = text[release:]
         return text[:release].translate(hidden), None
