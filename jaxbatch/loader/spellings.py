@@ -74,9 +74,8 @@ def _unfuse(entry: Entry, headers: dict[str, Header]) -> dict[str, Entry]:
         return {entry.name: entry}
     prefix, projections, suffix = match[1], match[2].split("_"), _SUFFIXES.get(match[3], "")
     count, rows, columns = *entry.shape[:2], math.prod(entry.shape[2:])
-    is_gpt_oss = (
-        f"{prefix}.gate_up_proj_bias" in headers
-    )  # its names are the others', not its layout
+    # gpt-oss names its experts as other families do, but lays them out differently.
+    is_gpt_oss = f"{prefix}.gate_up_proj_bias" in headers
     if transposed := is_gpt_oss and not match[3]:
         rows, columns = columns, rows
     if rows % len(projections):

@@ -28,9 +28,7 @@ class CausalLM(nnx.Module):
     sizes: ClassVar[tuple[str, ...]] = ("head_dim",)  # further keys that must be positive
     extra_keys: ClassVar[frozenset[str]] = frozenset()  # that transformers' config class lacks
     fixed: ClassVar[dict[str, Any]] = {}  # keys of which only this value is implemented
-    layer_kinds: ClassVar[
-        dict[str, set[str]]
-    ] = {}  # keys that list the layers, and what they may be
+    layer_kinds: ClassVar[dict[str, set[str]]] = {}  # keys that list the layers, and their values
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
     config_type: ClassVar[str | None] = None  # the `model_type` whose config class it borrows
     partial_rope: ClassVar[bool] = False  # whether it reads `partial_rotary_factor`
