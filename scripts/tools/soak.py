@@ -44,7 +44,7 @@ OPTIONS = {
     "logprobs_mode": "raw_logprobs",
 }
 COMBINATION = Combination("qwen2", OPTIONS, all_buckets=False, time_slice=4)
-# How far a gauge's median may rise from the second quarter of the rounds to the last.
+# How far a gauge may rise from the second quarter of the rounds to the last.
 ALLOWED_GROWTH = {
     "engine MiB": 8,
     "workers MiB": 8,
@@ -104,7 +104,10 @@ def leaks(rounds: list[dict[str, float]]) -> list[str]:
     quarter, found = len(rounds) // 4, ["pages held"] * any(r["pages held"] for r in rounds)
     for name, allowed in ALLOWED_GROWTH.items():
         values = [gauges[name] for gauges in rounds]
-        early, late = map(statistics.median, (values[quarter : 2 * quarter], values[-quarter:]))
+        # The count of arrays dips at random: the pools keep their last few transfers, and a
+        # transfer to the host is the same array as its host page. A leak would raise the peak.
+        level = max if name == "device arrays" else statistics.median
+        early, late = level(values[quarter : 2 * quarter]), level(values[-quarter:])
         print(f"{name}: from {early:.1f} to {late:.1f}; it may rise by {allowed}")
         found += [name] * (late - early > allowed)
     return found

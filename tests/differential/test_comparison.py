@@ -51,4 +51,7 @@ def test_the_soak_tells_a_leak_from_a_cache_that_fills(llm):
     flat = soak.measure(llm)
     assert soak.leaks([flat | {"engine MiB": 20 * min(n, 9)} for n in range(40)]) == []
     assert soak.leaks([flat | {"engine MiB": n / 2} for n in range(40)]) == ["engine MiB"]
+    dipping = [flat | {"device arrays": 9 if n % 5 == 0 or n > 20 else 5} for n in range(40)]
+    assert soak.leaks(dipping) == []
+    assert soak.leaks([flat | {"device arrays": n // 39} for n in range(40)]) == ["device arrays"]
     assert soak.leaks([flat | {"pages held": n == 3} for n in range(40)]) == ["pages held"]
