@@ -94,9 +94,7 @@ class InputProcessor:
             raise InputError(f"expected SamplingParams, not {params!r:.80}")
         # A copy, since the caller may go on to change theirs. Defaults need no second check.
         values = {k: v for k, v in vars(params).items() if v is not _DEFAULTS.get(k, ...)}
-        for name in ("logprobs", "prompt_logprobs"):
-            if name in values:
-                values[name] = self._count(name, params)
+        values |= {name: self._count(name, params) for name in ("logprobs", "prompt_logprobs")}
         params = SamplingParams(**values)
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             self.check_ids(name, getattr(params, name) or ())
