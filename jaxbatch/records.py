@@ -208,9 +208,8 @@ class Decodes(NamedTuple):
     """The sequences that compute one token and sample the next. Each field is [decodes]."""
 
     rows: np.ndarray
-    positions: np.ndarray
-    tokens: np.ndarray
-    is_pending: np.ndarray  # the host has not read the token yet, so the device takes its own
+    lengths: np.ndarray  # with the token that is computed
+    tokens: np.ndarray  # ~row stands for the token that the device has sampled last in that row
 
 
 class PenaltyState(NamedTuple):
@@ -281,7 +280,7 @@ class PageMove(NamedTuple):
     in_window: bool = False  # the pages are those of the sliding-window layers
 
 
-NO_DECODES = Decodes(*np.zeros((4, 0), np.intp))
+NO_DECODES = Decodes(*np.zeros((3, 0), np.intp))
 NO_UPDATES = np.zeros((0, 3), np.int32)
 
 

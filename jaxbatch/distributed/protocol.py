@@ -23,7 +23,7 @@ from jaxbatch.records import (
 )
 from jaxbatch.sampling_params import SamplingParams
 
-VERSION = 7  # of these encodings, and of the messages that carry them
+VERSION = 8  # of these encodings, and of the messages that carry them
 Encoded = tuple[list[Any], list[Any]]  # JSON values, and arrays
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -180,14 +180,14 @@ def _layout(shape: BatchShape) -> tuple[list[slice], np.ndarray]:
 
 
 def _fill_tokens(inputs: StepInputs, output: SchedulerOutput) -> None:
-    rows, _, tokens, is_pending = output.decodes
-    inputs.tokens[: len(rows)] = np.where(is_pending, ~rows, tokens)
-    if rest := [token for chunk in output.chunks for token in chunk.tokens]:
-        inputs.tokens[len(rows) : len(rows) + len(rest)] = rest
+    inputs.tokens[: (end := len(output.decodes.rows))] = output.decodes.tokens
+    if output.chunks:
+        rest = [*chain.from_iterable([chunk.tokens for chunk in output.chunks])]
+        inputs.tokens[end : end + len(rest)] = rest
 
 
 def _fill_sequences(inputs: StepInputs, output: SchedulerOutput) -> None:
-    count, ends = len(output.decodes.rows), output.decodes.positions + 1
+    count, ends = len(output.decodes.rows), output.decodes.lengths
     inputs.rows[:count], inputs.query_lens[:count] = output.decodes.rows, 1
     inputs.context_lens[:count] = ends
     if is_recurrent := len(inputs.committed_lens):
@@ -209,7 +209,7 @@ def _fill_sequences(inputs: StepInputs, output: SchedulerOutput) -> None:
 
 def _fill_sampled(sampled: np.ndarray, output: SchedulerOutput) -> None:
     count = end = len(output.decodes.rows)
-    sampled[0, :count], sampled[2, :count] = output.decodes.rows, output.decodes.positions + 1
+    sampled[0, :count], sampled[2, :count] = output.decodes.rows, output.decodes.lengths
     rest: list[tuple[int, ...]] = []
     for chunk in output.chunks:
         end += len(chunk.tokens)

@@ -106,8 +106,7 @@ def _one_each(output: SchedulerOutput, depth: int) -> SchedulerOutput:
     place is whether the sequence wants a deeper draft, and has pages for it."""
     rows = np.array([*output.decodes.rows, *(chunk.row for chunk in output.chunks)], np.intp)
     goes_on = [0] * len(output.decodes.rows) + [c.num_predicted > depth for c in output.chunks]
-    zeros = np.zeros_like(rows)
-    return SchedulerOutput(decodes=Decodes(rows, zeros, np.array(goes_on, np.intp), zeros))
+    return SchedulerOutput(decodes=Decodes(rows, np.ones_like(rows), np.array(goes_on, np.intp)))
 
 
 def draft_extend(

@@ -28,11 +28,11 @@ def commit_decodes(
 ) -> None:
     if result.tokens is None or not len(rows := decodes.rows):
         return
-    table, positions, tokens = replica.table, decodes.positions, result.tokens[: len(rows)]
+    table, tokens = replica.table, result.tokens[: len(rows)]
     logprobs = None if result.logprobs is None else result.logprobs[: len(rows)]
     if replica.leaving:  # some were scheduled before they were known to have ended
         going = ~table.is_finished[rows]
-        rows, positions, tokens = rows[going], positions[going], tokens[going]
+        rows, tokens = rows[going], tokens[going]
         logprobs = None if logprobs is None else logprobs[going]
     gains.num_sampled += len(rows)
     if logprobs is not None:
@@ -40,7 +40,7 @@ def commit_decodes(
         for num_top in set(wanted.tolist()) - {-1}:
             own = wanted == num_top
             gains.logprobs.append((ids[own].tolist(), logprobs[own, : 2 + 2 * num_top]))
-    due = table.commit(rows, positions, tokens)
+    due = table.commit(rows, tokens)
     if watched:
         request_ids = (table.sequence_id[rows] // MAX_SAMPLES).tolist()
         due |= np.fromiter(map(watched.__contains__, request_ids), bool, len(rows))
@@ -66,9 +66,9 @@ def commit_routed_experts(
     """Before the tokens, and for sequences that have ended too: others may share their pages."""
     assert result.routed_experts is not None
     experts, owners, decodes = result.routed_experts, replica.table.owners, output.decodes
-    for index, (row, position) in enumerate(zip(decodes.rows.tolist(), decodes.positions.tolist())):
+    for index, (row, length) in enumerate(zip(decodes.rows.tolist(), decodes.lengths.tolist())):
         if log := owners[row][1].routed:
-            log.write(position, experts[index : index + 1])
+            log.write(length - 1, experts[index : index + 1])
     end = end_sampled = len(decodes.rows)
     for chunk in output.chunks:
         own, end = experts[end : end + len(chunk.tokens)], end + len(chunk.tokens)
@@ -125,7 +125,7 @@ def append(
         if _has_ended(sequence):
             gains.finished.append(sequence.id)
             break
-    sequence.table.last_token[sequence.row] = known[-1]
+    sequence.table.follow(sequence)
     count, num_top = len(known) - before, sequence.request.params.logprobs
     if logprobs is not None and num_top is not None:
         gains.logprobs.append(([sequence.id] * count, logprobs[:count, : 2 + 2 * num_top]))

@@ -39,7 +39,7 @@ class Replica:
         requeue: Callable[[SequenceGroup], None],
         index: int,
     ) -> None:
-        self.table = RequestTable(capacity.max_num_seqs, index)
+        self.table = RequestTable(capacity.max_num_seqs, index, capacity.samples_elsewhere)
         self.kv_cache = KVCacheManager(capacity, prefix_caching, self.table)
         self.running = RunningGroups(self.table)
         swaps = capacity.num_host_pages > 0

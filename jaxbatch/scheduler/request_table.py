@@ -1,17 +1,26 @@
 """The scheduler's half of the persistent batch: a row for each running sequence, as columns."""
 
 from collections import Counter
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxbatch.records import ADAPTER_COLUMN, NO_UPDATES, NOT_FINITE, NUM_SAMPLING_COLUMNS, Decodes
+from jaxbatch.records import (
+    ADAPTER_COLUMN,
+    NO_UPDATES,
+    NOT_FINITE,
+    NUM_SAMPLING_COLUMNS,
+    Decodes,
+    Request,
+)
 
 if TYPE_CHECKING:
     from jaxbatch.scheduler.sequence import Sequence, SequenceGroup
 
-_STOP_COLUMNS = 8  # a sequence with more stop tokens is tested in Python
 _RECENT = 256  # tokens of a row, after which they have to be moved to its sequence
+_STOP_BINS = 1 << 16
+_MOST_STOPS = 64  # a sequence with more stop tokens has each of its tokens tested in Python
 _NEVER = -(2**40)  # a step
 
 
@@ -19,43 +28,42 @@ class RequestTable:
     """A step of plain decodes reads and writes whole columns. Python runs for a single row only
     at an event: when its sequence is admitted, needs a page, or ends."""
 
-    def __init__(self, size: int, replica: int = 0) -> None:
-        def column(dtype: Any = np.int64) -> np.ndarray:
+    def __init__(self, size: int, replica: int = 0, samples_elsewhere: bool = False) -> None:
+        def column(dtype: Any = np.int32) -> np.ndarray:
             return np.zeros(size, dtype)
 
         self.replica, self.free_rows = replica, list(range(size))[::-1]
         self.owners: list[tuple[SequenceGroup, Sequence]] = [None] * size  # type: ignore[list-item]
         self.last_committed = -1  # a step; they are committed in order
         self.num_computed = column()  # tokens with KV, once the steps in flight have run
-        self.last_step = column()  # in which the row was scheduled
+        self.last_step = column(np.int64)  # in which the row was scheduled
         self.decode_limit = column()  # it decodes while it has computed fewer; 0 unless it decodes
         self.page_end = column()  # it may compute so many tokens before it needs the KV manager
         self.slice_end = column()  # with swapping: from so many on, it may be swapped out
-        self.age = column()  # lower for a group that has been running for longer
+        self.age = column(np.int64)  # lower for a group that has been running for longer
         self.waiting_rows: set[int] = set()  # cannot be scheduled until the host has their token
         self.samplings = Counter[tuple[int, int]]()  # rows, by `sampling_flags` and `num_logprobs`
         self.is_finished = column(bool)
-        self.last_token = column(np.int32)
-        self.sequence_id, self.num_logprobs = column(), column()
-        self._num_known = column()  # tokens that the host has, if more than the sequence's list
-        self._recent = np.zeros((_RECENT, size), np.int32)  # the nth of them is at n % _RECENT
-        self._check_from = column()  # from this many tokens on, each needs Python
-        self._stop_tokens = np.zeros((_STOP_COLUMNS, size), np.int32)
-        # The cells that the device lacks, by row and column.
-        self._updates: dict[tuple[int, int], tuple[int, int, int]] = {}
+        self.sequence_id, self.num_logprobs = column(np.int64), column()
+        # Only a device that does not sample has to be sent its rows' last tokens.
+        self._last_token = column() if samples_elsewhere else None
+        # The tokens that sequences' lists still lack. A row's are from row * _RECENT to its cursor.
+        self._recent, self._cursor = np.zeros(size * _RECENT, np.int32), np.arange(size) * _RECENT
+        self._check_at = column(np.int64)  # the cursor of the next token that needs Python
+        # By token id, modulo its size: above 0 if the token may end some row's sequence.
+        self._stops = np.zeros(_STOP_BINS, np.int32)
+        self._stops[NOT_FINITE] = 1
+        self._updates: dict[tuple[int, int], int] = {}  # the cells that the device lacks
 
     def add(self, group: "SequenceGroup", sequence: "Sequence") -> None:
         request, row = sequence.request, self.free_rows.pop()
         sequence.table, sequence.row = self, row
         self.owners[row], self.last_step[row] = (group, sequence), _NEVER
-        self.num_computed[row] = self._num_known[row] = 0
+        self.num_computed[row], self.is_finished[row] = 0, False
         self.sequence_id[row], self.num_logprobs[row] = sequence.id, request.num_logprobs
-        self.is_finished[row] = False
-        self.samplings[request.sampling_flags, request.num_logprobs] += 1
         if request.needs_tokens_on_host:
             self.waiting_rows.add(row)
-        stops = [*request.stop_token_ids, *[NOT_FINITE] * _STOP_COLUMNS]
-        self._stop_tokens[:, row] = stops[:_STOP_COLUMNS]
+        self._count(request, 1)
         self._write(row, 0, request.sampling_columns(sequence.index))
 
     def remove(self, sequence: "Sequence") -> None:
@@ -64,9 +72,7 @@ class RequestTable:
         self.owners[row] = sequence.table = None  # type: ignore[call-overload]
         self.decode_limit[row] = 0
         self.waiting_rows.discard(row)
-        self.samplings[key := (sequence.request.sampling_flags, sequence.request.num_logprobs)] -= 1
-        if not self.samplings[key]:
-            del self.samplings[key]
+        self._count(sequence.request, -1)
 
     def write_pages(self, row: int, first: int, pages: list[int]) -> None:
         """Change the device's block table."""
@@ -83,21 +89,29 @@ class RequestTable:
         if not (updates := self._updates):
             return NO_UPDATES
         self._updates = {}
-        return np.array(list(updates.values()), np.int32)
+        rows, columns = zip(*updates)
+        cells = np.fromiter(chain(rows, columns, updates.values()), np.int32, 3 * len(updates))
+        return cells.reshape(3, -1).T
 
     def start_decoding(self, sequence: "Sequence") -> None:
         row = sequence.row
         self.decode_limit[row], self.page_end[row] = sequence.request.max_length - 1, 0
-        self.last_token[row] = sequence.tokens[-1]
-        self._check_from[row] = _next_check(sequence)
 
     def collect(self, sequence: "Sequence") -> None:
         """Move a row's recent tokens to its sequence's list."""
-        row, known = sequence.row, sequence.collected
-        while (count := self._num_known.item(row) - len(known)) > 0:  # twice, if the ring wraps
-            first = (len(known) + 1) % _RECENT
-            known += self._recent[first : first + count, row].tolist()
-            self._check_from[row] = _next_check(sequence)
+        if (end := self._cursor.item(row := sequence.row)) > (first := row * _RECENT):
+            sequence.collected += self._recent[first:end].tolist()
+            self._cursor[row] = first
+            self.follow(sequence)
+
+    def follow(self, sequence: "Sequence") -> None:
+        """Call it when a sequence's list has gained tokens. The row's next come after those."""
+        request, row, known = sequence.request, sequence.row, sequence.collected
+        room = min(request.max_length - len(known), _RECENT)
+        has_many_stops = len(request.stop_token_ids) > _MOST_STOPS
+        self._check_at[row] = 0 if has_many_stops else row * _RECENT + room
+        if self._last_token is not None:
+            self._last_token[row] = known[-1]
 
     def oldest_first(self, rows: np.ndarray) -> np.ndarray:
         return rows[self.age[rows].argsort(kind="stable")]
@@ -107,25 +121,28 @@ class RequestTable:
         return self.last_step[rows] > self.last_committed
 
     def schedule(self, rows: np.ndarray, step: int) -> Decodes:
-        positions = self.num_computed[rows]
-        decodes = Decodes(rows, positions, self.last_token[rows], self.is_pending(rows))
-        self.num_computed[rows], self.last_step[rows] = positions + 1, step
-        return decodes
+        self.num_computed[rows] = lengths = self.num_computed[rows] + 1
+        self.last_step[rows] = step
+        return Decodes(rows, lengths, ~rows if self._last_token is None else self._last_token[rows])
 
-    def commit(self, rows: np.ndarray, positions: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        """Give each row the token after its position. Returns a mask of those that need Python:
-        they may have ended, or their ring is full."""
-        self._num_known[rows] = lengths = positions + 2
-        self.last_token[rows] = self._recent[lengths % _RECENT, rows] = tokens
-        stops = np.logical_or.reduce(self._stop_tokens.take(rows, axis=1) == tokens)
-        return stops | (lengths >= self._check_from[rows])
+    def commit(self, rows: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Give each row its next token. Returns a mask of those that need Python: they may have
+        ended, or have no room for more recent tokens."""
+        self._recent[cursors := self._cursor[rows]] = tokens
+        self._cursor[rows] = cursors = cursors + 1
+        if self._last_token is not None:
+            self._last_token[rows] = tokens
+        return np.logical_or(cursors >= self._check_at[rows], self._stops.take(tokens, mode="wrap"))
+
+    def _count(self, request: Request, change: int) -> None:
+        """Of the rows that have this request's sampling options and stop tokens."""
+        self.samplings[key := (request.sampling_flags, request.num_logprobs)] += change
+        if not self.samplings[key]:
+            del self.samplings[key]
+        if len(request.stop_token_ids) <= _MOST_STOPS:
+            for token in request.stop_token_ids:
+                self._stops[token % _STOP_BINS] += change
 
     def _write(self, row: int, first: int, values: Any) -> None:
         for column, value in enumerate(values, first):
-            self._updates[row, column] = row, column, value
-
-
-def _next_check(sequence: "Sequence") -> int:
-    if len((request := sequence.request).stop_token_ids) >= _STOP_COLUMNS:
-        return 0
-    return min(request.max_length, len(sequence.collected) + _RECENT)
+            self._updates[row, column] = value

@@ -139,8 +139,8 @@ class Device:
         """With its decodes as chunks, whose token is None if the device is to take its own."""
         columns = zip(*(column.tolist() for column in output.decodes))
         return [
-            Chunk(None, row, position, [None if is_pending else token])
-            for row, position, token, is_pending in columns
+            Chunk(None, row, length - 1, [None if token == ~row else token])
+            for row, length, token in columns
         ] + output.chunks
 
     def run(self, output):

@@ -20,7 +20,7 @@ arrivals = st.fixed_dictionaries(
         ),
         "max_tokens": st.integers(1, 12),
         "n": st.integers(1, 3),
-        "stops": st.sampled_from([0, 1, 1, 9]),
+        "stops": st.sampled_from([0, 1, 1, 70]),
         "wave": st.sampled_from([None, None, 1, 2]),
         "on_host": st.booleans(),
         "score": st.booleans(),
@@ -62,7 +62,7 @@ def test_any_traffic_ends_with_the_right_tokens_and_no_page_lost(long_run, windo
     )
     def check(time_slice, **drawn):
         short = patch.multiple(swapping, TIME_SLICE_TOKENS=time_slice, SWAP_IN_TOKENS=time_slice)
-        with short, patch.object(request_table, "_RECENT", time_slice):
+        with short, patch.multiple(request_table, _RECENT=time_slice, _STOP_BINS=5):
             play(**drawn)
 
     check()

@@ -67,8 +67,8 @@ class FakeRunner:
     def _run(self, replica, output):
         self._cells |= {(replica, r, column): value for r, column, value in output.updates.tolist()}
         work = [
-            (row, position, self._last_tokens[replica, row] if is_pending else token, None)
-            for row, position, token, is_pending in zip(*(x.tolist() for x in output.decodes))
+            (row, length - 1, self._last_tokens[replica, ~token] if token < 0 else token, None)
+            for row, length, token in zip(*(x.tolist() for x in output.decodes))
         ]
         scored = []
         for chunk in output.chunks:
