@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 
 from jaxbatch.errors import EngineError
@@ -19,12 +19,13 @@ class Hang(EngineError):
     """A step has outlasted `step_timeout`."""
 
 
-@contextmanager
-def watching(seconds: float, on_hang: Callable[[Hang], None]) -> Iterator[None]:
+def watching(seconds: float, on_hang: Callable[[Hang], None]) -> AbstractContextManager[None]:
     """If the block takes longer, another thread calls `on_hang`. The block is not interrupted."""
-    if seconds == math.inf:
-        yield
-        return
+    return nullcontext() if seconds == math.inf else _watching(seconds, on_hang)
+
+
+@contextmanager
+def _watching(seconds: float, on_hang: Callable[[Hang], None]) -> Iterator[None]:
     _start()
     key = object()
     message = f"a step has not ended within step_timeout={seconds:g} s: a device may hang"

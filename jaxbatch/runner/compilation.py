@@ -52,8 +52,10 @@ class Programs:
         **static: Any,
     ) -> Any:
         """The shapes of `args` must follow from `owner` and `static`."""
-        key = (function, owner, *static.values(), *[a.types for a in args if type(a) is Flat])
-        arrays = [arg.leaves if isinstance(arg, Flat) else arg for arg in args]
+        key, arrays = (function, owner, *static.values()), list(args)
+        for index, arg in enumerate(args):
+            if type(arg) is Flat:
+                key, arrays[index] = (*key, arg.types), arg.leaves
 
         def lower() -> jax.stages.Lowered:
             jitted = on_blocks(bind(function, args, static), self.mesh.sharding, donate)

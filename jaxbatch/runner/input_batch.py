@@ -109,6 +109,7 @@ class StepInputs(NamedTuple):
 class InputBatch:
     def __init__(self, programs: Programs, capacity: Capacity) -> None:
         self._run, self._mesh, self._capacity = programs.run, programs.mesh, capacity
+        self._packers: dict[tuple[int, int, int], Packer] = {}
         self.allocate()
 
     def allocate(self) -> None:
@@ -134,7 +135,13 @@ class InputBatch:
         most = max([len(output.updates) for step in stages for output in step])
         for first in range(shape.num_updates, most, _MOST_UPDATES):
             self.write([[o.updates[first:][:_MOST_UPDATES] for o in step] for step in stages])
-        return self._mesh.spread(pack(stages, shape))
+        return self.pack(stages, shape)
+
+    def pack(self, stages: Sequence[Step], shape: BatchShape) -> Any:
+        """The same, but it leaves out the cells for which it has no room."""
+        if (key := (shape.tokens, len(stages[0]), len(stages))) not in self._packers:
+            self._packers[key] = Packer(shape, *key[1:])
+        return self._mesh.spread(self._packers[key].pack(stages))
 
     def write(self, updates: list[list[np.ndarray]]) -> None:
         """By stage and replica."""
@@ -146,18 +153,24 @@ class InputBatch:
         self.tables = self._run(Tables.updated, self.tables, self._mesh.spread(packed), donate=(0,))
 
 
-def pack(stages: Sequence[Step], shape: BatchShape) -> np.ndarray:  # [replicas, stages, numbers]
-    fields, blank = _layout(shape)
-    packed = np.empty((len(stages[0]), len(stages), len(blank)), np.int32)
-    for lanes, outputs in zip(packed, zip(*stages)):
-        lanes[0] = blank
-        _fill_tokens(shared := StepInputs._view(lanes[0], fields), outputs[0])
-        _fill_sampled(shared.sampled, outputs[-1])
-        for lane, output in zip(lanes[1:], outputs[1:]):
-            lane[:] = lanes[0]
-            _fill_sequences(StepInputs._view(lane, fields), output)
-        _fill_sequences(shared, outputs[0])
-    return packed
+class Packer:
+    """Makes the uploads of one shape. It keeps an array and its views, and hands out copies."""
+
+    def __init__(self, shape: BatchShape, num_replicas: int, num_stages: int) -> None:
+        fields, self._blank = _layout(shape)
+        self._packed = np.empty((num_replicas, num_stages, len(self._blank)), np.int32)
+        self._views = [[StepInputs._view(lane, fields) for lane in own] for own in self._packed]
+
+    def pack(self, stages: Sequence[Step]) -> np.ndarray:  # [replicas, stages, numbers]
+        self._packed[...] = self._blank
+        for views, outputs in zip(self._views, zip(*stages)):
+            _fill_tokens(first := views[0], outputs[0])
+            _fill_sampled(first.sampled, outputs[-1])
+            for inputs, output in zip(views, outputs):
+                if inputs is not first:
+                    inputs.tokens[:], inputs.sampled[:] = first.tokens, first.sampled
+                _fill_sequences(inputs, output)
+        return self._packed.copy()
 
 
 @cache
@@ -192,8 +205,8 @@ def _fill_sequences(inputs: StepInputs, output: SchedulerOutput) -> None:
     inputs.context_lens[:count] = ends
     if is_recurrent := len(inputs.committed_lens):
         inputs.committed_lens[:count] = ends
-    updates = output.updates[: len(inputs.updates)]
-    inputs.updates[: len(updates)] = updates
+    if num_updates := min(len(output.updates), len(inputs.updates)):
+        inputs.updates[:num_updates] = output.updates[:num_updates]
     end = count
     for index, chunk in enumerate(output.chunks, count):
         length, end = chunk.start + len(chunk.tokens), end + len(chunk.tokens)

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 import jax
 import numpy as np
@@ -68,28 +68,35 @@ class ModelRunner:
         now = time.perf_counter()
         self._pipeline.appendleft(InFlightBatch(step, tag))
         stages = [batch.step for batch in self._pipeline]
-        lanes = {(r, s): output for s, held in enumerate(stages) for r, output in enumerate(held)}
-        if moves := {lane: output.moves for lane, output in lanes.items() if output.moves}:
+        has_moves = has_tokens = has_exports = False
+        for output in chain(*stages):
+            has_moves |= bool(output.moves)
+            has_tokens |= output.num_sequences > 0
+            has_exports |= bool(output.exports or output.window_exports or output.state_exports)
+        if has_moves:
+            moves = {lane: own.moves for lane, own in _by_lane(stages).items() if own.moves}
             self.forward.kv_cache.move(moves)
             if self._adapters:
                 self._adapters.load(moves)
 
         pending = PendingOutput(now, tuple(self._pipeline), 0, None, None)
-        if any(output.num_sequences for output in lanes.values()):
+        if has_tokens:
             shape, pending.done = self.forward.run(stages, self._last_tokens, activations)
             pending.bucket = shape.tokens
             self._count(step, shape.tokens, shape.num_parts)
             if self._routers:
-                record_routing(pending.batches, self.forward.routing, self._routers)
+                record_routing(pending.batches, self._fetch(self.forward.routing), self._routers)
         if self._sampler:
             pending.output = self._sampler.sample(stages[-1])
             if self._mtp:
                 pending.output.predicted = self._mtp.propose(stages[-1], pending.output.tokens)
-            pending.output.start_copies()
+            pending.output.start_copies(self._fetch)
         elif pending.bucket:
             pending.hidden = self._last_stage(pending.done)
-        if any(o.exports or o.window_exports or o.state_exports for o in lanes.values()):
-            self._export(lanes)  # only now has the MTP layer written its part of the pages
+        if has_exports:
+            self._export(
+                _by_lane(stages)
+            )  # only now has the MTP layer written its part of the pages
         return pending
 
     def clear(self) -> None:
@@ -169,6 +176,13 @@ class ModelRunner:
         self._counters["padded_tokens"] += bucket * len(step) - num_tokens
         self._counters["overlapped_steps"] += num_parts > 1
 
+    def _fetch(self, array: jax.Array) -> jax.Array:
+        """Starts to copy a result that every device has to the host, from the first local one."""
+        if self.setup.mesh.size > 1:
+            array = array.addressable_data(0)
+        array.copy_to_host_async()
+        return array
+
     def _last_stage(self, hidden: jax.Array) -> list[jax.Array]:
         blocks, last = self.setup.mesh.blocks(hidden), self.capacity.num_stages - 1
         own = [blocks[Place(replica, last, 0)] for replica in range(self.capacity.num_replicas)]
@@ -186,3 +200,7 @@ class ModelRunner:
                 for place, blocks in pool.read(pages).items():
                     exported = self._pipeline[place.stage].exported
                     exported.setdefault((name, place.replica, index), {})[place] = blocks
+
+
+def _by_lane(stages: list[Step]) -> dict[Lane, SchedulerOutput]:
+    return {(r, s): output for s, step in enumerate(stages) for r, output in enumerate(step)}

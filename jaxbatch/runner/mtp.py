@@ -22,7 +22,7 @@ from jaxbatch.runner.forward import vocabulary
 from jaxbatch.runner.forward.forward_pass import ForwardPass
 from jaxbatch.runner.forward.stages import Pools, Stages
 from jaxbatch.runner.forward.step import paged_runs
-from jaxbatch.runner.input_batch import BatchShape, StepInputs, Tables, pack
+from jaxbatch.runner.input_batch import BatchShape, StepInputs, Tables
 from jaxbatch.runner.mesh import from_all_replicas
 from jaxbatch.runner.sample import ops
 from jaxbatch.runner.sample.metadata import SamplingMetadata
@@ -90,7 +90,7 @@ class MtpProposer:
         return tips
 
     def _upload(self, step: Step, shape: BatchShape) -> Any:
-        return self._mesh.spread(pack([step], shape))
+        return self._forward.batch.pack([step], shape)
 
 
 def _following(output: SchedulerOutput) -> SchedulerOutput:

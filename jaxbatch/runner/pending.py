@@ -1,6 +1,6 @@
 """A step that has been launched, and the way of its results to the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -21,11 +21,12 @@ class DeviceOutput:
     prompt_logprobs: Sequence[Any] = ()  # in blocks
     predicted: Sequence[Any] = ()  # by depth
 
-    def start_copies(self) -> None:
-        """To the host, from the first local device."""
-        self.tokens, self.logprobs = _fetch(self.tokens), _fetch(self.logprobs)
-        self.prompt_logprobs = list(map(_fetch, self.prompt_logprobs))
-        self.predicted = list(map(_fetch, self.predicted))
+    def start_copies(self, fetch: Callable[[Any], Any]) -> None:
+        """`fetch` starts an array's copy to the host, and returns what is then to be read."""
+        self.tokens = None if self.tokens is None else fetch(self.tokens)
+        self.logprobs = None if self.logprobs is None else fetch(self.logprobs)
+        self.prompt_logprobs = [fetch(block) for block in self.prompt_logprobs]
+        self.predicted = [fetch(drafts) for drafts in self.predicted]
 
     def read(self, num_replicas: int, routed_experts: list[np.ndarray]) -> list[ModelRunnerOutput]:
         arrays = (
@@ -102,15 +103,6 @@ class PendingOutput:
 
 def record_routing(batches: Sequence[InFlightBatch], gathered: Any, counts: list[int]) -> None:
     """Gives the batch in each stage its part of a step's routing. `counts` is by stage."""
-    gathered = _fetch(gathered)
     for batch, count in zip(batches, counts):
         if any(output.num_sequences for output in batch.step):
             batch.routings += ((gathered, count),)
-
-
-def _fetch(array: Any) -> Any:
-    if array is not None:
-        if array.sharding and array.sharding.num_devices > 1:  # a `StandIn` has no sharding
-            array = array.addressable_data(0)
-        array.copy_to_host_async()
-    return array

@@ -8,7 +8,7 @@ import numpy as np
 from jaxbatch.records import NUM_SAMPLING_COLUMNS, SchedulerOutput
 from jaxbatch.runner.compilation import on_blocks
 from jaxbatch.runner.forward.step import forward
-from jaxbatch.runner.input_batch import Tables, pack
+from jaxbatch.runner.input_batch import Packer, Tables
 from jaxbatch.runner.weights.placement import narrowest_blocks
 
 
@@ -29,7 +29,7 @@ def forward_blocks(setup, shape):
         Tables(*(jax.ShapeDtypeStruct((capacity.max_num_seqs, n), np.int32) for n in widths)),
         np.zeros(capacity.max_num_seqs, np.int32),
         None,
-        pack([(SchedulerOutput(),)], shape)[0, 0],
+        Packer(shape, 1, 1).pack([(SchedulerOutput(),)])[0, 0],
     )
 
 

@@ -84,7 +84,8 @@ class OutputProcessor:
             request_id, index = split_sequence_id(number)
             if collector := self.collectors.get(request_id):
                 collector.samples[index].routed_experts.append(experts)
-        count, grown = gains.num_sampled, Grown()
+        count = gains.num_sampled
+        grown: Grown = {}
         for number, tokens in gains.tokens:
             request_id, index = split_sequence_id(number)
             if collector := self.collectors.get(request_id):

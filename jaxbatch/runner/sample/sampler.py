@@ -59,10 +59,11 @@ class Sampler:
 
     def sample(self, step: Step) -> DeviceOutput:
         """Queue the work for the micro-batches that the last stage has just run."""
-        result, flags = DeviceOutput(), 0
+        result, flags, scores = DeviceOutput(), 0, False
         for replica, output in enumerate(step):
             flags |= output.sampling_flags
             for chunk in output.chunks:
+                scores |= bool(chunk.scored)
                 if chunk.penalties:
                     own = PenaltyTables.one_row(chunk.penalties, self._vocab_size)
                     self._set_penalties({replica: chunk.row}, own)
@@ -72,7 +73,7 @@ class Sampler:
             result.tokens, logits = self._sample(size, flags, masks)
             if (num_top := max([output.num_logprobs for output in step])) >= 0:
                 result.logprobs = self._logprobs(logits, result.tokens, size, num_top)
-        if any(chunk.scored for output in step for chunk in output.chunks):
+        if scores:
             result.prompt_logprobs = self._score_prompts(step)
         return result
 
