@@ -275,7 +275,8 @@ class LLM:
                 f"there are {len(prompts)} prompts and {len(params)} SamplingParams: "
                 "give one for all, or one for each"
             )
-        checker, known = self._engine.checker, dict[int, CheckedParams]()
+        checker = self._engine.checker
+        known: dict[int, CheckedParams] = {}
 
         def check(prompt: Any, own: Any) -> CheckedRequest:
             if (checked := known.get(id(own))) is None:

@@ -5,7 +5,6 @@ import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -126,9 +125,9 @@ class Adapter:
     weights: AdapterWeights
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
-    """A validated request, with nothing left to default."""
+    """A validated request, with nothing left to default. It never changes."""
 
     id: int
     prompt: tuple[int, ...]
@@ -141,39 +140,27 @@ class Request:
     wave_size: int | None = None  # if the samples do not all fit at once: how many do
     first_sample: int = 0  # in a wave: the first of the caller's samples that it holds
     adapter: Adapter | None = None
+    # These follow from the others.
+    max_length: int = field(init=False)  # of a sequence, whose last token is never computed
+    searches_beams: bool = field(init=False)
+    # Its next step depends on the last token's value, so it cannot be scheduled ahead.
+    needs_tokens_on_host: bool = field(init=False)
+    num_logprobs: int = field(init=False)  # -1 if it asks for none
+    has_penalties: bool = field(init=False)
+    sampling_flags: int = field(init=False)
 
-    @property
-    def max_length(self) -> int:
-        """Of a sequence. The last token is sampled, but never computed."""
-        return len(self.prompt) + self.max_tokens
-
-    @property
-    def searches_beams(self) -> bool:
-        return self.length_penalty is not None
-
-    @property
-    def needs_tokens_on_host(self) -> bool:
-        """Its next step depends on the last token's value, so it cannot be scheduled ahead."""
-        return self.length_penalty is not None or self.params.is_constrained
-
-    @property
-    def num_logprobs(self) -> int:
-        return -1 if self.params.logprobs is None else self.params.logprobs
-
-    @cached_property
-    def has_penalties(self) -> bool:
-        params = self.params
+    def __post_init__(self) -> None:
+        params, is_constrained = self.params, self.params.is_constrained
+        self.max_length = len(self.prompt) + self.max_tokens
+        self.searches_beams = self.length_penalty is not None
+        self.needs_tokens_on_host = self.searches_beams or is_constrained
+        self.num_logprobs = -1 if params.logprobs is None else params.logprobs
         penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
-        return penalties != (1, 0, 0) or bool(params.logit_bias) or params.min_tokens > 0
-
-    @cached_property
-    def sampling_flags(self) -> int:
-        params = self.params
-        flags = SamplingFlags.ADJUST * (self.has_penalties or params.is_constrained)
+        self.has_penalties = penalties != (1, 0, 0) or bool(params.logit_bias or params.min_tokens)
+        self.sampling_flags = SamplingFlags.ADJUST * (self.has_penalties or is_constrained)
         if params.temperature > 0:
-            flags += SamplingFlags.RANDOM + SamplingFlags.TOP_P * (params.top_p < 1)
-            flags += SamplingFlags.TOP_K * (params.top_k > 0)
-        return flags
+            self.sampling_flags += SamplingFlags.RANDOM + SamplingFlags.TOP_P * (params.top_p < 1)
+            self.sampling_flags += SamplingFlags.TOP_K * (params.top_k > 0)
 
     def sampling_columns(self, index: int) -> tuple[int, ...]:
         """What the device holds for one of the n sequences, as int32: see `SamplingMetadata`."""
@@ -312,11 +299,17 @@ class SchedulerOutput:
 
     @property
     def num_tokens(self) -> int:
-        return len(self.decodes.rows) + sum([len(chunk.tokens) for chunk in self.chunks])
+        count = len(self.decodes.rows)
+        for chunk in self.chunks:
+            count += len(chunk.tokens)
+        return count
 
     @property
     def num_sampled(self) -> int:
-        return len(self.decodes.rows) + sum([chunk.num_sampled for chunk in self.chunks])
+        count = len(self.decodes.rows)
+        for chunk in self.chunks:
+            count += chunk.num_sampled
+        return count
 
 
 Step = tuple[SchedulerOutput, ...]  # what enters the pipelines together: one for each replica

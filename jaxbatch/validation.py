@@ -3,8 +3,7 @@
 import difflib
 import numbers
 import reprlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -15,6 +14,8 @@ _MOST_PROBLEMS = 3  # in one message
 
 
 def _plain_number(value: Any) -> Any:
+    if type(value) in (int, float):
+        return value
     if isinstance(value, bool):
         raise ValueError("a number is needed, not a boolean")
     return int(value) if isinstance(value, numbers.Integral) else value  # NumPy's integers too
@@ -38,8 +39,10 @@ class Options(BaseModel):
     )
 
     def __init__(self, /, **values: Any) -> None:
-        with _input_errors(type(self)):
+        try:
             super().__init__(**self._respelt(values))
+        except ValidationError as error:
+            raise _input_error(type(self), error) from None
 
     @classmethod
     def _respelt(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -47,18 +50,15 @@ class Options(BaseModel):
         return values
 
     def __setattr__(self, name: str, value: Any) -> None:
-        with _input_errors(type(self)):
+        try:
             super().__setattr__(name, value)
+        except ValidationError as error:
+            raise _input_error(type(self), error) from None
 
 
-@contextmanager
-def _input_errors(options: type[Options]) -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        known = list(options.model_fields)
-        problems = error.errors()[:_MOST_PROBLEMS]
-        raise InputError("; ".join(_describe(problem, known) for problem in problems)) from None
+def _input_error(options: type[Options], error: ValidationError) -> InputError:
+    known, problems = list(options.model_fields), error.errors()[:_MOST_PROBLEMS]
+    return InputError("; ".join(_describe(problem, known) for problem in problems))
 
 
 def remedy_for_unknown(name: str, known: Iterable[str]) -> str:

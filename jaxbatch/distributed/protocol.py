@@ -88,7 +88,7 @@ def decode_gains(values: list[Any], arrays: Iterable[Any]) -> EngineOutput:
 
 def encode_request(request: Request) -> dict[str, Any]:
     """Of an adapter, only the fields of its `LoRARequest` travel."""
-    return {field.name: getattr(request, field.name) for field in fields(request)} | {
+    return {own.name: getattr(request, own.name) for own in fields(request) if own.init} | {
         "params": request.params.model_dump(exclude_defaults=True),
         "stop_token_ids": sorted(request.stop_token_ids),
         "adapter": request.adapter and astuple(request.adapter.request),

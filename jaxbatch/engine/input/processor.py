@@ -7,6 +7,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from jaxbatch.engine.input.tokenizer import Tokenizer
@@ -18,11 +19,12 @@ from jaxbatch.sampling_params import BeamSearchParams, SamplingParams
 from jaxbatch.scheduler.sequence import pages_needed
 from jaxbatch.vllm_arguments import without_vllm_arguments
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_PROMPT_KEYS = frozenset(("prompt", "prompt_token_ids", "cache_salt"))
+_TEXT = str | None
 _DEFAULTS = vars(SamplingParams())
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class CheckedParams:
     """Sampling parameters that have been checked. Any number of prompts can share them."""
 
@@ -33,7 +35,7 @@ class CheckedParams:
     warnings: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class CheckedRequest(CheckedParams):
     """Those parameters with a checked prompt. The request has no id yet."""
 
@@ -94,10 +96,13 @@ class InputProcessor:
             raise InputError(f"expected SamplingParams, not {params!r:.80}")
         # A copy, since the caller may go on to change theirs. Defaults need no second check.
         values = {k: v for k, v in vars(params).items() if v is not _DEFAULTS.get(k, ...)}
-        values |= {name: self._count(name, params) for name in ("logprobs", "prompt_logprobs")}
+        for name in ("logprobs", "prompt_logprobs"):
+            if values.get(name):
+                values[name] = self._count(name, values[name])
         params = SamplingParams(**values)
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
-            self.check_ids(name, getattr(params, name) or ())
+            if ids := getattr(params, name):
+                self.check_ids(name, ids)
         if params.stop or params.bad_words:
             self.require_tokenizer("stop strings" if params.stop else "bad_words")
         if params.structured_outputs:
@@ -123,12 +128,16 @@ class InputProcessor:
         max_tokens = self._max_tokens(len(tokens), params)
         wave_size = self._wave_size(len(tokens), max_tokens, params.n)
         return CheckedRequest(
-            **vars(checked),
-            text=prompt.get("prompt"),
-            prompt=tokens,
-            max_tokens=max_tokens,
-            cache_salt=prompt.get("cache_salt") or "",
-            wave_size=wave_size if wave_size < params.n else None,
+            params,
+            checked.stop_token_ids,
+            checked.form,
+            checked.allowed,
+            checked.warnings,
+            prompt.get("prompt"),
+            tokens,
+            max_tokens,
+            prompt.get("cache_salt") or "",
+            wave_size if wave_size < params.n else None,
         )
 
     def check_search(self, prompt: Any, params: Any) -> CheckedRequest:
@@ -169,10 +178,9 @@ class InputProcessor:
                     f"ids run from 0 to {self.vocab_size - 1}"
                 )
 
-    def _count(self, name: str, params: SamplingParams) -> int | None:
+    def _count(self, name: str, asked: int) -> int:
         """How many logprobs the option `name` asks for."""
-        asked = getattr(params, name)
-        if ((count := self.vocab_size if asked == -1 else asked) or 0) > self.max_logprobs:
+        if (count := self.vocab_size if asked == -1 else asked) > self.max_logprobs:
             remedy = "set the latter to -1" if asked == -1 else "raise the latter"
             raise InputError(f"{name}={asked} exceeds max_logprobs={self.max_logprobs}: {remedy}")
         return count
@@ -216,15 +224,14 @@ class InputProcessor:
 
     def _wave_size(self, length: int, max_tokens: int, n: int) -> int:
         """The most samples for which there are rows and pages at the same time."""
-        sizes = range(1, min(n, self.capacity.max_num_seqs) + 1)
-        fitting = bisect_right(
-            sizes, self.capacity.num_pages, key=lambda size: self._pages(length, max_tokens, size)
-        )
+        capacity, pages = self.capacity, partial(self._pages, length, max_tokens)
+        fitting = min(n, capacity.max_num_seqs)
+        if pages(fitting) > capacity.num_pages:
+            fitting = bisect_right(range(1, fitting), capacity.num_pages, key=pages)
         if not fitting:
             raise self._too_large(length, max_tokens, 1)
         # A sequence holds no more window pages than ordinary ones, nor than span its window.
-        capacity = self.capacity
-        if capacity.window and self._pages(length, max_tokens, fitting) > capacity.num_window_pages:
+        if capacity.window and pages(fitting) > capacity.num_window_pages:
             return min(fitting, capacity.num_window_pages // capacity.window_span)
         return fitting
 
@@ -250,9 +257,11 @@ def _as_mapping(prompt: Any) -> Mapping[str, Any]:
         return {"prompt": prompt}
     if isinstance(prompt, list | tuple) or hasattr(prompt, "tolist"):
         return {"prompt_token_ids": prompt}
-    own = without_vllm_arguments("request", prompt) if isinstance(prompt, Mapping) else {}
-    texts = (own.get(name) for name in ("prompt", "cache_salt"))
-    if not own or own.keys() - _PROMPT_KEYS or not all(isinstance(t, str | None) for t in texts):
+    own = prompt if isinstance(prompt, Mapping) else {}
+    if not _PROMPT_KEYS.issuperset(own):
+        own = without_vllm_arguments("request", own)
+    has_texts = isinstance(own.get("prompt"), _TEXT) and isinstance(own.get("cache_salt"), _TEXT)
+    if not (own and has_texts and _PROMPT_KEYS.issuperset(own)):
         raise InputError(
             f"a prompt must be a string or {{'prompt_token_ids': [...]}}, not {prompt!r:.80}"
         )
