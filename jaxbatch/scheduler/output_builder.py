@@ -39,7 +39,7 @@ class OutputBuilder:
         penalties, num_predicted = None, 0
         if not sequence.has_sampled:
             self._prefilled.append((group, sequence))
-        if samples := end == len(sequence.tokens):
+        if samples := end == len(tokens := sequence.tokens):
             if self._drafts and self._drafts.needs_predictions:
                 num_predicted = self._drafts.reserve_predictions(kv_cache, group, sequence)
             if request.has_penalties and not sequence.has_sampled:
@@ -62,11 +62,11 @@ class OutputBuilder:
             sequence.id,
             sequence.row,
             start,
-            [*sequence.tokens[start:end], *drafts],
+            [*tokens[start:end], *drafts],
             samples,
             is_prefill,
             num_speculative=len(drafts) + (end == len(request.prompt)),
-            following=0 if samples else sequence.tokens[end],
+            following=0 if samples else tokens[end],
             num_predicted=num_predicted,
             tree=tree,
             scored=scored,

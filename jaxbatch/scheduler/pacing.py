@@ -7,6 +7,7 @@ from collections import deque
 from jaxbatch.records import Capacity
 
 MAX_ROUNDS = 12  # through the pipeline, over which a backlog of prefill is spread
+DECODES_PER_IDLE_STEP = 32  # free rows stay empty for at most one step for each so many decodes
 STEP_OVERHEAD = 128  # about what a step costs beside its tokens, in tokens
 
 
@@ -18,6 +19,7 @@ class Pacer:
         self._buckets, self._replicas = capacity.buckets, capacity.num_replicas
         self._recent: deque[int] = deque()
         self._peak = 0  # of the backlog, since it was last cleared
+        self._idle_steps = self._idle_rows = 0  # since `gathers` began to leave rows empty
 
     def reset(self) -> None:
         """The pipeline is empty."""
@@ -27,6 +29,19 @@ class Pacer:
     def record(self, num_tokens: int) -> None:
         """The largest micro-batch of a step."""
         self._recent.append(num_tokens)
+
+    def gathers(self, decodes: int, backlog: int, free_rows: int) -> bool:
+        """Whether the prompts that could have the free rows should wait for more rows to be free.
+
+        One short prompt would raise a full batch to the next bucket, and leave most of that as
+        padding. So they wait while another would fit, until the empty rows have cost as much."""
+        bucket = self._at_least(decodes + backlog)
+        padding = bucket - decodes - backlog if bucket > self._at_least(decodes) else 0
+        steps, rows = self._idle_steps + 1, self._idle_rows + free_rows
+        pays = max(backlog / free_rows, rows) <= padding
+        waits = pays and steps <= decodes // DECODES_PER_IDLE_STEP
+        self._idle_steps, self._idle_rows = (steps, rows) if waits else (0, 0)
+        return waits
 
     def budget(self, decodes: int, backlog: int, stages: int) -> int:
         """For a micro-batch's share of decodes, and all the prefill that its replica could do."""

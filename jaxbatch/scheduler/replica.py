@@ -70,17 +70,20 @@ class Replica:
             self.swapper.advance()
         table, prefills = self.table, self.running.prefills()
         ready = table.num_computed < table.decode_limit
-        num_decoding = num_arrived = int(np.count_nonzero(ready))
+        num_decoding = num_arrived = len(rows := ready.nonzero()[0])
         if self._num_stages > 1:
             ready &= table.last_step <= step - self._num_stages
-            num_arrived = int(np.count_nonzero(ready))
+            num_arrived = len(rows := ready.nonzero()[0])
         if all_wait:
             ready &= table.last_step <= table.last_committed
-        elif waiting := list(table.waiting_rows):
+            rows = ready.nonzero()[0]
+        elif table.waiting_rows:
+            waiting = list(table.waiting_rows)
             ready[waiting] &= table.last_step[waiting] <= table.last_committed
-        rows = ready.nonzero()[0]
+            rows = ready.nonzero()[0]
         num_late = num_arrived - len(rows)
         at_page_end = (ready & (table.num_computed >= table.page_end)).nonzero()[0].tolist()
+        at_page_end = at_page_end and self.kv_cache.begin_pages(at_page_end)
         if not (at_page_end or prefills):
             return Ready(rows, prefills, num_decoding, False, num_late)
 
@@ -138,21 +141,23 @@ class Replica:
     def _reserve(self, needy: list[Work]) -> dict[SequenceGroup, None]:
         """Pages for these sequences' next tokens, the oldest first. Returns who went without."""
         blocked: dict[SequenceGroup, None] = {}
-        for group, sequence in sorted(needy, key=lambda work: self.table.age.item(work[1].row)):
-            if group in self.running and group not in blocked and not self._extend(group, sequence):
-                blocked[group] = None
+        running, age = self.running.groups, self.table.age.item
+        for group, sequence in sorted(needy, key=lambda work: age(work[1].row)):
+            while group.request.id in running and group not in blocked:
+                if self.kv_cache.extend(group, sequence):
+                    break
+                if not self._make_room(group):
+                    blocked[group] = None
         return blocked
 
-    def _extend(self, group: SequenceGroup, sequence: Sequence) -> bool:
-        while group in self.running:
-            if self.kv_cache.extend(group, sequence):
-                return True
-            if self.kv_cache.slide_windows(group):
-                continue
-            if self.leaving:  # pages are on their way back
-                break
-            if self.swapper is None:
-                self.preempt(next(reversed(self.running.groups.values())))
-            elif not self.swapper.swap_out(group):  # its time slice is over, or it would have pages
-                self.preempt(group)
-        return False
+    def _make_room(self, group: SequenceGroup) -> bool:
+        """Frees some pages for a group. False if it has to go without."""
+        if self.kv_cache.slide_windows(group):
+            return True
+        if self.leaving:  # pages are on their way back
+            return False
+        if self.swapper is None:
+            self.preempt(next(reversed(self.running.groups.values())))
+        elif not self.swapper.swap_out(group):  # its time slice is over, or it would have pages
+            self.preempt(group)
+        return group in self.running

@@ -64,7 +64,8 @@ class RequestTable:
         if request.needs_tokens_on_host:
             self.waiting_rows.add(row)
         self._count(request, 1)
-        self._write(row, 0, request.sampling_columns(sequence.index))
+        for column, value in enumerate(request.sampling_columns(sequence.index)):
+            self._updates[row, column] = value
 
     def remove(self, sequence: "Sequence") -> None:
         self.collect(sequence)
@@ -74,15 +75,15 @@ class RequestTable:
         self.waiting_rows.discard(row)
         self._count(sequence.request, -1)
 
-    def write_pages(self, row: int, first: int, pages: list[int]) -> None:
+    def write_page(self, row: int, index: int, page: int) -> None:
         """Change the device's block table."""
-        self._write(row, NUM_SAMPLING_COLUMNS + first, pages)
+        self._updates[row, NUM_SAMPLING_COLUMNS + index] = page
 
     def write_window_page(self, row: int, index: int, page: int) -> None:
-        self._write(row, ~index, [page])
+        self._updates[row, ~index] = page
 
     def write_adapter(self, row: int, slot: int) -> None:
-        self._write(row, ADAPTER_COLUMN, [slot])
+        self._updates[row, ADAPTER_COLUMN] = slot
 
     def take_updates(self) -> np.ndarray:
         """See `SchedulerOutput.updates`."""
@@ -142,7 +143,3 @@ class RequestTable:
         if len(request.stop_token_ids) <= _MOST_STOPS:
             for token in request.stop_token_ids:
                 self._stops[token % _STOP_BINS] += change
-
-    def _write(self, row: int, first: int, values: Any) -> None:
-        for column, value in enumerate(values, first):
-            self._updates[row, column] = value

@@ -36,7 +36,9 @@ class RunningGroups:
     def prefills(self) -> list[Work]:
         """The sequences that have tokens to catch up with. Those that have just caught up are
         marked as decoding, and from then on the table alone schedules them."""
-        found = []
+        found: list[Work] = []
+        if not self._starting:
+            return found
         for group in [group for group in self._starting.values() if not group.is_remote]:
             all_decode = True
             for s in group.unfinished:

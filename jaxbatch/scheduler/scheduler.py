@@ -69,9 +69,10 @@ class Scheduler:
         drafts, capacity = self._drafts, self._capacity
         all_wait = capacity.samples_elsewhere or (drafts is not None and drafts.size > 0)
         ready = [replica.ready(self._step, all_wait) for replica in self.replicas]
-        if self._worth_waiting(ready):
+        if max([r.num_late for r in ready]) and self._worth_waiting(ready):
             return None
-        num_decoding, backlog = max([r.num_decoding for r in ready]), self._backlog(ready)
+        num_decoding, candidates = max([r.num_decoding for r in ready]), self._with_room(ready)
+        backlog = self._backlog(ready, candidates)
         size = -(-num_decoding // micro_batches)
         decodes = [
             self._share(replica, r.decodes, size) for replica, r in zip(self.replicas, ready)
@@ -79,6 +80,8 @@ class Scheduler:
         if drafts:
             rows = [(replica.kv_cache, own) for replica, own in zip(self.replicas, decodes)]
             size = max(size, drafts.attach(rows, min(micro_batches, num_decoding), backlog))
+        if candidates and self._worth_gathering(ready, backlog, micro_batches):
+            candidates, backlog = [], 0
         budget = self._pacer.budget(size, backlog, micro_batches)
 
         builders = [OutputBuilder(replica, self._step, budget, drafts) for replica in self.replicas]
@@ -86,8 +89,8 @@ class Scheduler:
             builder.add_decodes(own)
             for group, sequence in r.prefills:
                 self._prefill(builder, group, sequence)
-        if self.waiting:
-            self._admit(builders, [i for i, r in enumerate(ready) if not r.short_of_pages])
+        if candidates:
+            self._admit(builders, candidates)
         return self._seal(builders, budget)
 
     def commit(
@@ -102,7 +105,7 @@ class Scheduler:
             commit_decodes(replica, output.decodes, result, watched, self.gains)
             if output.chunks:
                 commit_chunks(replica, output, result, self._drafts, self.gains)
-            for sequence, group in list(replica.leaving.items()):
+            for sequence, group in list(replica.leaving.items()) if replica.leaving else ():
                 self._release(group, sequence)
         if step[0].step >= self._last_busy:
             self._last_busy = -1
@@ -195,10 +198,25 @@ class Scheduler:
     def _worth_waiting(self, ready: list[Ready]) -> bool:
         """If the only decodes that could run are of the kind that waits for its tokens, they wait
         for the late ones too. Otherwise the two would alternate for good, in half-empty steps."""
-        if self._capacity.samples_elsewhere or not any(r.num_late for r in ready):
+        if self._capacity.samples_elsewhere:
             return False
         pairs = zip(self.replicas, ready)
         return not any(replica.table.is_pending(r.decodes).any() for replica, r in pairs)
+
+    def _with_room(self, ready: list[Ready]) -> list[int]:
+        """The replicas that could admit a waiting group."""
+        if not self.waiting:
+            return []
+        able = (replica.table for replica, r in zip(self.replicas, ready) if not r.short_of_pages)
+        return [table.replica for table in able if table.free_rows]
+
+    def _worth_gathering(self, ready: list[Ready], backlog: int, micro_batches: int) -> bool:
+        """See `Pacer.gathers`. Only if requests would be left waiting anyway, and without stages
+        or replicas, whose prefill is paced as a steady stream."""
+        num_free = len(self.replicas[0].table.free_rows)
+        if len(ready) * micro_batches > 1 or ready[0].prefills or len(self.waiting) <= num_free:
+            return False
+        return self._pacer.gathers(len(ready[0].decodes), backlog, num_free)
 
     def _share(self, replica: Replica, rows: np.ndarray, size: int) -> np.ndarray:
         """The decodes of one micro-batch. If all will fit in the pipeline, the oldest move over to
@@ -208,11 +226,12 @@ class Scheduler:
         rows = replica.table.oldest_first(rows)
         return rows[-size:] if size <= largest else rows[:largest]
 
-    def _backlog(self, ready: list[Ready]) -> int:
+    def _backlog(self, ready: list[Ready], candidates: list[int]) -> int:
         """About how many tokens a replica has to prefill, in groups that have or can get rows."""
         own = [sum([len(s.tokens) - s.num_computed for _, s in r.prefills]) for r in ready]
-        pairs = zip(self.replicas, ready)
-        rows = sum([len(replica.table.free_rows) for replica, r in pairs if not r.short_of_pages])
+        if not candidates:
+            return max(own)
+        rows = sum([len(self.replicas[index].table.free_rows) for index in candidates])
         new = sum([len(group.request.prompt) for group in islice(self.waiting.values(), rows)])
         return max(*own, -(-(sum(own) + new) // len(ready)))
 
@@ -280,17 +299,17 @@ class Scheduler:
     def _finish(self, group: SequenceGroup, sequence: Sequence) -> None:
         if sequence.finished:
             return
-        sequence.finished = True
+        group.finish(sequence)
         publish(sequence, self.gains)
         if self.transfers:
             self.transfers.cancel(group)
-        if all(s.finished for s in group.sequences) and not self.waiting.pop(group.request.id, 0):
+        if not group.unfinished and not self.waiting.pop(group.request.id, None):
             self.replicas[group.replica].remove(group)
         self._release(group, sequence)
 
     def _release(self, group: SequenceGroup, sequence: Sequence) -> None:
         self.replicas[group.replica].release(group, sequence)
-        if all(s.finished and s.table is None for s in group.sequences):
+        if not (group.unfinished or [s for s in group.sequences if s.table]):
             self._end(group)
 
     def _end(self, group: SequenceGroup) -> None:

@@ -1,7 +1,7 @@
 """The scheduler's view of a request: a group of sequences."""
 
 import hashlib
-from array import array
+import struct
 from dataclasses import dataclass, field, replace
 
 from jaxbatch.records import Draft, LogprobRows, Request, sequence_id
@@ -17,6 +17,7 @@ class Sequence:
     index: int
     collected: list[int]  # `tokens`, but for the latest, which may still be in the table
     salt: bytes = b""  # begins its digests
+    id: int = -1  # see `sequence_id`
     epoch: int = 0  # the `KVCacheManager`'s when it got its first pages; also in its digests
     table: RequestTable | None = None
     row: int = -1
@@ -35,10 +36,6 @@ class Sequence:
     candidates: LogprobRows | None = None  # of a beam that waits for the others
     digests: list[bytes] = field(default_factory=list)
     routed: RoutedExpertsLog | None = None  # if they are reported, from its first pages on
-
-    @property
-    def id(self) -> int:
-        return sequence_id(self.request.id, self.request.first_sample + self.index)
 
     @property
     def tokens(self) -> list[int]:
@@ -75,11 +72,13 @@ class Sequence:
 
     def digest(self, page: int, page_size: int) -> bytes:
         """Names all tokens up to the end of a full page."""
-        digests = self.digests
-        for index in range(len(digests), page + 1):
-            tokens = array("i", self.tokens[index * page_size : (index + 1) * page_size])
-            before = digests[-1] if index else self.epoch.to_bytes(8) + self.salt
-            digests.append(hashlib.sha256(before + tokens).digest())
+        if page >= len(digests := self.digests):
+            tokens = self.tokens[len(digests) * page_size : (page + 1) * page_size]
+            data, size = struct.Struct(f"{len(tokens)}i").pack(*tokens), 4 * page_size
+            digest = digests[-1] if digests else self.epoch.to_bytes(8) + self.salt
+            for start in range(0, len(data), size):
+                digest = hashlib.sha256(digest + data[start : start + size]).digest()
+                digests.append(digest)
         return digests[page]
 
 
@@ -103,6 +102,10 @@ class SequenceGroup:
     replica: int = 0  # the one that admitted it last
     num_cached_tokens: int | None = None  # of the prompt, when it was first admitted
     slice_end: int = 0  # with swapping: the length for which its pages are reserved
+    unfinished: list[Sequence] = field(init=False)  # replaced, never changed
+
+    def __post_init__(self) -> None:
+        self.unfinished = [sequence for sequence in self.sequences if not sequence.finished]
 
     @classmethod
     def of(cls, whole: Request, first_sample: int = 0) -> "SequenceGroup":
@@ -115,7 +118,8 @@ class SequenceGroup:
         salt = request.cache_salt.encode(errors="surrogatepass")
         salt = salt and hashlib.sha512(salt).digest() + b"."  # of a length that no tokens have
         salt += request.adapter.serial.to_bytes(9) if request.adapter else b""  # nor any other salt
-        own = [Sequence(request, i, list(request.prompt), salt) for i in range(request.params.n)]
+        first, samples = sequence_id(request.id, first_sample), range(request.params.n)
+        own = [Sequence(request, i, list(request.prompt), salt, first + i) for i in samples]
         return cls(request, own, whole if goes_on else None)
 
     def next_wave(self) -> "SequenceGroup | None":
@@ -127,7 +131,7 @@ class SequenceGroup:
 
     def afresh(self) -> "SequenceGroup":
         """With only what has been committed, and holding nothing."""
-        sequences = [Sequence(s.request, s.index, s.tokens, s.salt) for s in self.sequences]
+        sequences = [Sequence(s.request, s.index, s.tokens, s.salt, s.id) for s in self.sequences]
         for new, old in zip(sequences, self.sequences):
             new.finished, new.num_published = old.finished, old.num_published
             new.routed = old.routed
@@ -136,9 +140,9 @@ class SequenceGroup:
         group.spare_pages, group.spare_window_pages = [], []
         return group
 
-    @property
-    def unfinished(self) -> list[Sequence]:
-        return [sequence for sequence in self.sequences if not sequence.finished]
+    def finish(self, sequence: Sequence) -> None:
+        sequence.finished = True
+        self.unfinished = [other for other in self.unfinished if other is not sequence]
 
     @property
     def num_unscored(self) -> int:
@@ -153,4 +157,4 @@ Work = tuple[SequenceGroup, Sequence]
 def pages_needed(prompt_length: int, lengths: list[int], page_size: int) -> int:
     """The pages of a group whose sequences have computed `lengths` tokens."""
     shared = (prompt_length - 1) // page_size
-    return shared + sum(-(-length // page_size) - shared for length in lengths)
+    return shared + sum([-(-length // page_size) - shared for length in lengths])

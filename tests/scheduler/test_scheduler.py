@@ -200,6 +200,29 @@ def test_micro_batches_are_evened_out_as_requests_end():
     assert sizes[30:130] == [2] * 100
 
 
+@pytest.mark.parametrize(
+    ("ending", "waiting", "prompt_length", "admitted"),
+    [
+        pytest.param(8, 20, 16, [0, 0, 0, 4, 0, 0, 0, 4], id="until they fill the bucket"),
+        pytest.param(8, 20, 30, [0, 2, 0, 2, 0, 2, 0, 2], id="fewer if they are longer"),
+        pytest.param(8, 20, 60, [1, 1, 1, 1, 1, 1, 1, 1], id="unless one fills it"),
+        pytest.param(1, 20, 16, [0, 0, 0, 1, 0, 0, 0, 0], id="for a few steps at most"),
+        pytest.param(8, 1, 16, [1, 0, 0, 0, 0, 0, 0, 0], id="only if there is a queue"),
+    ],
+)
+def test_short_prompts_wait_to_join_a_full_batch_together(ending, waiting, prompt_length, admitted):
+    simulation = Simulation(128, 400, 128, buckets=(1, 128, 192), cache=False, depth=1)
+    for index in range(128):  # one of them ends in each of the first steps
+        simulation.add([index], index + 1 if index < ending else 12)
+    simulation.step()
+    for _ in range(waiting):
+        simulation.add([1] * prompt_length, 12)
+    for _ in admitted:
+        simulation.step()
+    assert [sum(c.start == 0 for c in batch.chunks) for batch in simulation.batches[1:]] == admitted
+    simulation.drain()
+
+
 def test_a_request_prefers_the_replica_that_holds_its_prefix():
     simulation = Simulation(replicas=2)
     prompts = [[first] * 8 + [0] for first in (1, 2)]

@@ -62,10 +62,14 @@ class KVCacheManager:
 
     def assign(self, sequence: Sequence, pages: list[int]) -> None:
         """Replace a sequence's block table. The caller counts the pages' holders."""
-        same = next((i for i, (a, b) in enumerate(zip(sequence.pages, pages)) if a != b), None)
-        first = min(len(sequence.pages), len(pages)) if same is None else same
+        first = 0
+        for old, new in zip(sequence.pages, pages):
+            if old != new:
+                break
+            first += 1
         sequence.pages = pages
-        self.table.write_pages(sequence.row, first, pages[first:])
+        for index in range(first, len(pages)):
+            self.table.write_page(sequence.row, index, pages[index])
 
     def reserve_chunk(self, group: SequenceGroup, sequence: Sequence, most: int) -> int:
         """The end of the next chunk, of at `most` so many tokens. A recurrent state is copied
@@ -108,8 +112,8 @@ class KVCacheManager:
 
     def extend(self, group: SequenceGroup, sequence: Sequence) -> bool:
         """Give the sequence pages of its own for its uncomputed tokens. False if they run out."""
-        current, pages = sequence.num_computed // self._page_size, sequence.pages
-        for index in range(current, len(pages)):
+        num_computed, pages = self.table.num_computed.item(sequence.row), sequence.pages
+        for index in range(current := num_computed // self._page_size, len(pages)):
             if self.pool.holders[shared := pages[index]] == 1:
                 self.pool.uncache(shared)
             elif (own := self._take_page(group)) is None:
@@ -118,13 +122,30 @@ class KVCacheManager:
                 self.move("copy", shared, own)
                 self.pool.release([shared])
                 pages[index] = own
-                self.table.write_pages(sequence.row, index, [own])
-        if self._append_pages(group, sequence, length := sequence.length) < length:
+                self.table.write_page(sequence.row, index, own)
+        length = max(len(sequence.collected), num_computed + 1)
+        if self._append_pages(group, sequence, length) < length:
             return False
         if self.windows and not self.windows.extend(group, sequence):
             return False
         self.table.page_end[sequence.row] = (current + 1) * self._page_size
         return True
+
+    def begin_pages(self, rows: list[int]) -> list[int]:
+        """A short way to `extend` for the usual case: a decode has filled its last page, and the
+        pool has enough for everyone. Returns the rows that are not of that kind."""
+        table, size, others = self.table, self._page_size, []
+        if self.windows or self.pool.num_free < 2 * len(table.owners):
+            return rows
+        for row in rows:
+            group, sequence = table.owners[row]
+            if group.spare_pages or table.num_computed.item(row) < len(sequence.pages) * size:
+                others.append(row)
+                continue
+            table.write_page(row, len(sequence.pages), page := self.pool.allocate())
+            sequence.pages.append(page)
+            table.page_end[row] = len(sequence.pages) * size
+        return others
 
     def extend_by(self, group: SequenceGroup, sequence: Sequence, num_drafts: int) -> int:
         """Free pages for drafts behind the known tokens. Returns how many of them have room."""
@@ -197,20 +218,22 @@ class KVCacheManager:
         scheduled. The pages of an output are offered when the sequence gives them up."""
         if self._prefix_caching and sequence.pages and sequence.epoch == self.epoch:
             full = min(sequence.num_computed, len(sequence.tokens)) // self._page_size
-            for index in range(sequence.num_cached_pages, full):
-                digest = sequence.digest(index, self._page_size)
+            if indices := range(sequence.num_cached_pages, full):
+                sequence.digest(indices[-1], self._page_size)  # and all before it, in one pass
+            for index in indices:
+                digest = sequence.digests[index]
                 if sequence.routed:
                     digest = sequence.routed.attach(digest, index)
                 self.pool.cache(sequence.pages[index], digest)
             if self.windows:
-                self.windows.cache(sequence, range(sequence.num_cached_pages, full))
+                self.windows.cache(sequence, indices)
             sequence.num_cached_pages = full
 
     def release_pages(self, group: SequenceGroup, sequence: Sequence) -> None:
         self.cache_full_pages(sequence)
         self.pool.release(reversed(sequence.pages))  # so that a prefix is evicted from its end
         sequence.pages = []
-        if not any(sibling.pages for sibling in group.sequences):
+        if group.spare_pages and not any(sibling.pages for sibling in group.sequences):
             self.pool.release(group.spare_pages)
             group.spare_pages = []
         if self.windows:
@@ -269,7 +292,8 @@ class KVCacheManager:
         # Neither a recurrent state nor a window can go back to where the others fork.
         if (self._is_recurrent or self.windows) and len(group.unfinished) > 1:
             reusable = min(reusable, len(group.request.prompt) - 1)
-        pages = range(reusable // self._page_size)
+        if not (pages := range(reusable // self._page_size)):
+            return []
         return self.pool.lookup(leader.digest(page, self._page_size) for page in pages)
 
     def _append_pages(self, group: SequenceGroup, sequence: Sequence, end: int) -> int:
@@ -278,7 +302,7 @@ class KVCacheManager:
         while (reach := len(pages) * self._page_size) < end:
             if (page := self._take_page(group)) is None:
                 return reach
-            self.table.write_pages(sequence.row, len(pages), [page])
+            self.table.write_page(sequence.row, len(pages), page)
             pages.append(page)
         return end
 

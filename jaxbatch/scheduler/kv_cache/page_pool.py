@@ -28,11 +28,13 @@ class PagePool:
 
     def can_hold(self, cached: Iterable[int], num_new: int) -> bool:
         """Whether `num_new` pages can be allocated after these have been shared."""
-        return num_new + sum(self.holders[page] == 0 for page in cached) <= self.num_free
+        return num_new + [self.holders[page] for page in cached].count(0) <= self.num_free
 
     def allocate(self) -> int:
-        page = self._blank.pop() if self._blank else self._evictable.popitem(last=False)[0]
-        self.uncache(page)
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            self.uncache(page := self._evictable.popitem(last=False)[0])
         self.holders[page] = 1
         return page
 
