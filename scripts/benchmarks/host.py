@@ -29,8 +29,10 @@ from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import jax
+import jax.numpy as jnp
 from tokenizers import ByteLevelBPETokenizer
 
 from jaxbatch import LLM, RequestHandle, SamplingParams
@@ -57,6 +59,7 @@ CASES: dict[str, dict[str, dict[str, Any]]] = {
     "context": {"traffic": {"prompt": 2048}},
     "room": {"engine": {"max_model_len": 1 << 20}},
     "wide": {"engine": {"hf_overrides": {"intermediate_size": 16384}}},  # only the device has more
+    "idle": {"traffic": {"idle": True}},  # the device has nothing to compute: see `compile_idle`
     "stages": {"engine": {"pipeline_parallel_size": 2}},
     "host-pages": {"engine": {"num_host_pages": 40_000}},
     "worker": {"traffic": {"worker": True}, "engine": {"num_micro_batches": 2}},
@@ -68,6 +71,7 @@ CASES: dict[str, dict[str, dict[str, Any]]] = {
     "drafts": {"engine": {"speculative_config": NGRAMS}},
 }
 WINDOWS = 7
+COMPILE = jax.stages.Lowered.compile
 
 
 def write_model(folder: Path) -> None:
@@ -128,14 +132,40 @@ def start_worker(stack: ExitStack, folder: str) -> str:
     return next(m[1] for line in worker.stdout if (m := re.search(r"listening on (\S+)", line)))
 
 
+def compile_idle(lowered: jax.stages.Lowered, options: Any) -> jax.stages.Compiled:
+    """A program that takes, donates and returns the same arrays, and computes nothing. Launching it
+    costs the host as much. But like a GPU, it leaves the host's cores and caches alone."""
+    real, (arguments, _) = COMPILE(lowered, options), lowered.args_info
+    donated = [i for i, own in enumerate(arguments) if any(x.donated for x in jax.tree.leaves(own))]
+
+    def idle(*arrays: Any) -> Any:
+        spare = jax.tree.leaves([arrays[index] for index in donated])
+
+        def result(wanted: jax.ShapeDtypeStruct) -> jax.Array:
+            for index, array in enumerate(spare):
+                if (array.shape, array.dtype) == (wanted.shape, wanted.dtype):
+                    return spare.pop(index)
+            return jnp.zeros(wanted.shape, wanted.dtype)
+
+        return jax.tree.map(result, lowered.out_info)
+
+    sharding = jax.tree.leaves(real.output_shardings)[0]
+    shardings = {"in_shardings": sharding, "out_shardings": sharding}
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+    jitted = jax.jit(idle, donate_argnums=donated, keep_unused=True, **shardings)
+    return COMPILE(jitted.lower(*shapes), options)
+
+
 def measure(folder: str, case: str, steps: int) -> str:
     engine, params = ENGINE | {"skip_tokenizer_init": True}, {"temperature": 0}
     traffic = {"running": 256, "waiting": 0, "prompt": 32}
-    traffic |= dict.fromkeys(("churn", "stream", "worker"), False)
+    traffic |= dict.fromkeys(("churn", "stream", "worker", "idle"), False)
     for name in case.split("+"):
         for part, own in (("engine", engine), ("params", params), ("traffic", traffic)):
             own |= CASES[name].get(part, {})
     with ExitStack() as stack:
+        if traffic["idle"]:
+            stack.enter_context(patch.object(jax.stages.Lowered, "compile", compile_idle))
         workers = [start_worker(stack, folder)] if traffic["worker"] else []
         # Each micro-batch, and so each step, has that many sequences.
         traffic["running"] *= (stages := engine.get("pipeline_parallel_size", 1) + len(workers))
