@@ -28,11 +28,11 @@ def commit_decodes(
 ) -> None:
     if result.tokens is None or not len(rows := decodes.rows):
         return
-    table, tokens = replica.table, result.tokens[: len(rows)]
+    table, lengths, tokens = replica.table, decodes.lengths, result.tokens[: len(rows)]
     logprobs = None if result.logprobs is None else result.logprobs[: len(rows)]
     if replica.leaving:  # some were scheduled before they were known to have ended
         going = ~table.is_finished[rows]
-        rows, tokens = rows[going], tokens[going]
+        rows, lengths, tokens = rows[going], lengths[going], tokens[going]
         logprobs = None if logprobs is None else logprobs[going]
     gains.num_sampled += len(rows)
     if logprobs is not None:
@@ -43,7 +43,9 @@ def commit_decodes(
     due = table.commit(rows, tokens)
     if watched:
         request_ids = (table.sequence_id[rows] // MAX_SAMPLES).tolist()
-        due |= np.fromiter(map(watched.__contains__, request_ids), bool, len(rows))
+        own = ~due & np.fromiter(map(watched.__contains__, request_ids), bool, len(rows))
+        for row, position, token in zip(*(x[own].tolist() for x in (rows, lengths, tokens))):
+            _publish_last(table.owners[row][1], position, token, gains)
     for row in rows[due].tolist():
         publish(sequence := table.owners[row][1], gains)
         if _has_ended(sequence):
@@ -58,6 +60,14 @@ def publish(sequence: Sequence, gains: EngineOutput) -> None:
         gains.tokens.append((sequence.id, new))
         if log := sequence.routed:
             gains.routed_experts += tuple((sequence.id, x) for x in log.take(sequence.num_routed))
+
+
+def _publish_last(sequence: Sequence, position: int, token: int, gains: EngineOutput) -> None:
+    """As `publish`, after a decode. If this token is all that is new, the table can keep it."""
+    if sequence.routed or len(sequence.request.prompt) + sequence.num_published < position:
+        return publish(sequence, gains)
+    sequence.num_published += 1
+    gains.tokens.append((sequence.id, [token]))
 
 
 def commit_routed_experts(
