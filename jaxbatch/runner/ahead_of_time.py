@@ -33,7 +33,7 @@ class StandIn(jax.ShapeDtypeStruct):
 class _StandInMesh(Mesh):
     def zeros(self, like: Any) -> Any:
         rows, *rest = like.shape
-        return StandIn((rows * self.size, *rest), like.dtype)
+        return StandIn((rows * self.num_devices, *rest), like.dtype)
 
     def spread(self, blocks: np.ndarray) -> Any:
         return self.zeros(blocks[0, 0])

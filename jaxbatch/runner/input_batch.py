@@ -138,7 +138,7 @@ class InputBatch:
         return self.pack(stages, shape)
 
     def pack(self, stages: Sequence[Step], shape: BatchShape) -> Any:
-        """The same, but it leaves out the cells for which it has no room."""
+        """As `upload`, but it leaves out the changed cells for which it has no room."""
         if (key := (shape.tokens, len(stages[0]), len(stages))) not in self._packers:
             self._packers[key] = Packer(shape, *key[1:])
         return self._mesh.spread(self._packers[key].pack(stages))

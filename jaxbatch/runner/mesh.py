@@ -30,7 +30,7 @@ class Mesh:
     def __init__(self, devices: list[Any], sizes: Place) -> None:
         """Neighbours in `devices` share a stage, since its shards exchange the most."""
         grid = np.array(devices).reshape(sizes)
-        self.sizes, self.size = sizes, len(devices)
+        self.sizes, self.num_devices = sizes, len(devices)
         self.sharding = NamedSharding(jax.sharding.Mesh(grid, AXES), PartitionSpec(AXES))
         self.local = {
             Place(*index): device
@@ -42,7 +42,7 @@ class Mesh:
     def join(self, blocks: list[jax.Array]) -> jax.Array:
         """From a block on each local device, in their order."""
         rows, *rest = blocks[0].shape
-        shape = (rows * self.size, *rest)
+        shape = (rows * self.num_devices, *rest)
         return jax.make_array_from_single_device_arrays(shape, self.sharding, blocks)
 
     def blocks(self, array: jax.Array) -> dict[Place, jax.Array]:
@@ -64,7 +64,7 @@ class Mesh:
 
     def spread(self, blocks: np.ndarray) -> Any:
         """A program's input, from blocks [replicas or 1, stages or 1, ...] on the host."""
-        if self.size == 1:
+        if self.num_devices == 1:
             return blocks[0, 0]
         each = np.broadcast_to(blocks[:, :, None], (*self.sizes, *blocks.shape[2:]))
         joined = each.reshape(-1, *blocks.shape[3:])

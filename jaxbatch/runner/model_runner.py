@@ -93,10 +93,8 @@ class ModelRunner:
             pending.output.start_copies(self._fetch)
         elif pending.bucket:
             pending.hidden = self._last_stage(pending.done)
-        if has_exports:
-            self._export(
-                _by_lane(stages)
-            )  # only now has the MTP layer written its part of the pages
+        if has_exports:  # only now has the MTP layer written its part of the pages
+            self._export(_by_lane(stages))
         return pending
 
     def clear(self) -> None:
@@ -178,7 +176,7 @@ class ModelRunner:
 
     def _fetch(self, array: jax.Array) -> jax.Array:
         """Starts to copy a result that every device has to the host, from the first local one."""
-        if self.setup.mesh.size > 1:
+        if self.setup.mesh.num_devices > 1:
             array = array.addressable_data(0)
         array.copy_to_host_async()
         return array

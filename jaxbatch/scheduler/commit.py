@@ -44,8 +44,8 @@ def commit_decodes(
     if watched:
         request_ids = (table.sequence_id[rows] // MAX_SAMPLES).tolist()
         own = ~due & np.fromiter(map(watched.__contains__, request_ids), bool, len(rows))
-        for row, position, token in zip(*(x[own].tolist() for x in (rows, lengths, tokens))):
-            _publish_last(table.owners[row][1], position, token, gains)
+        for row, length, token in zip(*(x[own].tolist() for x in (rows, lengths, tokens))):
+            _publish_last(table.owners[row][1], length, token, gains)
     for row in rows[due].tolist():
         publish(sequence := table.owners[row][1], gains)
         if _has_ended(sequence):
@@ -62,9 +62,10 @@ def publish(sequence: Sequence, gains: EngineOutput) -> None:
             gains.routed_experts += tuple((sequence.id, x) for x in log.take(sequence.num_routed))
 
 
-def _publish_last(sequence: Sequence, position: int, token: int, gains: EngineOutput) -> None:
-    """As `publish`, after a decode. If this token is all that is new, the table can keep it."""
-    if sequence.routed or len(sequence.request.prompt) + sequence.num_published < position:
+def _publish_last(sequence: Sequence, length: int, token: int, gains: EngineOutput) -> None:
+    """`publish` for the token that follows `length` others. If it alone is new, the sequence's list
+    need not be brought up to date."""
+    if sequence.routed or len(sequence.request.prompt) + sequence.num_published < length:
         return publish(sequence, gains)
     sequence.num_published += 1
     gains.tokens.append((sequence.id, [token]))
@@ -135,7 +136,7 @@ def append(
         if _has_ended(sequence):
             gains.finished.append(sequence.id)
             break
-    sequence.table.follow(sequence)
+    sequence.table.update_row(sequence)
     count, num_top = len(known) - before, sequence.request.params.logprobs
     if logprobs is not None and num_top is not None:
         gains.logprobs.append(([sequence.id] * count, logprobs[:count, : 2 + 2 * num_top]))

@@ -19,7 +19,7 @@ class Pacer:
         self._buckets, self._replicas = capacity.buckets, capacity.num_replicas
         self._recent: deque[int] = deque()
         self._peak = 0  # of the backlog, since it was last cleared
-        self._idle_steps = self._idle_rows = 0  # since `gathers` began to leave rows empty
+        self._idle_steps = self._idle_tokens = 0  # that `gathers` has cost since the last admission
 
     def reset(self) -> None:
         """The pipeline is empty."""
@@ -34,14 +34,17 @@ class Pacer:
         """Whether the prompts that could have the free rows should wait for more rows to be free.
 
         One short prompt would raise a full batch to the next bucket, and leave most of that as
-        padding. So they wait while another would fit, until the empty rows have cost as much."""
+        padding. Waiting pays while another such prompt would fit, and while the tokens that the
+        empty rows have not sampled are fewer than that padding."""
         bucket = self._at_least(decodes + backlog)
         padding = bucket - decodes - backlog if bucket > self._at_least(decodes) else 0
-        steps, rows = self._idle_steps + 1, self._idle_rows + free_rows
-        pays = max(backlog / free_rows, rows) <= padding
-        waits = pays and steps <= decodes // DECODES_PER_IDLE_STEP
-        self._idle_steps, self._idle_rows = (steps, rows) if waits else (0, 0)
-        return waits
+        self._idle_steps += 1
+        self._idle_tokens += free_rows
+        pays = backlog / free_rows <= padding and self._idle_tokens <= padding
+        return pays and self._idle_steps <= decodes // DECODES_PER_IDLE_STEP
+
+    def end_gathering(self) -> None:
+        self._idle_steps = self._idle_tokens = 0
 
     def budget(self, decodes: int, backlog: int, stages: int) -> int:
         """For a micro-batch's share of decodes, and all the prefill that its replica could do."""

@@ -83,7 +83,8 @@ class Replica:
             rows = ready.nonzero()[0]
         num_late = num_arrived - len(rows)
         at_page_end = (ready & (table.num_computed >= table.page_end)).nonzero()[0].tolist()
-        at_page_end = at_page_end and self.kv_cache.begin_pages(at_page_end)
+        if at_page_end:
+            at_page_end = self.kv_cache.begin_pages(at_page_end)
         if not (at_page_end or prefills):
             return Ready(rows, prefills, num_decoding, False, num_late)
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jaxbatch.scheduler.sequence import Sequence, SequenceGroup
 
 _RECENT = 256  # tokens of a row, after which they have to be moved to its sequence
-_STOP_BINS = 1 << 16
+_STOP_BINS = 1 << 16  # token ids that are equal modulo this share an entry of the stop table
 _MOST_STOPS = 64  # a sequence with more stop tokens has each of its tokens tested in Python
 _NEVER = -(2**40)  # a step
 
@@ -44,13 +44,14 @@ class RequestTable:
         self.waiting_rows: set[int] = set()  # cannot be scheduled until the host has their token
         self.samplings = Counter[tuple[int, int]]()  # rows, by `sampling_flags` and `num_logprobs`
         self.is_finished = column(bool)
-        self.sequence_id, self.num_logprobs = column(np.int64), column()
-        # Only a device that does not sample has to be sent its rows' last tokens.
+        self.sequence_id, self.num_logprobs = column(np.int64), column(np.int64)
+        # Kept only if a pipeline worker samples. Otherwise the device has them: a row samples in a
+        # chunk before its first decode, and so its last token is always one that was sampled there.
         self._last_token = column() if samples_elsewhere else None
         # The tokens that sequences' lists still lack. A row's are from row * _RECENT to its cursor.
         self._recent, self._cursor = np.zeros(size * _RECENT, np.int32), np.arange(size) * _RECENT
         self._check_at = column(np.int64)  # the cursor of the next token that needs Python
-        # By token id, modulo its size: above 0 if the token may end some row's sequence.
+        # The stop table: an entry is above 0 if one of its tokens would end some row's sequence.
         self._stops = np.zeros(_STOP_BINS, np.int32)
         self._stops[NOT_FINITE] = 1
         self._updates: dict[tuple[int, int], int] = {}  # the cells that the device lacks
@@ -103,10 +104,10 @@ class RequestTable:
         if (end := self._cursor.item(row := sequence.row)) > (first := row * _RECENT):
             sequence.collected += self._recent[first:end].tolist()
             self._cursor[row] = first
-            self.follow(sequence)
+            self.update_row(sequence)
 
-    def follow(self, sequence: "Sequence") -> None:
-        """Call it when a sequence's list has gained tokens. The row's next come after those."""
+    def update_row(self, sequence: "Sequence") -> None:
+        """After a sequence's list has grown: note its last token, and when it next needs Python."""
         request, row, known = sequence.request, sequence.row, sequence.collected
         room = min(request.max_length - len(known), _RECENT)
         has_many_stops = len(request.stop_token_ids) > _MOST_STOPS
@@ -136,7 +137,7 @@ class RequestTable:
         return np.logical_or(cursors >= self._check_at[rows], self._stops.take(tokens, mode="wrap"))
 
     def _count(self, request: Request, change: int) -> None:
-        """Of the rows that have this request's sampling options and stop tokens."""
+        """Add a row to the counts of sampling options and stop tokens, or with -1 take one off."""
         self.samplings[key := (request.sampling_flags, request.num_logprobs)] += change
         if not self.samplings[key]:
             del self.samplings[key]

@@ -90,6 +90,7 @@ class Scheduler:
             for group, sequence in r.prefills:
                 self._prefill(builder, group, sequence)
         if candidates:
+            self._pacer.end_gathering()
             self._admit(builders, candidates)
         return self._seal(builders, budget)
 
@@ -211,10 +212,12 @@ class Scheduler:
         return [table.replica for table in able if table.free_rows]
 
     def _worth_gathering(self, ready: list[Ready], backlog: int, micro_batches: int) -> bool:
-        """See `Pacer.gathers`. Only if requests would be left waiting anyway, and without stages
-        or replicas, whose prefill is paced as a steady stream."""
+        """See `Pacer.gathers`. Only if requests would be left waiting anyway. Pipelines and
+        replicas are paced instead, and drafts and prefill workers change what a step holds."""
+        if len(ready) * micro_batches > 1 or self.transfers or (self._drafts and self._drafts.size):
+            return False
         num_free = len(self.replicas[0].table.free_rows)
-        if len(ready) * micro_batches > 1 or ready[0].prefills or len(self.waiting) <= num_free:
+        if ready[0].prefills or len(self.waiting) <= num_free:
             return False
         return self._pacer.gathers(len(ready[0].decodes), backlog, num_free)
 

@@ -118,7 +118,7 @@ class SequenceGroup:
         salt = request.cache_salt.encode(errors="surrogatepass")
         salt = salt and hashlib.sha512(salt).digest() + b"."  # of a length that no tokens have
         salt += request.adapter.serial.to_bytes(9) if request.adapter else b""  # nor any other salt
-        first, samples = sequence_id(request.id, first_sample), range(request.params.n)
+        first, samples = sequence_id(request.id, request.first_sample), range(request.params.n)
         own = [Sequence(request, i, list(request.prompt), salt, first + i) for i in samples]
         return cls(request, own, whole if goes_on else None)
 

@@ -17,8 +17,8 @@ from jaxbatch.runner.weights.device_weights import DeviceWeights
 
 
 class ForwardPass:
-    """`last_tokens` is the array in which it looks up the tokens that the host has not read. It is
-    None if another host samples."""
+    """`last_tokens` is the array in which it looks up the tokens of decodes. It is None if another
+    host samples."""
 
     def __init__(self, setup: Setup, programs: Programs, overlap_from: int | None = None) -> None:
         """`overlap_from`: the smallest bucket of prefill that runs as two halves."""

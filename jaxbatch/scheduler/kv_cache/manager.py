@@ -135,6 +135,7 @@ class KVCacheManager:
         """A short way to `extend` for the usual case: a decode has filled its last page, and the
         pool has enough for everyone. Returns the rows that are not of that kind."""
         table, size, others = self.table, self._page_size, []
+        # With a page for every row, and a copy of a shared one, nobody takes an older group's.
         if self.windows or self.pool.num_free < 2 * len(table.owners):
             return rows
         for row in rows:
