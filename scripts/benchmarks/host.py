@@ -58,7 +58,6 @@ CASES: dict[str, dict[str, dict[str, Any]]] = {
     "waiting": {"traffic": {"waiting": 100_000}},
     "context": {"traffic": {"prompt": 2048}},
     "room": {"engine": {"max_model_len": 1 << 20}},
-    "wide": {"engine": {"hf_overrides": {"intermediate_size": 16384}}},  # only the device has more
     "idle": {"traffic": {"idle": True}},  # the device has nothing to compute: see `compile_idle`
     "stages": {"engine": {"pipeline_parallel_size": 2}},
     "host-pages": {"engine": {"num_host_pages": 40_000}},
@@ -169,7 +168,7 @@ def measure(folder: str, case: str, steps: int) -> str:
         workers = [start_worker(stack, folder)] if traffic["worker"] else []
         # Each micro-batch, and so each step, has that many sequences.
         traffic["running"] *= (stages := engine.get("pipeline_parallel_size", 1) + len(workers))
-        engine["hf_overrides"] = engine.get("hf_overrides", {}) | {"num_hidden_layers": stages}
+        engine["hf_overrides"] = {"num_hidden_layers": stages}
         options = engine | {"max_num_seqs": traffic["running"], "workers": workers}
         llm = stack.enter_context(LLM(folder, num_pages=128 * traffic["running"], **options))
         run = Traffic(llm, traffic, params).run
@@ -186,7 +185,9 @@ def measure(folder: str, case: str, steps: int) -> str:
     times = sorted(1e3 * window["seconds"] / window["steps"] for window in windows)
     tokens = statistics.mean(window["generated_tokens"] / window["steps"] for window in windows)
     spread = f"{times[0]:.2f} to {times[-1]:.2f}"
-    return f"{statistics.median(times):.2f} ms a step ({spread}), of {tokens:.0f} tokens"
+    padding = statistics.mean(window["padded_tokens"] / window["steps"] for window in windows)
+    work = f"{tokens:.0f} tokens sampled and {padding:.0f} of padding"
+    return f"{statistics.median(times):.2f} ms a step ({spread}), with {work}"
 
 
 def main() -> None:
