@@ -122,8 +122,10 @@ def test_a_truncated_prompt_keeps_its_end(spelt):
     assert spelt.get_tokenizer().decode(result.prompt_token_ids) == text[-508:]
 
 
-def test_all_logprobs_sum_to_one(make_llm):
-    (result,) = run(make_llm(max_logprobs=-1), [[3, 4]], greedy(1, logprobs=-1, prompt_logprobs=-1))
+@pytest.mark.parametrize("count", [-1, 10**20])
+def test_all_logprobs_sum_to_one(make_llm, count):
+    params = greedy(1, logprobs=count, prompt_logprobs=count)
+    (result,) = run(make_llm(max_logprobs=count), [[3, 4]], params)
     for entry in (result.prompt_logprobs[1], result.outputs[0].logprobs[0]):
         assert len(entry) == VOCAB
         assert np.exp([each.logprob for each in entry.values()]).sum() == pytest.approx(1, 1e-5)

@@ -179,11 +179,11 @@ class InputProcessor:
                 )
 
     def _count(self, name: str, asked: int) -> int:
-        """How many logprobs the option `name` asks for."""
+        """How many logprobs the option `name` asks for, of those that there are."""
         if (count := self.vocab_size if asked == -1 else asked) > self.max_logprobs:
             remedy = "set the latter to -1" if asked == -1 else "raise the latter"
             raise InputError(f"{name}={asked} exceeds max_logprobs={self.max_logprobs}: {remedy}")
-        return count
+        return min(count, self.vocab_size)
 
     def _tokens(self, prompt: Mapping[str, Any], params: SamplingParams) -> tuple[int, ...]:
         text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
