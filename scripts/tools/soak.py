@@ -7,6 +7,7 @@ The model is tiny, so that whatever a request or a step leaks adds up quickly.
 """
 
 import argparse
+import ctypes
 import gc
 import statistics
 import sys
@@ -87,6 +88,8 @@ def run_round(
 
 def measure(llm: LLM) -> dict[str, float]:
     gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc keeps tens of MiB that have been freed, more in one round than in the next
     process, stats = psutil.Process(), llm.stats()
     return {
         "pages held": stats["pages_in_use"] + stats["host_pages_in_use"],
