@@ -44,7 +44,7 @@ class RequestTable:
         self.waiting_rows: set[int] = set()  # cannot be scheduled until the host has their token
         self.samplings = Counter[tuple[int, int]]()  # rows, by `sampling_flags` and `num_logprobs`
         self.is_finished = column(bool)
-        self.sequence_id, self.num_logprobs = column(np.int64), column(np.int64)
+        self.sequence_id, self.num_logprobs = column(np.int64), column()
         # Kept only if a pipeline worker samples. Otherwise the device has them: a row samples in a
         # chunk before its first decode, and so its last token is always one that was sampled there.
         self._last_token = column() if samples_elsewhere else None
